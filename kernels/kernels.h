@@ -1,0 +1,139 @@
+/* The arithmetic that every device implements. The scalar CPU path defines the answers.
+ *
+ * The runtime has checked the arguments. Arrays are contiguous, aligned only to their element, and never overlap one
+ * that is written, except that a binary operand may be x itself. A count is never 0 unless its comment allows it.
+ * "Arithmetic dtypes" are f32, i32, i64 and u8: the runtime widens the 16-bit floats. A kernel repeats bit for bit. */
+#ifndef DDPRT_KERNELS_H
+#define DDPRT_KERNELS_H
+
+#include <ddprt.h>
+
+typedef enum {
+    DDPRT_FAULT_NONE,
+    DDPRT_FAULT_POSITION, /* `value` is outside [0, limit) */
+    DDPRT_FAULT_LABEL,    /* the same */
+    DDPRT_FAULT_DIVISION, /* an integer by zero */
+    DDPRT_FAULT_SELECTED, /* the mask selects `value`, and the packed array holds `limit` */
+    DDPRT_FAULT_LIBRARY   /* a matrix library returned status `value` */
+} ddprt_fault_kind;
+
+/* Bad data that only a kernel can see. It notes the fault here and touches nothing out of bounds. */
+typedef struct {
+    int64_t kind, value, limit;
+} ddprt_fault;
+
+typedef struct ddprt_stream {
+    void *native; /* the device's own queue */
+    ddprt_fault *fault;
+    /* Device memory, aligned to 256, for the length of one kernel call. Asking again replaces it. On NULL the kernel
+     * returns, and the runtime reports the failure. */
+    void *(*scratch)(struct ddprt_stream *stream, size_t nbytes);
+} ddprt_stream;
+
+/* Strides are in elements. Those of the source may be 0. */
+typedef struct {
+    int ndim;
+    int64_t sizes[DDPRT_MAX_DIMS], dst_strides[DDPRT_MAX_DIMS], src_strides[DDPRT_MAX_DIMS];
+} ddprt_strided;
+
+/* data[i * step], with a step of 0 or 1; `number` if data is NULL. With data, DDPRT_ADD scales it by `number`. */
+typedef struct {
+    const void *data;
+    size_t step;
+    double number;
+} ddprt_operand;
+
+/* An array seen as [outer][length][inner]. */
+typedef struct {
+    size_t outer, length, inner;
+} ddprt_axis;
+
+/* Picks [outer][picked][inner] values along an axis, whose length may be 0. */
+typedef struct {
+    ddprt_axis axis;
+    size_t picked;
+    const void *positions; /* [picked] if `shared`, else [outer][picked][inner] */
+    ddprt_dtype dtype;     /* i32 or i64 */
+    bool shared;
+} ddprt_lookup;
+
+/* c[m][n] = alpha a[m][k] b[k][n] + beta c, `batch` times, all row-major and dense. A transposed a is stored [k][m]. */
+typedef struct {
+    float *c;
+    const float *a, *b;
+    size_t batch, m, n, k;
+    bool a_transposed, b_transposed;
+    float alpha, beta;
+} ddprt_product;
+
+/* A ddprt_lowrank_part with its place in the buffer and in each factor. Column j of its P starts at
+ * p_offset + j * rows, and of its Q at q_offset + j * columns. At rank 0, P holds its `count` values, if any. */
+typedef struct {
+    int64_t count, rows, columns, rank, offset, p_offset, q_offset;
+} ddprt_matrix;
+
+typedef struct {
+    const ddprt_matrix *on_host, *on_device; /* the same list */
+    size_t count;
+} ddprt_matrices;
+
+typedef struct {
+    /* Any dtype. */
+    void (*copy_strided)(void *dst, const void *src, size_t element_nbytes, const ddprt_strided *layout,
+                         ddprt_stream *stream);
+    void (*convert)(void *dst, ddprt_dtype dst_dtype, const void *src, ddprt_dtype src_dtype, size_t count,
+                    ddprt_stream *stream);
+
+    /* Arithmetic dtypes, as element.h defines each operation. Integers get only DDPRT_ABS and DDPRT_SIGN of the unary
+     * operations. DDPRT_SUB never arrives: it is DDPRT_ADD with the number negated, which for integers wraps. */
+    void (*unary)(void *x, ddprt_dtype dtype, ddprt_unary op, size_t count, ddprt_stream *stream);
+    void (*binary)(void *x, ddprt_dtype dtype, ddprt_binary op, ddprt_operand other, size_t count,
+                   ddprt_stream *stream);
+    void (*compare)(uint8_t *mask, const void *x, ddprt_dtype dtype, ddprt_comparison op, ddprt_operand other,
+                    size_t count, ddprt_stream *stream);
+    void (*where)(void *x, ddprt_dtype dtype, const uint8_t *mask, ddprt_operand other, size_t count,
+                  ddprt_stream *stream);
+    /* Accumulates in f64. Any NaN gives NaN, except at p = 0, where it counts. p may be infinite. */
+    void (*statistic)(double *out, ddprt_statistic op, const void *x, const void *y, ddprt_dtype dtype, double p,
+                      size_t count, ddprt_stream *stream);
+    void (*sum_along)(float *out, const float *x, ddprt_axis axis, bool accumulate, ddprt_stream *stream);
+    void (*matmul)(const ddprt_product *product, ddprt_stream *stream);
+    /* x[i] = ddprt_random_value(..., i) of philox.h */
+    void (*random)(float *x, ddprt_distribution distribution, float a, float b, uint64_t key, uint64_t draw,
+                   size_t count, ddprt_stream *stream);
+
+    /* Any dtype; `selected` may be 0. With a NULL x, `pack` packs the positions, as integers of that size. */
+    void (*pack)(void *packed, const void *x, const uint8_t *mask, size_t element_nbytes, size_t count, size_t selected,
+                 ddprt_stream *stream);
+    void (*unpack)(void *x, const void *packed, const uint8_t *mask, size_t element_nbytes, size_t count,
+                   size_t selected, ddprt_stream *stream);
+    void (*gather)(void *values, const void *x, size_t element_nbytes, const ddprt_lookup *lookup,
+                   ddprt_stream *stream);
+    /* Arithmetic dtypes. Values for one position are added in order; without `add` the last one stays. */
+    void (*scatter)(void *x, const void *values, ddprt_dtype dtype, bool add, const ddprt_lookup *lookup,
+                    ddprt_stream *stream);
+    /* The k largest of each row by ddprt_rank_key of element.h, in order of position; lower positions win ties. */
+    void (*topk)(float *values, int32_t *positions, const float *x, size_t rows, size_t length, size_t k,
+                 bool by_magnitude, ddprt_stream *stream);
+    /* `count` is the number of unpacked values. The spare bits of the last byte are 0. */
+    void (*pack_bits)(uint8_t *packed, const uint8_t *x, int bits, size_t count, ddprt_stream *stream);
+    void (*unpack_bits)(uint8_t *x, const uint8_t *packed, int bits, size_t count, ddprt_stream *stream);
+
+    /* PowerSGD's passes, as ddprt.h describes them. `residual` may be NULL, and is left alone at rank 0. */
+    void (*orthonormalize)(float *factor, ddprt_factor which, ddprt_matrices matrices, uint64_t seed,
+                           ddprt_stream *stream);
+    void (*project)(float *p, float *residual, const float *buffer, const float *q, ddprt_matrices matrices,
+                    ddprt_stream *stream);
+    void (*backproject)(float *q, float *residual, const float *buffer, const float *p, ddprt_matrices matrices,
+                        ddprt_stream *stream);
+    void (*reconstruct)(float *buffer, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream);
+
+    /* Only ever raises the flag, which may be up already. */
+    void (*screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream);
+    void (*sgd)(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
+                ddprt_stream *stream);
+    void (*cross_entropy)(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
+                          size_t rows, size_t classes, ddprt_stream *stream);
+} ddprt_kernels;
+
+#endif
