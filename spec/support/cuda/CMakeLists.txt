@@ -1,0 +1,63 @@
+# Runs the real CUDA sources on the CPU, for the specs. It needs only GCC, and nothing here is installed.
+#
+# `cmake --build BUILD --target ddprt_emulated` puts these in BUILD/emulated:
+#   libddprt_cuda.so               the CUDA device; name it in DDPRT_CUDA_MODULE
+#   libcuda_emulation.so           the runtime and cuBLAS; `int ddprt_emulation_count(const char *name)` counts
+#                                  "launches", "mallocs", "host_waits", "gemms" and "nccl_calls"
+#
+# Switches, read once in each process:
+#   DDPRT_EMULATE_ORDER       forward: threads and blocks ascend, and other streams stay behind the one waited for;
+#                             reverse: they descend, and other streams go first; alternate (the default): both, repeatably
+#   DDPRT_EMULATE_GPUS        how many there are (8; 0 for none)
+#   DDPRT_EMULATE_MEMORY_MB   each one's memory (4096)
+#   DDPRT_EMULATE_NO_DRIVER   1 for a machine without the driver
+enable_language(C CXX)
+find_package(Threads REQUIRED)
+
+set(output ${PROJECT_BINARY_DIR}/emulated)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${output})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${output})
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+include_directories(BEFORE include)
+include_directories(${PROJECT_SOURCE_DIR}/kernels ${PROJECT_SOURCE_DIR}/runtime ${PROJECT_SOURCE_DIR}/runtime/include)
+# Fibers suit neither the real sanitizers nor shadow stacks, and are too slow unoptimised.
+add_compile_options(-O2 -Wall -Wextra -ffp-contract=off -fcf-protection=none
+                    $<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=all> $<$<BOOL:${DDPRT_STRICT}>:-Werror>)
+
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/hooks.cpp$")
+add_library(cuda_emulation SHARED ${sources})
+target_link_libraries(cuda_emulation PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(cuda_emulation PRIVATE LINKER:-z,nodelete) # it leaves a signal handler, and may leave a thread
+set_source_files_properties(runtime/cublas.cpp PROPERTIES COMPILE_OPTIONS -O3)
+add_library(cuda_emulation_hooks STATIC runtime/hooks.cpp)
+target_link_libraries(cuda_emulation_hooks PUBLIC cuda_emulation)
+
+# Compiles files as C++ in which every load and store is checked by runtime/hooks.cpp.
+function(treat_as_kernels)
+  set(options -include cuda_runtime.h -g1 -Wno-unknown-pragmas -fno-strict-aliasing
+              -fsanitize=kernel-address,alignment,bounds --param=asan-instrumentation-with-call-threshold=0
+              --param=asan-stack=0 --param=asan-globals=0)
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
+endfunction()
+
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+file(GLOB device CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/*.c)
+treat_as_kernels(${kernels})
+add_library(ddprt_cuda_objects OBJECT ${kernels} ${device})
+
+function(add_module target folder)
+  add_library(${target} MODULE ${ARGN})
+  target_link_libraries(${target} PRIVATE ddprt_runtime cuda_emulation_hooks ${CMAKE_DL_LIBS})
+  target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ddprt_cuda LIBRARY_OUTPUT_DIRECTORY ${folder} LINKER_LANGUAGE CXX)
+  add_dependencies(ddprt_emulated ${target})
+endfunction()
+
+add_custom_target(ddprt_emulated)
+add_module(ddprt_cuda_emulated ${output} $<TARGET_OBJECTS:ddprt_cuda_objects>)

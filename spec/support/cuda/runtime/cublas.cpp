@@ -1,0 +1,213 @@
+// cuBLAS's matrix products, with every operand checked against its allocation.
+#include <cublas_v2.h>
+
+#include <set>
+#include <vector>
+
+#include "memory.h"
+#include "queue.h"
+
+using namespace emulated;
+
+struct cublasContext {
+    int device;
+    cudaStream_t stream = nullptr;
+    void *workspace = nullptr;
+    size_t workspace_nbytes = 0;
+    bool uses_tf32 = false;
+};
+
+namespace {
+
+auto &handles = *new std::set<cublasHandle_t>;
+
+// `rows` and `columns` are as the product sees them, after any transposition.
+struct Operand {
+    const char *name;
+    const float *data;
+    bool is_transposed;
+    int64_t rows, columns, leading, stride;
+
+    int64_t stored_rows() const {
+        return is_transposed ? columns : rows;
+    }
+    int64_t span() const {
+        return rows && columns ? ((is_transposed ? rows : columns) - 1) * leading + stored_rows() : 0;
+    }
+    Range range(int batch) const {
+        return {data, span() ? size_t(span() + (batch - 1) * stride) * sizeof(float) : 0};
+    }
+};
+
+struct Product {
+    Operand a, b, c;
+    float alpha, beta;
+    int batch;
+};
+
+template <class Body> cublasStatus_t handle_call(cublasHandle_t handle, Body body) {
+    Lock lock;
+    if (!handles.count(handle))
+        return EMULATED_REFUSE(CUBLAS_STATUS_NOT_INITIALIZED, "the cuBLAS handle was destroyed or never created");
+    return body();
+}
+
+// A dense column-major copy. TF32 keeps 10 bits of each fraction.
+std::vector<float> pack(const Operand &x, int index, bool as_tf32) {
+    std::vector<float> packed(size_t(x.rows * x.columns));
+    const float *data = x.data + index * x.stride;
+    float *next = packed.data();
+    for (int64_t j = 0; j < x.columns; j++)
+        for (int64_t i = 0; i < x.rows; i++) {
+            float value = data[x.is_transposed ? j + i * x.leading : i + j * x.leading];
+            *next++ = as_tf32 ? __uint_as_float(__float_as_uint(value) & ~0x1fffU) : value;
+        }
+    return packed;
+}
+
+void multiply(const Product &product, int index, bool as_tf32, bool backwards) {
+    std::vector<float> a = pack(product.a, index, as_tf32), b = pack(product.b, index, as_tf32);
+    size_t m = size_t(product.c.rows), k = product.alpha == 0 ? 0 : size_t(product.a.columns);
+    for (int64_t j = 0; j < product.c.columns; j++) {
+        std::vector<float> sums(m);
+        for (size_t step = 0; step < k; step++) {
+            size_t l = backwards ? k - 1 - step : step;
+            float factor = b[l + size_t(j) * k];
+            for (size_t i = 0; i < m; i++)
+                sums[i] += a[i + l * m] * factor;
+        }
+        float *c = const_cast<float *>(product.c.data) + index * product.c.stride + j * product.c.leading;
+        for (size_t i = 0; i < m; i++)
+            c[i] = product.alpha * sums[i] + (product.beta == 0 ? 0 : product.beta * c[i]);
+    }
+}
+
+bool is_valid(const Product &product, int device) {
+    if (product.c.rows < 0 || product.c.columns < 0 || product.a.columns < 0 || product.batch < 0)
+        return EMULATED_REFUSE(false, "cuBLAS: a size is negative");
+    for (const Operand &x : {product.a, product.b, product.c}) {
+        if (x.leading < max(1, x.stored_rows()))
+            return EMULATED_REFUSE(false, "cuBLAS: the leading dimension of %s is %jd, but %s has %jd rows", x.name,
+                                   x.leading, x.name, x.stored_rows());
+        if (!x.span() || !product.c.span() || !product.batch)
+            continue;
+        if (x.stride < 0 || uintptr_t(x.data) % sizeof(float) || !is_on_device(x.range(product.batch), device))
+            return EMULATED_REFUSE(false, "cuBLAS: %s is not inside one allocation of device %d", x.name, device);
+    }
+    Range written = product.c.range(product.batch);
+    if ((product.batch > 1 && product.c.stride < product.c.rows * product.c.columns) ||
+        (product.batch &&
+         (written.overlaps(product.a.range(product.batch)) || written.overlaps(product.b.range(product.batch)))))
+        return EMULATED_REFUSE(false, "cuBLAS: C overlaps A, B or another C");
+    return true;
+}
+
+} // namespace
+
+const char *cublasGetStatusName(cublasStatus_t status) {
+#define NAME_CASE(name, number, text)                                                                                  \
+    case name: return #name;
+    switch (status) { EMULATED_CUBLAS_STATUSES(NAME_CASE) }
+    return "unknown status";
+}
+
+const char *cublasGetStatusString(cublasStatus_t status) {
+#define TEXT_CASE(name, number, text)                                                                                  \
+    case name: return text;
+    switch (status) { EMULATED_CUBLAS_STATUSES(TEXT_CASE) }
+    return "unknown status";
+}
+
+cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+    Lock lock;
+    if (standing_error())
+        return CUBLAS_STATUS_NOT_INITIALIZED;
+    handles.insert(*handle = new cublasContext{current_device()});
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    return handle_call(handle, [&] {
+        handles.erase(handle);
+        wait_for_device(handle->device);
+        delete handle;
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasGetVersion(cublasHandle_t, int *version) {
+    *version = CUBLAS_VER_MAJOR * 10000;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+    return handle_call(handle, [&] {
+        handle->stream = stream;
+        handle->workspace = nullptr;
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace, size_t nbytes) {
+    return handle_call(handle, [&] {
+        if (uintptr_t(workspace) % 256 || (nbytes && !is_on_device({workspace, nbytes}, handle->device)))
+            return EMULATED_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLAS: a workspace is device memory, aligned to 256");
+        handle->workspace = workspace;
+        handle->workspace_nbytes = nbytes;
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+    return handle_call(handle, [&] {
+        handle->uses_tf32 = mode == CUBLAS_TF32_TENSOR_OP_MATH;
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
+                                         int m, int n, int k, const float *alpha, const float *a, int lda,
+                                         long long stride_a, const float *b, int ldb, long long stride_b,
+                                         const float *beta, float *c, int ldc, long long stride_c, int batch) {
+    return handle_call(handle, [&] {
+        if (handle->device != current_device())
+            return EMULATED_REFUSE(CUBLAS_STATUS_EXECUTION_FAILED, "cuBLAS: the handle is device %d's, not %d's",
+                                   handle->device, current_device());
+        cudaStream_t stream = find_stream("cuBLAS", handle->stream, handle->device);
+        if (!stream || standing_error())
+            return CUBLAS_STATUS_EXECUTION_FAILED;
+        if (!alpha || !beta || is_device_address(uintptr_t(alpha)) || is_device_address(uintptr_t(beta)))
+            return EMULATED_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLAS: alpha and beta must be on the host");
+        Product product = {{"A", a, transa != CUBLAS_OP_N, m, k, lda, stride_a},
+                           {"B", b, transb != CUBLAS_OP_N, k, n, ldb, stride_b},
+                           {"C", c, false, m, n, ldc, stride_c},
+                           *alpha,
+                           *beta,
+                           batch};
+        if (!is_valid(product, handle->device))
+            return CUBLAS_STATUS_INVALID_VALUE;
+        if (handle->workspace && handle->workspace_nbytes &&
+            !is_on_device({handle->workspace, handle->workspace_nbytes}, handle->device))
+            return EMULATED_REFUSE(CUBLAS_STATUS_EXECUTION_FAILED, "cuBLAS: the workspace was freed");
+        if (!m || !n)
+            return CUBLAS_STATUS_SUCCESS;
+
+        // Only a workspace of the stream's own makes results repeat, so without one the order of the sums varies.
+        bool backwards = __builtin_parity(unsigned(counters.gemms++)) && !handle->workspace;
+        enqueue(stream, [product, backwards, context = *handle] {
+            open_device_memory();
+            if (context.workspace)
+                memset(context.workspace, poison, min(context.workspace_nbytes, size_t(64) << 10));
+            for (int index = 0; index < product.batch; index++)
+                multiply(product, index, context.uses_tf32, backwards);
+            return true;
+        });
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int m, int n,
+                           int k, const float *alpha, const float *a, int lda, const float *b, int ldb,
+                           const float *beta, float *c, int ldc) {
+    return cublasSgemmStridedBatched(handle, transa, transb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1);
+}
