@@ -1,0 +1,151 @@
+// Gram-Schmidt for all the factors of a bucket in one launch. A block has a matrix, and a thread keeps the same rows
+// throughout, so threads share nothing but sums. Those are in f64, which holds the square of any f32.
+#include "block.cuh"
+#include "entries.cuh"
+#include "philox.h"
+
+namespace ddprt {
+namespace {
+
+constexpr int MOST_THREADS = 512;
+constexpr int THREAD_ROWS = 4; // loaded together
+constexpr int GROUP = 4;       // the earlier columns that one pass deals with
+constexpr int MOST_ATTEMPTS = 256;
+
+// Up to GROUP consecutive columns.
+struct Group {
+    const float *first;
+    int count;
+};
+
+DDPRT_DEVICE void read_rows(float (&values)[THREAD_ROWS], const float *column, size_t row, size_t end) {
+#pragma unroll
+    for (int r = 0; r < THREAD_ROWS; r++)
+        values[r] = row + r * blockDim.x < end ? column[row + r * blockDim.x] : 0;
+}
+
+DDPRT_DEVICE void read_group(float (&values)[GROUP][THREAD_ROWS], Group group, size_t row, size_t length) {
+#pragma unroll
+    for (int g = 0; g < GROUP; g++)
+        read_rows(values[g], group.first + g * length, row, g < group.count ? length : 0);
+}
+
+// One pass over a column. It multiplies it by `scale`, takes out the columns of `removed` by their `overlaps` from
+// before that, and then finds its overlaps with those of `measured`. Returns its norm.
+DDPRT_DEVICE double pass(float *column, size_t length, double scale, Group removed, Group measured, double *overlaps) {
+    __shared__ double of_warp[(GROUP + 1) * MOST_THREADS / WARP];
+    float amounts[GROUP];
+#pragma unroll
+    for (int g = 0; g < GROUP; g++)
+        amounts[g] = g < removed.count ? (float)(overlaps[g] * scale) : 0;
+
+    double dots[GROUP] = {}, squares = 0;
+    for (size_t row = threadIdx.x; row < length; row += THREAD_ROWS * blockDim.x) {
+        float x[THREAD_ROWS], others[GROUP][THREAD_ROWS];
+        read_rows(x, column, row, length);
+        read_group(others, removed.count > 0 ? removed : measured, row, length);
+        if (removed.count > 0) {
+#pragma unroll
+            for (int r = 0; r < THREAD_ROWS; r++) {
+                x[r] = scale == 1 ? x[r] : (float)(x[r] * scale);
+#pragma unroll
+                for (int g = 0; g < GROUP; g++)
+                    x[r] = fmaf(-amounts[g], others[g][r], x[r]);
+                if (row + r * blockDim.x < length)
+                    column[row + r * blockDim.x] = x[r];
+            }
+            if (measured.count > 0 && measured.first != removed.first)
+                read_group(others, measured, row, length);
+        }
+#pragma unroll
+        for (int r = 0; r < THREAD_ROWS; r++)
+            squares = fma((double)x[r], (double)x[r], squares);
+#pragma unroll
+        for (int g = 0; g < GROUP; g++)
+            if (g < measured.count) {
+#pragma unroll
+                for (int r = 0; r < THREAD_ROWS; r++)
+                    dots[g] = fma((double)x[r], (double)others[g][r], dots[g]);
+            }
+    }
+
+    // The sum of squares goes after the dot products, and all of them share two barriers.
+#pragma unroll
+    for (int g = 0; g <= GROUP; g++)
+        if (g <= measured.count) {
+            double sum = warp_reduce(g < measured.count ? dots[g % GROUP] : squares);
+            if (lane_index() == 0)
+                of_warp[warp_index() * (GROUP + 1) + g] = sum;
+        }
+    __syncthreads();
+    if ((int)threadIdx.x <= measured.count) {
+        double sum = 0;
+        for (int warp = 0; warp < warp_count(); warp++)
+            sum += of_warp[warp * (GROUP + 1) + threadIdx.x];
+        overlaps[threadIdx.x] = sum;
+    }
+    __syncthreads();
+    return sqrt(overlaps[measured.count]);
+}
+
+DDPRT_DEVICE void scale_by(float *column, size_t length, double scale) {
+    for (size_t row = threadIdx.x; row < length; row += THREAD_ROWS * blockDim.x) {
+        float x[THREAD_ROWS];
+        read_rows(x, column, row, length);
+#pragma unroll
+        for (int r = 0; r < THREAD_ROWS; r++)
+            if (row + r * blockDim.x < length)
+                column[row + r * blockDim.x] = (float)(x[r] * scale);
+    }
+}
+
+// Makes column j a unit vector at right angles to those before it, unless it is zero, not finite or dependent.
+DDPRT_DEVICE bool orthonormalize_column(float *columns, size_t j, size_t length) {
+    __shared__ double overlaps[GROUP + 1];
+    float *column = columns + j * length;
+    // Each group comes twice, since one round leaves a nearly dependent column far from orthogonal.
+    size_t groups = divide_up(j, GROUP), turns = 2 * groups;
+    Group removed = {columns, 0};
+    double norm = 1;
+    for (size_t turn = 0; turn <= turns; turn++) {
+        size_t first = (turn < groups ? turn : turn - groups) * GROUP;
+        Group measured =
+            turn < turns ? Group{columns + first * length, (int)lesser<size_t>(j - first, GROUP)} : Group{columns, 0};
+        norm = pass(column, length, turn == 1 ? 1 / norm : 1, removed, measured, overlaps);
+        if (turn == 0 && !(norm > 0 && norm <= DBL_MAX))
+            return false;
+        removed = measured;
+    }
+    if (j > 0 && norm < DDPRT_DEPENDENT_BELOW)
+        return false;
+    scale_by(column, length, 1 / norm);
+    return true;
+}
+
+__global__ void __launch_bounds__(MOST_THREADS, 1)
+    orthonormalize_kernel(float *factor, ddprt_factor which, ddprt_matrices matrices, uint64_t seed) {
+    for (size_t index = blockIdx.x; index < matrices.count; index += gridDim.x) {
+        const ddprt_matrix &matrix = matrices.on_device[index];
+        float *columns = factor + (which == DDPRT_FACTOR_P ? matrix.p_offset : matrix.q_offset);
+        size_t length = which == DDPRT_FACTOR_P ? matrix.rows : matrix.columns, rank = matrix.rank;
+        for (size_t j = 0; j < rank; j++)
+            for (int attempt = 0; !orthonormalize_column(columns, j, length) && attempt < MOST_ATTEMPTS; attempt++)
+                for (size_t row = threadIdx.x; row < length; row += blockDim.x)
+                    columns[j * length + row] = ddprt_redrawn_value(seed, index, j, attempt, row);
+    }
+}
+
+} // namespace
+
+void orthonormalize(float *factor, ddprt_factor which, ddprt_matrices matrices, uint64_t seed, ddprt_stream *stream) {
+    size_t longest = 0;
+    for (const ddprt_matrix *matrix = matrices.on_host; matrix < matrices.on_host + matrices.count; matrix++)
+        if (matrix->rank > 0)
+            longest = greater<size_t>(longest, which == DDPRT_FACTOR_P ? matrix->rows : matrix->columns);
+    if (longest == 0)
+        return;
+    Grid grid = block_each(matrices.count, stream, whole_warps(divide_up(longest, THREAD_ROWS), MOST_THREADS));
+    launch(orthonormalize_kernel, grid, stream, factor, which, matrices, seed);
+}
+
+} // namespace ddprt

@@ -1,0 +1,87 @@
+// P Q' for all the matrices of a bucket in one launch, stored in the buffer or subtracted from the residual.
+#include "entries.cuh"
+#include "reconstruct.cuh"
+#include "tiles.cuh"
+
+namespace ddprt {
+namespace {
+
+constexpr int WARP_ROWS = 4;
+constexpr int STEP_ROWS = BLOCK_WARPS * WARP_ROWS;
+constexpr int TILE_ROWS = 4 * STEP_ROWS;
+
+template <bool Subtract> struct Cut {
+    static DDPRT_SHARED_CODE Tiling of(const ddprt_matrix &matrix) {
+        return matrix.rank > 0 ? tiling_of(matrix, TILE_ROWS, STRIP) : Subtract ? Tiling{} : plain_tiling(matrix);
+    }
+};
+
+// The warp's rows of a tile from `row`. All three pointers are this matrix's.
+template <bool Subtract, class L>
+DDPRT_DEVICE void expand_rows(float *out, const float *p, const float *q, const Tile &tile, size_t row) {
+    const ddprt_matrix &matrix = tile.matrix;
+    size_t column = tile.first_column;
+    out += row * matrix.columns + column;
+    Patch patch(tile, row, column);
+    Quad old[WARP_ROWS] = {}, sums[WARP_ROWS] = {};
+    if constexpr (Subtract)
+        L::read_rows(old, out, matrix.columns, patch);
+    int rows = count_before(tile.end_row, row, WARP_ROWS), columns = patch.columns;
+    p += row;
+    q += column;
+#pragma unroll 1
+    for (int64_t j = 0; j < matrix.rank; j++, p += matrix.rows, q += matrix.columns) {
+        Quad right = L::read(q, columns);
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++) {
+            float left = r < rows ? p[r] : 0;
+#pragma unroll
+            for (int e = 0; e < LANE_COLUMNS; e++)
+                sums[r].at[e] = fmaf(left, right.at[e], sums[r].at[e]);
+        }
+    }
+    if constexpr (Subtract) {
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+#pragma unroll
+            for (int e = 0; e < LANE_COLUMNS; e++)
+                sums[r].at[e] = old[r].at[e] - sums[r].at[e];
+    }
+    L::write_rows(out, matrix.columns, patch, sums);
+}
+
+template <bool Subtract>
+__global__ void __launch_bounds__(BLOCK, 2)
+    reconstruct_kernel(float *out, const float *p, const float *q, ddprt_matrices matrices) {
+    for_each_tile<Cut<Subtract>>(matrices, [&](const Tile &tile) {
+        const ddprt_matrix &matrix = tile.matrix;
+        if (matrix.rank == 0)
+            return copy_plain(out + matrix.offset, p + matrix.p_offset, tile);
+
+        with_lanes(tile, is_aligned(out + matrix.offset) && is_aligned(q + matrix.q_offset), [&](auto lane) {
+#pragma unroll 1
+            for (size_t row = tile.first_row + warp_index() * WARP_ROWS; row < tile.end_row; row += STEP_ROWS)
+                expand_rows<Subtract, decltype(lane)>(out + matrix.offset, p + matrix.p_offset, q + matrix.q_offset,
+                                                      tile, row);
+        });
+    });
+}
+
+template <bool Subtract>
+void expand(float *out, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
+    size_t tiles = census_of<Cut<Subtract>>(matrices).tiles;
+    if (tiles > 0)
+        launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, p, q, matrices);
+}
+
+} // namespace
+
+void reconstruct(float *buffer, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
+    expand<false>(buffer, p, q, matrices, stream);
+}
+
+void subtract_product(float *residual, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
+    expand<true>(residual, p, q, matrices, stream);
+}
+
+} // namespace ddprt

@@ -1,0 +1,46 @@
+#include "entries.cuh"
+#include "launch.cuh"
+
+namespace ddprt {
+namespace {
+
+__global__ void probe_kernel() {}
+
+// C++17 cannot name the members in an initialiser.
+constexpr ddprt_kernels all_entries() {
+    ddprt_kernels table = {};
+    table.copy_strided = copy_strided;
+    table.convert = convert;
+    table.unary = unary;
+    table.binary = binary;
+    table.compare = compare;
+    table.where = where;
+    table.statistic = statistic;
+    table.sum_along = sum_along;
+    table.matmul = matmul;
+    table.random = random;
+    table.pack = pack;
+    table.unpack = unpack;
+    table.gather = gather;
+    table.scatter = scatter;
+    table.topk = topk;
+    table.pack_bits = pack_bits;
+    table.unpack_bits = unpack_bits;
+    table.orthonormalize = orthonormalize;
+    table.project = project;
+    table.backproject = backproject;
+    table.reconstruct = reconstruct;
+    table.screen = screen;
+    table.sgd = sgd;
+    table.cross_entropy = cross_entropy;
+    return table;
+}
+
+} // namespace
+} // namespace ddprt
+
+extern "C" const ddprt_kernels ddprt_cuda_kernels = ddprt::all_entries();
+
+extern "C" void ddprt_cuda_probe(ddprt_stream *stream) {
+    ddprt::launch(ddprt::probe_kernel, {1, ddprt::WARP}, stream);
+}

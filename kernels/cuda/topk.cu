@@ -1,0 +1,211 @@
+// Top-k by radix select. Histograms of one digit after another find the k-th largest key; then one pass in order of
+// position keeps the keys above it and the first of those equal to it. Counting is the only use of atomics.
+#include "block.cuh"
+#include "entries.cuh"
+
+namespace ddprt {
+namespace {
+
+constexpr int KEY_BITS = 32;
+constexpr int PER_THREAD = 4;
+constexpr int STEP = PER_THREAD * BLOCK;
+
+constexpr int SHORT_DIGIT = 8; // bits, where a block has a row to itself
+constexpr int LONG_DIGIT = 11; // where blocks share a row, and each digit costs a launch
+constexpr int LONG_BINS = 1 << LONG_DIGIT;
+constexpr int LONG_PASSES = (KEY_BITS + LONG_DIGIT - 1) / LONG_DIGIT;
+constexpr size_t SHORTEST_SEGMENT = 8 * STEP;
+
+struct Selection {
+    float *values;
+    int32_t *positions;
+    const float *x;
+    size_t rows, length, k;
+    bool by_magnitude;
+};
+
+// The leading `known` bits of the k-th largest key, and how many of the keys that start with them are wanted.
+struct Threshold {
+    uint32_t prefix, wanted;
+    int known;
+
+    DDPRT_DEVICE int next_digit_bits(int most) const {
+        return lesser(most, KEY_BITS - known);
+    }
+};
+
+// Positions are i32, so the counts of a row's keys above and at the threshold fit in the halves of one word.
+constexpr uint64_t ONE_ABOVE = (uint64_t)1 << 32, ONE_EQUAL = 1;
+
+DDPRT_DEVICE uint64_t tally_of(uint32_t key, const Threshold &threshold) {
+    return key > threshold.prefix ? ONE_ABOVE : key == threshold.prefix ? ONE_EQUAL : 0;
+}
+
+struct Piece {
+    size_t row, begin, end;
+};
+
+template <class Visit> DDPRT_DEVICE void for_each_key(const Selection &job, Piece piece, Visit visit) {
+    const float *x = job.x + piece.row * job.length;
+    for (size_t first = piece.begin + threadIdx.x * PER_THREAD; first < piece.end; first += blockDim.x * PER_THREAD) {
+        Values<float, PER_THREAD> values = load_before<PER_THREAD>(x, first, piece.end);
+#pragma unroll
+        for (int e = 0; e < PER_THREAD; e++)
+            if (first + e < piece.end)
+                visit(ddprt_rank_key(values.at[e], job.by_magnitude));
+    }
+}
+
+// Counts the next digit of the keys that are still in question. `bins` is shared memory.
+DDPRT_DEVICE void count_digits(uint32_t *bins, int bits, const Selection &job, Piece piece, Threshold threshold) {
+    for (int bin = threadIdx.x; bin < 1 << bits; bin += blockDim.x)
+        bins[bin] = 0;
+    __syncthreads();
+    int shift = KEY_BITS - threshold.known - bits;
+    for_each_key(job, piece, [&](uint32_t key) {
+        if (key >> shift >> bits == threshold.prefix)
+            atomicAdd(&bins[key >> shift & ((1U << bits) - 1)], 1U);
+    });
+    __syncthreads();
+}
+
+// Adds to the threshold the digit at which the counts, from the top, reach the number wanted.
+DDPRT_DEVICE Threshold refine(Threshold threshold, const uint32_t *bins, int bits) {
+    __shared__ uint32_t found[2];
+    int each = (int)divide_up(1 << bits, blockDim.x);
+    int top = (1 << bits) - 1 - (int)threadIdx.x * each, bottom = greater(0, top - each + 1);
+    uint32_t mine = 0;
+    for (int bin = top; bin >= bottom; bin--)
+        mine += bins[bin];
+    uint32_t above = block_scan(mine).before;
+    if (above < threshold.wanted && threshold.wanted <= above + mine) {
+        int bin = top;
+        while (above + bins[bin] < threshold.wanted)
+            above += bins[bin--];
+        found[0] = bin;
+        found[1] = threshold.wanted - above;
+    }
+    __syncthreads();
+    return {threshold.prefix << bits | found[0], found[1], threshold.known + bits};
+}
+
+// `earlier` is the tally of the row before this piece.
+DDPRT_DEVICE void keep_selected(const Selection &job, Piece piece, Threshold threshold, uint64_t earlier) {
+    const float *x = job.x + piece.row * job.length;
+    for (size_t start = piece.begin; start < piece.end; start += blockDim.x * PER_THREAD) {
+        size_t first = start + threadIdx.x * PER_THREAD;
+        Values<float, PER_THREAD> values = load_before<PER_THREAD>(x, first, piece.end);
+        uint64_t tallies[PER_THREAD], mine = 0;
+#pragma unroll
+        for (int e = 0; e < PER_THREAD; e++) {
+            tallies[e] =
+                first + e < piece.end ? tally_of(ddprt_rank_key(values.at[e], job.by_magnitude), threshold) : 0;
+            mine += tallies[e];
+        }
+        Scan<uint64_t> scan = block_scan(mine);
+        uint64_t before = earlier + scan.before;
+        earlier += scan.total;
+#pragma unroll
+        for (int e = 0; e < PER_THREAD; e++) {
+            uint32_t above = (uint32_t)(before / ONE_ABOVE), equal = (uint32_t)before;
+            if (tallies[e] == ONE_ABOVE || (tallies[e] == ONE_EQUAL && equal < threshold.wanted)) {
+                size_t place = piece.row * job.k + above + lesser(equal, threshold.wanted);
+                job.values[place] = values.at[e];
+                job.positions[place] = (int32_t)(first + e);
+            }
+            before += tallies[e];
+        }
+    }
+}
+
+__global__ void topk_rows_kernel(Selection job) {
+    __shared__ uint32_t bins[1 << SHORT_DIGIT];
+    for (size_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
+        Piece piece = {row, 0, job.length};
+        Threshold threshold = {0, (uint32_t)job.k, 0};
+        while (threshold.known < KEY_BITS) {
+            count_digits(bins, SHORT_DIGIT, job, piece, threshold);
+            threshold = refine(threshold, bins, SHORT_DIGIT);
+        }
+        keep_selected(job, piece, threshold, 0);
+    }
+}
+
+// Long rows: a block has one segment of one row.
+struct Sharing {
+    Segments segments;
+    uint64_t *tallies;    // [row][segment]
+    uint32_t *histograms; // [row][pass][bin]
+};
+
+DDPRT_DEVICE Piece piece_of_block(const Selection &job, Segments segments) {
+    size_t begin = blockIdx.x % segments.count * segments.length;
+    return {blockIdx.x / segments.count, begin, lesser(begin + segments.length, job.length)};
+}
+
+// Every block works this out for itself, which is cheaper than a launch to do it once.
+DDPRT_DEVICE Threshold threshold_after(int passes, const Selection &job, const Sharing &sharing, size_t row) {
+    Threshold threshold = {0, (uint32_t)job.k, 0};
+    for (int pass = 0; pass < passes; pass++)
+        threshold = refine(threshold, sharing.histograms + (row * LONG_PASSES + pass) * LONG_BINS,
+                           threshold.next_digit_bits(LONG_DIGIT));
+    return threshold;
+}
+
+__global__ void topk_clear_kernel(uint32_t *histograms, size_t count) {
+    for (size_t i = thread_index(); i < count; i += thread_count())
+        histograms[i] = 0;
+}
+
+__global__ void topk_histogram_kernel(Selection job, Sharing sharing, int pass) {
+    __shared__ uint32_t bins[LONG_BINS];
+    Piece piece = piece_of_block(job, sharing.segments);
+    Threshold threshold = threshold_after(pass, job, sharing, piece.row);
+    int bits = threshold.next_digit_bits(LONG_DIGIT);
+    count_digits(bins, bits, job, piece, threshold);
+    uint32_t *histogram = sharing.histograms + (piece.row * LONG_PASSES + pass) * LONG_BINS;
+    for (int bin = threadIdx.x; bin < 1 << bits; bin += BLOCK)
+        if (bins[bin] > 0)
+            atomicAdd(&histogram[bin], bins[bin]);
+}
+
+__global__ void topk_tally_kernel(Selection job, Sharing sharing) {
+    Piece piece = piece_of_block(job, sharing.segments);
+    Threshold threshold = threshold_after(LONG_PASSES, job, sharing, piece.row);
+    uint64_t tally = 0;
+    for_each_key(job, piece, [&](uint32_t key) { tally += tally_of(key, threshold); });
+    tally = block_reduce(tally);
+    if (threadIdx.x == 0)
+        sharing.tallies[blockIdx.x] = tally;
+}
+
+__global__ void topk_keep_kernel(Selection job, Sharing sharing) {
+    Piece piece = piece_of_block(job, sharing.segments);
+    Threshold threshold = threshold_after(LONG_PASSES, job, sharing, piece.row);
+    size_t segment = blockIdx.x % sharing.segments.count;
+    keep_selected(job, piece, threshold, block_sum_of(sharing.tallies + (blockIdx.x - segment), segment));
+}
+
+} // namespace
+
+void topk(float *values, int32_t *positions, const float *x, size_t rows, size_t length, size_t k, bool by_magnitude,
+          ddprt_stream *stream) {
+    Selection job = {values, positions, x, rows, length, k, by_magnitude};
+    Segments segments = segments_of(length, STEP, lesser(length / SHORTEST_SEGMENT, full_grid(stream) / rows));
+    if (segments.count == 1)
+        return launch(topk_rows_kernel, block_each(rows, stream, whole_warps(length / (2 * PER_THREAD))), stream, job);
+
+    Grid grid = {rows * segments.count};
+    size_t bins = rows * LONG_PASSES * LONG_BINS;
+    uint64_t *memory = scratch_of<uint64_t>(grid.blocks + bins / 2, stream);
+    if (!memory)
+        return;
+    Sharing sharing = {segments, memory, (uint32_t *)(memory + grid.blocks)};
+    launch(topk_clear_kernel, thread_each(bins, stream), stream, sharing.histograms, bins);
+    for (int pass = 0; pass < LONG_PASSES; pass++)
+        launch(topk_histogram_kernel, grid, stream, job, sharing, pass);
+    launch(topk_tally_kernel, grid, stream, job, sharing);
+    launch(topk_keep_kernel, grid, stream, job, sharing);
+}
+
+} // namespace ddprt

@@ -1,0 +1,117 @@
+// The kernels that only the training loop needs.
+#include "block.cuh"
+#include "entries.cuh"
+
+namespace ddprt {
+namespace {
+
+using Floats = Span<WIDE<float>>;
+
+// Each block gives its own verdict, so nothing has to be cleared first.
+__global__ void screen_scan_kernel(int32_t *verdicts, const float *x, Floats span) {
+    bool bad = false;
+    for_each(span, [&](size_t i, auto width) {
+        for (float value : load<decltype(width)::value>(x + i).at)
+            bad |= !(fabsf(value) <= FLT_MAX);
+    });
+    bad = __syncthreads_or(bad);
+    if (threadIdx.x == 0)
+        verdicts[blockIdx.x] = bad;
+}
+
+__global__ void screen_clear_kernel(float *x, int32_t *flag, const int32_t *verdicts, size_t verdict_count,
+                                    Floats span) {
+    int32_t bad = 0;
+    for (size_t i = threadIdx.x; i < verdict_count; i += blockDim.x)
+        bad |= verdicts[i];
+    if (!__syncthreads_or(bad))
+        return;
+    for_each(span, [&](size_t i, auto width) { store(x + i, Values<float, decltype(width)::value>{}); });
+    if (thread_index() == 0)
+        *flag = 1;
+}
+
+template <bool Momentum>
+__global__ void sgd_kernel(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, Floats span) {
+    for_each(span, [&](size_t i, auto width) {
+        constexpr int N = decltype(width)::value;
+        Values<float, N> w = load<N>(weights + i), g = load<N>(gradients + i);
+        Values<float, N> v = Momentum ? load<N>(velocity + i) : Values<float, N>{};
+#pragma unroll
+        for (int e = 0; e < N; e++)
+            w.at[e] -= settings.lr * ddprt_sgd_direction(Momentum ? &v.at[e] : nullptr, w.at[e], g.at[e], settings);
+        store(weights + i, w);
+        if (Momentum)
+            store(velocity + i, v);
+    });
+}
+
+struct Greatest {
+    DDPRT_DEVICE uint64_t operator()(uint64_t a, uint64_t b) const {
+        return greater(a, b);
+    }
+};
+
+// Among the classes that an i32 label can name.
+DDPRT_DEVICE size_t first_largest(const float *logits, size_t classes) {
+    uint64_t best = 0;
+    for (size_t i = threadIdx.x; i < lesser<size_t>(classes, UINT32_MAX); i += blockDim.x)
+        best = greater(best, (uint64_t)ddprt_rank_key(logits[i], false) << 32 | (UINT32_MAX - i));
+    return UINT32_MAX - (uint32_t)block_reduce(best, Greatest());
+}
+
+// A block has a row.
+__global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *hits, const float *all_logits,
+                                     const int32_t *labels, size_t rows, size_t classes, ddprt_fault *fault) {
+    for (size_t row = blockIdx.x; row < rows; row += gridDim.x) {
+        size_t label = (size_t)labels[row];
+        if (label >= classes) {
+            if (threadIdx.x == 0)
+                note_fault(fault, DDPRT_FAULT_LABEL, labels[row], (int64_t)classes);
+            return;
+        }
+        const float *logits = all_logits + row * classes;
+        size_t best = first_largest(logits, classes);
+        float largest = logits[best];
+        double total = 0;
+        for (size_t i = threadIdx.x; i < classes; i += blockDim.x)
+            total += expf(logits[i] - largest);
+        total = block_reduce(total);
+        float scale = (float)(1 / total);
+        for (size_t i = threadIdx.x; i < classes; i += blockDim.x)
+            gradients[row * classes + i] = expf(logits[i] - largest) * scale - (i == label ? 1.0F : 0.0F);
+        if (threadIdx.x == 0) {
+            losses[row] = (float)(log(total) + ((double)largest - logits[label]));
+            hits[row] = best == label && total == total;
+        }
+    }
+}
+
+} // namespace
+
+void screen(float *x, int32_t *flag, size_t count, ddprt_stream *stream) {
+    Floats span = span_of<WIDE<float>>(count, x);
+    Grid grid = span.grid(stream);
+    int32_t *verdicts = scratch_of<int32_t>(grid.blocks, stream);
+    if (!verdicts)
+        return;
+    launch(screen_scan_kernel, grid, stream, verdicts, x, span);
+    // This one nearly always has nothing to do, so it gets a small grid.
+    Grid few = {lesser<size_t>(grid.blocks, queue_of(stream)->multiprocessors)};
+    launch(screen_clear_kernel, few, stream, x, flag, verdicts, grid.blocks, span);
+}
+
+void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
+         ddprt_stream *stream) {
+    Floats span = span_of<WIDE<float>>(count, weights, velocity, gradients);
+    launch(velocity ? sgd_kernel<true> : sgd_kernel<false>, span.grid(stream), stream, weights, velocity, gradients,
+           settings, span);
+}
+
+void cross_entropy(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
+                   size_t rows, size_t classes, ddprt_stream *stream) {
+    launch(cross_entropy_kernel, block_each(rows, stream, whole_warps(classes / 4)), stream, losses, gradient, hits,
+           logits, labels, rows, classes, stream->fault);
+}
+
+} // namespace ddprt
