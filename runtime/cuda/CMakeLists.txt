@@ -1,0 +1,34 @@
+# libddprt_cuda.so: the CUDA device, which the runtime loads on demand.
+find_package(CUDAToolkit 11.8 REQUIRED)
+
+file(GLOB cuda_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+file(GLOB cuda_device CONFIGURE_DEPENDS *.c)
+add_library(ddprt_cuda MODULE ${cuda_kernels} ${cuda_device})
+
+target_include_directories(ddprt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/kernels ${PROJECT_SOURCE_DIR}/runtime
+                                              ${PROJECT_SOURCE_DIR}/runtime/include)
+target_link_libraries(ddprt_cuda PRIVATE ddprt_runtime CUDA::cudart_static ${CMAKE_DL_LIBS})
+# A program that hosts the runtime may have another CUDA runtime, and the two must not mix.
+target_link_options(ddprt_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+# cuBLAS is loaded by name, which searches this run path after LD_LIBRARY_PATH.
+set_target_properties(ddprt_cuda PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+  BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
+  INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}"
+  C_STANDARD 11
+  CUDA_STANDARD 17
+  CUDA_STANDARD_REQUIRED ON
+  CUDA_RUNTIME_LIBRARY Static
+  C_VISIBILITY_PRESET hidden
+  CUDA_VISIBILITY_PRESET hidden)
+
+# Without contraction, element.h rounds as it does on the CPU. Kernels that want a fused multiply-add call fmaf.
+target_compile_options(ddprt_cuda PRIVATE
+  $<$<COMPILE_LANGUAGE:C>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills>)
+if(DDPRT_STRICT)
+  target_compile_options(ddprt_cuda PRIVATE
+    $<$<COMPILE_LANGUAGE:C>:-Werror>
+    $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warning-as-error>)
+endif()

@@ -1,0 +1,163 @@
+/* The CUDA device: one GPU, and a stream for each lane. */
+#include <string.h>
+
+#include "blas.h"
+#include "device/device.h"
+#include "failure.h"
+#include "staging.h"
+
+typedef struct {
+    ddprt_cuda_queue queue; /* first, so that a stream's `native` is its lane too */
+    cudaEvent_t reached;    /* a wait keeps the record that it saw, so one event serves every `order` */
+    ddprt_staging staging;
+    void *blas_workspace;
+    ddprt_fault *fault;
+} cuda_lane;
+
+static int gpu;
+static cuda_lane lanes[DDPRT_LANE_COUNT];
+
+static cuda_lane *lane_of(ddprt_stream *stream) {
+    return stream->native;
+}
+
+static double in_mib(size_t nbytes) {
+    return (double)nbytes / (1 << 20);
+}
+
+static ddprt_status allocate(void **data, size_t nbytes) {
+    cudaError_t error = cudaMalloc(data, nbytes);
+    if (error != cudaErrorMemoryAllocation)
+        return ddprt_cuda_status(error, "allocating device memory");
+    size_t available = 0, total = 0;
+    cudaMemGetInfo(&available, &total);
+    cudaGetLastError();
+    return ddprt_fail(DDPRT_ENOMEM,
+                      "cuda: out of device memory: %.1f MiB were asked for, and GPU %d has %.1f of its %.1f MiB free. "
+                      "Use a smaller batch or model, or end the other processes that `nvidia-smi` lists",
+                      in_mib(nbytes), gpu, in_mib(available), in_mib(total));
+}
+
+/* cudaFree only may wait for the device, so this does. An error stays for `check` to find. */
+static void release(void *data, size_t nbytes) {
+    (void)nbytes;
+    cudaDeviceSynchronize();
+    cudaFree(data);
+}
+
+static ddprt_status check(void) {
+    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++) {
+        cudaError_t failure = lanes[lane].queue.failure;
+        lanes[lane].queue.failure = cudaSuccess;
+        DDPRT_CUDA_TRY(failure, "a kernel");
+    }
+    cudaError_t error = cudaGetLastError();
+    return ddprt_cuda_status(error == cudaErrorNotReady ? cudaSuccess : error, "queued work");
+}
+
+static ddprt_status synchronize(ddprt_stream *stream) {
+    DDPRT_CUDA_TRY(cudaStreamSynchronize(lane_of(stream)->queue.stream), "queued work");
+    return check();
+}
+
+static bool is_idle(ddprt_stream *stream) {
+    ddprt_cuda_queue *queue = &lane_of(stream)->queue;
+    cudaError_t state = cudaStreamQuery(queue->stream);
+    if (state == cudaErrorNotReady)
+        return false;
+    if (queue->failure == cudaSuccess)
+        queue->failure = state;
+    return true;
+}
+
+static ddprt_status upload(void *data, const void *host, size_t nbytes, ddprt_stream *stream) {
+    cuda_lane *lane = lane_of(stream);
+    return ddprt_staging_upload(data, host, nbytes, &lane->staging, lane->queue.stream);
+}
+
+static ddprt_status download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
+    /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So wait out here. */
+    DDPRT_TRY(synchronize(stream));
+    DDPRT_CUDA_TRY(cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, lane_of(stream)->queue.stream),
+                   "a download");
+    return synchronize(stream);
+}
+
+static ddprt_status order(ddprt_stream *later, ddprt_stream *earlier) {
+    cuda_lane *first = lane_of(earlier);
+    DDPRT_CUDA_TRY(cudaEventRecord(first->reached, first->queue.stream), "ordering two streams");
+    DDPRT_CUDA_TRY(cudaStreamWaitEvent(lane_of(later)->queue.stream, first->reached, 0), "ordering two streams");
+    return DDPRT_OK;
+}
+
+static ddprt_status open_lane(ddprt_stream *stream, cuda_lane *lane, int priority) {
+    ddprt_cuda_queue *queue = &lane->queue;
+    DDPRT_CUDA_TRY(cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, gpu),
+                   "counting multiprocessors");
+    DDPRT_CUDA_TRY(cudaStreamCreateWithPriority(&queue->stream, cudaStreamNonBlocking, priority), "creating a stream");
+    DDPRT_CUDA_TRY(cudaEventCreateWithFlags(&lane->reached, cudaEventDisableTiming), "creating an event");
+
+    /* With unified addressing, which 64-bit Linux always has, kernels reach mapped memory at the host's address. */
+    void *fault = NULL;
+    DDPRT_CUDA_TRY(cudaHostAlloc(&fault, sizeof(ddprt_fault), cudaHostAllocMapped), "mapping host memory");
+    lane->fault = memset(fault, 0, sizeof(ddprt_fault));
+    stream->native = lane;
+    stream->fault = lane->fault;
+
+    ddprt_cuda_probe(stream);
+    DDPRT_TRY(synchronize(stream));
+    DDPRT_TRY(ddprt_staging_open(&lane->staging));
+    return ddprt_cuda_blas_open(queue, &lane->blas_workspace);
+}
+
+static void close_lane(cuda_lane *lane) {
+    ddprt_cuda_blas_close(&lane->queue, lane->blas_workspace);
+    ddprt_staging_close(&lane->staging);
+    if (lane->fault)
+        cudaFreeHost(lane->fault);
+    if (lane->reached)
+        cudaEventDestroy(lane->reached);
+    if (lane->queue.stream)
+        cudaStreamDestroy(lane->queue.stream);
+    memset(lane, 0, sizeof *lane);
+}
+
+static ddprt_status choose_gpu(int local_rank) {
+    int count = 0;
+    DDPRT_CUDA_TRY(cudaGetDeviceCount(&count), "looking for GPUs");
+    if (count == 0)
+        return ddprt_cuda_status(cudaErrorNoDevice, "looking for GPUs");
+    gpu = local_rank % count;
+    return ddprt_cuda_status(cudaSetDevice(gpu), "opening the GPU");
+}
+
+__attribute__((visibility("default"))) ddprt_module_open_fn ddprt_module_open;
+
+ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
+    DDPRT_TRY(choose_gpu(local_rank));
+    int lowest = 0, highest = 0;
+    DDPRT_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "opening the GPU");
+
+    /* Hooks go first: other ranks wait for what they send, and backward can fill the gaps. */
+    ddprt_status status = DDPRT_OK;
+    for (int lane = 0; lane < DDPRT_LANE_COUNT && status == DDPRT_OK; lane++)
+        status = open_lane(&backend->streams[lane], &lanes[lane], lane == DDPRT_LANE_HOOKS ? highest : lowest);
+    if (status != DDPRT_OK) {
+        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
+            close_lane(&lanes[lane]);
+        return status;
+    }
+
+    backend->name = "cuda";
+    backend->is_host = false;
+    backend->kernels = &ddprt_cuda_kernels;
+    backend->allocate = allocate;
+    backend->free = release;
+    backend->upload = upload;
+    backend->download = download;
+    backend->order = order;
+    backend->is_idle = is_idle;
+    backend->synchronize = synchronize;
+    backend->check = check;
+    return DDPRT_OK;
+}

@@ -1,0 +1,76 @@
+/* cuBLAS is loaded by name, so that the module loads without it and can say what is missing. */
+#define _GNU_SOURCE
+#include "blas.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "failure.h"
+
+enum { WORKSPACE_NBYTES = 32 << 20 }; /* what NVIDIA recommends for Hopper */
+
+static struct {
+    __typeof__(cublasCreate_v2) *create;
+    __typeof__(cublasDestroy_v2) *destroy;
+    __typeof__(cublasSetStream_v2) *set_stream;
+    __typeof__(cublasSetWorkspace_v2) *set_workspace;
+    __typeof__(cublasSgemmStridedBatched) *multiply;
+} blas;
+
+static ddprt_status find(void *function, void *library, const char *name) {
+    void *address = dlsym(library, name);
+    if (!address)
+        return ddprt_fail(DDPRT_EDEVICE, "cuda: the cuBLAS that was loaded has no %s. Install that of CUDA %d", name,
+                          CUBLAS_VER_MAJOR);
+    memcpy(function, &address, sizeof address);
+    return DDPRT_OK;
+}
+
+static ddprt_status load(void) {
+    void *library = RTLD_DEFAULT; /* a program that hosts the runtime may have brought its own */
+    if (!dlsym(library, "cublasCreate_v2")) {
+        char name[32];
+        snprintf(name, sizeof name, "libcublas.so.%d", CUBLAS_VER_MAJOR);
+        library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+        if (!library)
+            return ddprt_fail(DDPRT_EDEVICE,
+                              "cuda: cuBLAS cannot be loaded (%s). Install the cuBLAS of CUDA %d, or add the folder "
+                              "that holds %s to LD_LIBRARY_PATH",
+                              dlerror(), CUBLAS_VER_MAJOR, name);
+    }
+    DDPRT_TRY(find(&blas.create, library, "cublasCreate_v2"));
+    DDPRT_TRY(find(&blas.destroy, library, "cublasDestroy_v2"));
+    DDPRT_TRY(find(&blas.set_stream, library, "cublasSetStream_v2"));
+    DDPRT_TRY(find(&blas.set_workspace, library, "cublasSetWorkspace_v2"));
+    return find(&blas.multiply, library, "cublasSgemmStridedBatched");
+}
+
+ddprt_status ddprt_cuda_blas_open(ddprt_cuda_queue *queue, void **workspace) {
+    if (!blas.multiply)
+        DDPRT_TRY(load());
+    DDPRT_CUDA_TRY(cudaMalloc(workspace, WORKSPACE_NBYTES), "allocating a workspace for cuBLAS");
+    /* A new handle multiplies in true f32. Setting the stream drops the workspace, so that comes first. */
+    cublasHandle_t handle = NULL;
+    cublasStatus_t status = blas.create(&handle);
+    if (status == CUBLAS_STATUS_SUCCESS) {
+        queue->blas = handle;
+        status = blas.set_stream(handle, queue->stream);
+    }
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = blas.set_workspace(handle, *workspace, WORKSPACE_NBYTES);
+    if (status != CUBLAS_STATUS_SUCCESS)
+        return ddprt_fail(DDPRT_EDEVICE,
+                          "cuda: cuBLAS did not start (status %d). Check with `nvidia-smi` that the GPU has free "
+                          "memory, and that the driver is no older than cuBLAS",
+                          (int)status);
+    queue->multiply = blas.multiply;
+    return DDPRT_OK;
+}
+
+void ddprt_cuda_blas_close(ddprt_cuda_queue *queue, void *workspace) {
+    if (queue->blas)
+        blas.destroy(queue->blas);
+    if (workspace)
+        cudaFree(workspace);
+}
