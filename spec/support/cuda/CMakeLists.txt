@@ -4,10 +4,14 @@
 #   libddprt_cuda.so               the CUDA device; name it in DDPRT_CUDA_MODULE
 #   libcuda_emulation.so           the runtime and cuBLAS; `int ddprt_emulation_count(const char *name)` counts
 #                                  "launches", "mallocs", "host_waits", "gemms" and "nccl_calls"
+#   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY
+#   mutants/NAME/libddprt_cuda.so  the device with one fault put in: barrier, event_wait or gemm_sizes
+#   selftest                       shows that the emulation is strict; spec/cuda_emulation_spec.lua runs it
 #
 # Switches, read once in each process:
-#   DDPRT_EMULATE_ORDER       forward: threads and blocks ascend, and other streams stay behind the one waited for;
-#                             reverse: they descend, and other streams go first; alternate (the default): both, repeatably
+#   DDPRT_EMULATE_ORDER       forward: threads and blocks ascend, and other streams stay behind the one waited for
+#                             reverse: they descend, and other streams go first
+#                             alternate (the default): now one, now the other, repeatably
 #   DDPRT_EMULATE_GPUS        how many there are (8; 0 for none)
 #   DDPRT_EMULATE_MEMORY_MB   each one's memory (4096)
 #   DDPRT_EMULATE_NO_DRIVER   1 for a machine without the driver
@@ -38,9 +42,14 @@ set_source_files_properties(runtime/cublas.cpp PROPERTIES COMPILE_OPTIONS -O3)
 add_library(cuda_emulation_hooks STATIC runtime/hooks.cpp)
 target_link_libraries(cuda_emulation_hooks PUBLIC cuda_emulation)
 
+file(GLOB sources CONFIGURE_DEPENDS nccl/*.cpp)
+add_library(nccl_emulation SHARED ${sources})
+target_link_libraries(nccl_emulation PUBLIC cuda_emulation)
+target_link_options(nccl_emulation PRIVATE LINKER:-z,nodelete) # its work may still be queued
+
 # Compiles files as C++ in which every load and store is checked by runtime/hooks.cpp.
 function(treat_as_kernels)
-  set(options -include cuda_runtime.h -g1 -Wno-unknown-pragmas -fno-strict-aliasing
+  set(options -xc++ -include cuda_runtime.h -g1 -Wno-unknown-pragmas -fno-strict-aliasing
               -fsanitize=kernel-address,alignment,bounds --param=asan-instrumentation-with-call-threshold=0
               --param=asan-stack=0 --param=asan-globals=0)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
@@ -61,3 +70,31 @@ endfunction()
 
 add_custom_target(ddprt_emulated)
 add_module(ddprt_cuda_emulated ${output} $<TARGET_OBJECTS:ddprt_cuda_objects>)
+
+function(add_mutant name source pattern replacement)
+  get_filename_component(file ${source} NAME)
+  get_filename_component(folder ${PROJECT_SOURCE_DIR}/${source} DIRECTORY)
+  set(mutated ${CMAKE_CURRENT_BINARY_DIR}/mutants/${name}/${file})
+  add_custom_command(OUTPUT ${mutated} DEPENDS ${folder}/${file} mutate.cmake VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DSOURCE=${folder}/${file} -DRESULT=${mutated} -DPATTERN=${pattern}
+            -DREPLACEMENT=${replacement} -P ${CMAKE_CURRENT_SOURCE_DIR}/mutate.cmake)
+  if(file MATCHES "[.]cu$")
+    treat_as_kernels(${mutated})
+  endif()
+  add_module(ddprt_cuda_mutant_${name} ${output}/mutants/${name} ${mutated}
+             "$<FILTER:$<TARGET_OBJECTS:ddprt_cuda_objects>,EXCLUDE,/${file}[.]o$>")
+  target_include_directories(ddprt_cuda_mutant_${name} PRIVATE ${folder})
+  target_compile_options(ddprt_cuda_mutant_${name} PRIVATE -w)
+endfunction()
+
+add_mutant(barrier kernels/cuda/backproject.cu "__syncthreads()" "(void)0")
+# The arguments stay, as a comma expression whose value is the flags: 0, which is success.
+add_mutant(event_wait runtime/cuda/backend.c "cudaStreamWaitEvent(" "(")
+add_mutant(gemm_sizes kernels/cuda/matmul.cu "n, m, k," "m, n, k,")
+
+file(GLOB sources CONFIGURE_DEPENDS selftest/*.cpp)
+treat_as_kernels(${sources})
+add_executable(cuda_emulation_selftest ${sources})
+target_link_libraries(cuda_emulation_selftest PRIVATE cuda_emulation_hooks nccl_emulation)
+set_target_properties(cuda_emulation_selftest PROPERTIES OUTPUT_NAME selftest)
+add_dependencies(ddprt_emulated cuda_emulation_selftest)

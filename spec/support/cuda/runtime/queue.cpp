@@ -25,7 +25,7 @@ auto &streams = *new std::vector<cudaStream_t>;
 auto &default_streams = *new std::map<int, cudaStream_t>;
 auto &promises = *new std::vector<Promise>;
 bool is_keeping_promises;
-uint64_t turn;
+uint64_t turn, queued_count;
 
 bool is_reached(Marker marker) {
     return !marker.stream || marker.stream->done >= marker.count;
@@ -43,14 +43,26 @@ bool advance(Marker marker) {
     return true;
 }
 
-// Streams that nothing orders against this one either stay behind or go first.
+// Whether all of one stream's work was queued before any of the other's.
+bool is_all_earlier(cudaStream_t one, cudaStream_t other) {
+    auto is_work = [](const CUstream_st::Entry &entry) { return bool(entry.work); };
+    auto last = std::find_if(one->pending.rbegin(), one->pending.rend(), is_work);
+    auto first = std::find_if(other->pending.begin(), other->pending.end(), is_work);
+    return last == one->pending.rend() || first == other->pending.end() || last->number < first->number;
+}
+
+// Streams that nothing orders against this one either stay behind or go first. By default, one whose going first would
+// only be the host's own order always stays behind.
 void let_others_overtake(cudaStream_t stream) {
-    auto is_rival = [&](cudaStream_t other) { return other != stream && !other->pending.empty(); };
-    if (std::none_of(streams.begin(), streams.end(), is_rival) || !is_reversed(turn++))
-        return;
-    for (auto other = streams.rbegin(); other != streams.rend(); ++other)
-        if (is_rival(*other))
-            advance(end_of(*other));
+    auto is_rival = [&](cudaStream_t other) {
+        return other != stream && !other->pending.empty() &&
+               (switches().order != Order::alternate || !is_all_earlier(other, stream));
+    };
+    std::vector<cudaStream_t> rivals;
+    std::copy_if(streams.rbegin(), streams.rend(), std::back_inserter(rivals), is_rival);
+    if (!rivals.empty() && is_reversed(++turn))
+        for (cudaStream_t rival : rivals)
+            advance(end_of(rival));
 }
 
 void finish(Marker marker) {
@@ -114,7 +126,7 @@ Marker enqueue(cudaStream_t stream, Work work) {
     if (stream->pending.size() >= most_pending)
         advance({stream, stream->done + most_pending / 2});
     follow_default_stream(stream);
-    stream->pending.push_back({{}, std::move(work)});
+    stream->pending.push_back({{}, std::move(work), queued_count++});
     return end_of(stream);
 }
 

@@ -43,6 +43,7 @@ struct CUstream_st {
     struct Entry {
         emulated::Marker after;
         emulated::Work work;
+        uint64_t number = 0; // among the work of all streams
     };
 
     int device;

@@ -1,4 +1,4 @@
-// The device functions that involve one thread only: bits, arithmetic, cached loads and atomics.
+// The device functions that involve one thread only: bits, arithmetic, cache hints and atomics.
 #ifndef EMULATED_INTRINSICS_H
 #define EMULATED_INTRINSICS_H
 
@@ -79,6 +79,10 @@ template <class T> T __ldcg(const T *address) {
 
 template <class T> T __ldcs(const T *address) {
     return *address;
+}
+
+template <class T> void __stwb(T *address, std::common_type_t<T> value) {
+    *address = value;
 }
 
 // A thread yields only at a barrier or a shuffle, so every store is seen at once and every update is atomic.

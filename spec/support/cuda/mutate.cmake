@@ -1,0 +1,11 @@
+# Copies SOURCE to RESULT with the first PATTERN replaced by REPLACEMENT.
+file(READ ${SOURCE} text)
+string(FIND "${text}" "${PATTERN}" start)
+if(start EQUAL -1)
+  message(FATAL_ERROR "${SOURCE} no longer holds `${PATTERN}`. Update its mutant in spec/support/cuda/CMakeLists.txt.")
+endif()
+string(LENGTH "${PATTERN}" length)
+math(EXPR end "${start} + ${length}")
+string(SUBSTRING "${text}" 0 ${start} before)
+string(SUBSTRING "${text}" ${end} -1 after)
+file(WRITE ${RESULT} "${before}${REPLACEMENT}${after}")
