@@ -16,6 +16,9 @@
 #   DDPRT_EMULATE_MEMORY_MB   each one's memory (4096)
 #   DDPRT_EMULATE_NO_DRIVER   1 for a machine without the driver
 enable_language(C CXX)
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  message(FATAL_ERROR "The specs' CUDA emulation needs GCC's instrumentation. Configure with -DCMAKE_CXX_COMPILER=g++.")
+endif()
 find_package(Threads REQUIRED)
 
 set(output ${PROJECT_BINARY_DIR}/emulated)
@@ -64,7 +67,8 @@ function(add_module target folder)
   add_library(${target} MODULE ${ARGN})
   target_link_libraries(${target} PRIVATE ddprt_runtime cuda_emulation_hooks ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE LINKER:--no-undefined)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME ddprt_cuda LIBRARY_OUTPUT_DIRECTORY ${folder} LINKER_LANGUAGE CXX)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ddprt_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}
+                                             LINKER_LANGUAGE CXX)
   add_dependencies(ddprt_emulated ${target})
 endfunction()
 

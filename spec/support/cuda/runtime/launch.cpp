@@ -74,9 +74,10 @@ void run_grid(const Kernel &kernel, Image &image, dim3 grid, dim3 block, int dev
     // The segment holds the host code's own thread-locals too.
     std::vector<char> host_values(shared, shared + image.shared_nbytes);
 
-    std::vector<Range> reachable = {
-        fiber_stacks(), {shared, image.shared_nbytes}, {kernel.closure, kernel.closure_nbytes}};
-    reachable.insert(reachable.end(), image.constants.begin(), image.constants.end());
+    std::vector<Range> reachable = image.constants;
+    reachable.push_back(fiber_stacks());
+    reachable.emplace_back(shared, image.shared_nbytes);
+    reachable.emplace_back(kernel.closure, kernel.closure_nbytes);
     KernelScope scope(device, std::move(reachable));
 
     gridDim = grid;
