@@ -45,7 +45,6 @@ DDPRT_DEVICE void read_strip(Quad (&m)[WARP_ROWS], const Projection &job, size_t
 template <int Ranks, class L>
 DDPRT_DEVICE void project_rows(const Projection &job, const Tile &tile, size_t row, int64_t first) {
     const ddprt_matrix &matrix = tile.matrix;
-
     int ranks = (int)lesser<int64_t>(matrix.rank - first, Ranks);
     const float *q = job.q + matrix.q_offset + first * matrix.columns;
 
@@ -84,15 +83,16 @@ __global__ void __launch_bounds__(BLOCK, 2) project_kernel(Projection job, ddprt
         const ddprt_matrix &matrix = tile.matrix;
         if (matrix.rank == 0)
             return copy_plain(job.p + matrix.p_offset, job.buffer + matrix.offset, tile);
-
         size_t row = tile.first_row + warp_index() * WARP_ROWS;
         if (row >= tile.end_row)
             return;
         bool aligned = is_aligned(job.buffer + matrix.offset) && is_aligned(job.q + matrix.q_offset) &&
                        (!job.residual || is_aligned(job.residual + matrix.offset));
         with_lanes(tile, aligned, [&](auto lane) {
-            for (int64_t first = 0; first < matrix.rank; first += Ranks)
-                project_rows<Ranks, decltype(lane)>(job, tile, row, first);
+            // Narrow accesses need more registers.
+            constexpr int AT_ONCE = decltype(lane)::APART == 1 ? Ranks : lesser(Ranks, MOST_AT_ONCE / 2);
+            for (int64_t first = 0; first < matrix.rank; first += AT_ONCE)
+                project_rows<AT_ONCE, decltype(lane)>(job, tile, row, first);
         });
     });
 }
