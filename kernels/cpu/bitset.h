@@ -1,0 +1,26 @@
+#ifndef DDPRT_BITSET_H
+#define DDPRT_BITSET_H
+
+#include "path.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+/* Bit i says whether mask[i] is not zero, for up to 64 of them. */
+DDPRT_INLINE uint64_t bitset_of(const uint8_t *mask, size_t count) {
+#ifdef __AVX2__
+    if (count == 64) {
+        __m256i zero = _mm256_setzero_si256();
+        uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)mask), zero));
+        uint32_t high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *)mask + 1), zero));
+        return ~(((uint64_t)high << 32) | low);
+    }
+#endif
+    uint64_t bits = 0;
+    for (size_t i = 0; i < count; i++)
+        bits |= (uint64_t)(mask[i] != 0) << i;
+    return bits;
+}
+
+#endif

@@ -1,0 +1,88 @@
+/* Moving values between layouts and dtypes. */
+#include "path.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+enum { TILE = 16 };
+
+/* The last two dimensions. Square tiles keep both sides of a transposition in cache. */
+DDPRT_INLINE void copy_plane(char *dst, const char *src, size_t nbytes, size_t rows, size_t columns,
+                             const int64_t dst_strides[2], const int64_t src_strides[2]) {
+    size_t dst_row = dst_strides[0], dst_column = dst_strides[1], src_row = src_strides[0], src_column = src_strides[1];
+    if (dst_column == 1 && src_column == 1) {
+        for (size_t row = 0; row < rows; row++)
+            memcpy(dst + row * dst_row * nbytes, src + row * src_row * nbytes, columns * nbytes);
+        return;
+    }
+    for (size_t top = 0; top < rows; top += TILE)
+        for (size_t left = 0; left < columns; left += TILE)
+            for (size_t row = top; row < least(top + TILE, rows); row++)
+                for (size_t column = left; column < least(left + TILE, columns); column++)
+                    copy_element(dst, row * dst_row + column * dst_column, src, row * src_row + column * src_column,
+                                 nbytes);
+}
+
+void ON_PATH(copy_strided)(void *dst, const void *src, size_t element_nbytes, const ddprt_strided *layout,
+                           ddprt_stream *stream) {
+    int64_t sizes[2] = {1, 1}, dst_strides[2] = {0, 1}, src_strides[2] = {0, 1};
+    size_t planes = 1;
+    for (int dim = 0; dim < layout->ndim; dim++) {
+        int slot = dim - (layout->ndim - 2);
+        if (slot < 0) {
+            planes *= layout->sizes[dim];
+            continue;
+        }
+        sizes[slot] = layout->sizes[dim];
+        dst_strides[slot] = layout->dst_strides[dim];
+        src_strides[slot] = layout->src_strides[dim];
+    }
+    THREADED(planes > 1 ? planes * sizes[0] * sizes[1] : 0)
+    for (size_t plane = 0; plane < planes; plane++) {
+        char *to = dst;
+        const char *from = src;
+        size_t rest = plane;
+        for (int dim = layout->ndim - 3; dim >= 0; dim--) {
+            to += rest % layout->sizes[dim] * layout->dst_strides[dim] * element_nbytes;
+            from += rest % layout->sizes[dim] * layout->src_strides[dim] * element_nbytes;
+            rest /= layout->sizes[dim];
+        }
+        FOR_ELEMENT_SIZE(N, element_nbytes, copy_plane(to, from, N, sizes[0], sizes[1], dst_strides, src_strides))
+    }
+}
+
+DDPRT_INLINE void convert_loop(void *restrict dst, ddprt_dtype to, const void *restrict src, ddprt_dtype from,
+                               size_t count) {
+    size_t i = 0;
+#ifdef __F16C__
+    for (; to == DDPRT_F16 && from == DDPRT_F32 && i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)((uint16_t *)dst + i),
+                         _mm256_cvtps_ph(_mm256_loadu_ps((const float *)src + i), _MM_FROUND_TO_NEAREST_INT));
+    for (; to == DDPRT_F32 && from == DDPRT_F16 && i + 8 <= count; i += 8)
+        _mm256_storeu_ps((float *)dst + i,
+                         _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)((const uint16_t *)src + i))));
+#endif
+    for (; i < count; i++)
+        ddprt_store_number(dst, to, i, ddprt_load_number(src, from, i));
+}
+
+static void convert_chunk(void *dst, ddprt_dtype to, const void *src, ddprt_dtype from, size_t count) {
+    if (to == from)
+        memcpy(dst, src, count * ddprt_element_nbytes(to));
+    else if (from == DDPRT_F32)
+        FOR_DTYPE(T, to, convert_loop(dst, T, src, DDPRT_F32, count))
+    else if (to == DDPRT_F32)
+        FOR_DTYPE(T, from, convert_loop(dst, DDPRT_F32, src, T, count))
+    else
+        convert_loop(dst, to, src, from, count);
+}
+
+void ON_PATH(convert)(void *dst, ddprt_dtype dst_dtype, const void *src, ddprt_dtype src_dtype, size_t count,
+                      ddprt_stream *stream) {
+    THREADED(count)
+    for (size_t first = 0; first < count; first += CHUNK)
+        convert_chunk((char *)dst + first * ddprt_element_nbytes(dst_dtype), dst_dtype,
+                      (const char *)src + first * ddprt_element_nbytes(src_dtype), src_dtype,
+                      least(CHUNK, count - first));
+}

@@ -1,0 +1,24 @@
+/* The CPU's kernels, on the vector path that was picked at start. */
+#ifndef DDPRT_CPU_H
+#define DDPRT_CPU_H
+
+#include "kernels.h"
+
+typedef struct {
+    ddprt_kernels kernels;
+    /* dst = op over the sources, in their order, on the calling thread alone. dst may be one of them. */
+    void (*combine)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, ddprt_reduction op,
+                    size_t count);
+} ddprt_cpu_table;
+
+/* Filled by ddprt_cpu_use_path. */
+extern ddprt_cpu_table ddprt_cpu;
+
+/* Paths are numbered from the slowest, as ddprt_cpu_available_path lists them. */
+void ddprt_cpu_use_path(int index);
+int ddprt_cpu_path_index(void);
+
+/* `count` distinct values from [0, population), in random order. `pool` has room for the population. */
+void ddprt_cpu_sample(int32_t *pool, size_t count, size_t population, uint64_t key, uint64_t draw);
+
+#endif

@@ -1,0 +1,76 @@
+/* The files that include this are compiled once for each path, with DDPRT_PATH its name and DDPRT_LANES the floats
+ * in its vector. The scalar path, which has one lane and the vectoriser off, defines the answers. */
+#ifndef DDPRT_PATH_H
+#define DDPRT_PATH_H
+
+#include "cpu.h"
+#include "element.h"
+
+#define PATH_PASTE(path, name) ddprt_##path##_##name
+#define PATH_EXPAND(path, name) PATH_PASTE(path, name)
+#define ON_PATH(name) PATH_EXPAND(DDPRT_PATH, name)
+
+/* Threads share out chunks whose size is fixed, so that no result depends on how many threads there are. */
+enum { CHUNK = 16384, THREADED_FROM = 4 * CHUNK };
+
+#define PRAGMA(text) _Pragma(#text)
+#define THREADED(elements) PRAGMA(omp parallel for schedule(static) if ((elements) >= THREADED_FROM))
+
+/* Runs the statement with `name` a constant, so that the compiler makes a tight loop for each value. */
+#define CASE(name, value, ...)                                                                                         \
+    case value: {                                                                                                      \
+        const int name = value;                                                                                        \
+        __VA_ARGS__;                                                                                                   \
+    } break
+
+#define FOR_ARITHMETIC_DTYPE(name, dtype, ...)                                                                         \
+    switch (dtype) {                                                                                                   \
+        CASE(name, DDPRT_F32, __VA_ARGS__);                                                                            \
+        CASE(name, DDPRT_I32, __VA_ARGS__);                                                                            \
+        CASE(name, DDPRT_I64, __VA_ARGS__);                                                                            \
+    default: CASE(name, DDPRT_U8, __VA_ARGS__);                                                                        \
+    }
+
+#define FOR_DTYPE(name, dtype, ...)                                                                                    \
+    switch (dtype) {                                                                                                   \
+        CASE(name, DDPRT_F16, __VA_ARGS__);                                                                            \
+        CASE(name, DDPRT_BF16, __VA_ARGS__);                                                                           \
+        CASE(name, DDPRT_F64, __VA_ARGS__);                                                                            \
+    default: FOR_ARITHMETIC_DTYPE(name, dtype, __VA_ARGS__)                                                            \
+    }
+
+#define FOR_ELEMENT_SIZE(name, nbytes, ...)                                                                            \
+    switch (nbytes) {                                                                                                  \
+        CASE(name, 1, __VA_ARGS__);                                                                                    \
+        CASE(name, 2, __VA_ARGS__);                                                                                    \
+        CASE(name, 4, __VA_ARGS__);                                                                                    \
+    default: CASE(name, 8, __VA_ARGS__);                                                                               \
+    }
+
+DDPRT_INLINE size_t least(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+DDPRT_INLINE void copy_element(void *dst, size_t to, const void *src, size_t from, size_t nbytes) {
+    memcpy((char *)dst + to * nbytes, (const char *)src + from * nbytes, nbytes);
+}
+
+DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_t value, size_t limit) {
+    if (stream->fault->kind == DDPRT_FAULT_NONE)
+        *stream->fault = (ddprt_fault){kind, value, (int64_t)limit};
+}
+
+/* Each kernel takes its type from its entry in the table. */
+#define FOR_EACH_KERNEL(X)                                                                                             \
+    X(copy_strided)                                                                                                    \
+    X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) X(pack) X(unpack)  \
+        X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) X(orthonormalize) X(project) X(backproject)           \
+            X(reconstruct) X(screen) X(sgd) X(cross_entropy)
+#define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);
+FOR_EACH_KERNEL(DECLARE_KERNEL)
+__typeof__(*ddprt_cpu.combine) ON_PATH(combine);
+
+/* On the calling thread alone. */
+double ON_PATH(dot)(const float *x, const float *y, size_t count);
+
+#endif

@@ -1,0 +1,5 @@
+#include "path.h"
+
+#define ENTRY(name) .name = ON_PATH(name),
+
+const ddprt_cpu_table ON_PATH(table) = {.kernels = {FOR_EACH_KERNEL(ENTRY)}, .combine = ON_PATH(combine)};

@@ -1,0 +1,77 @@
+/* The kernels that only the training loop needs. */
+#include "path.h"
+
+static bool all_finite(const float *x, size_t count) {
+    uint32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t magnitude = ddprt_bits_of(x[i]) & 0x7fffffffU;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest < 0x7f800000U;
+}
+
+void ON_PATH(screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream) {
+    bool finite = true;
+    if (count < THREADED_FROM) { /* entering OpenMP would cost more than a small bucket's scan */
+        finite = all_finite(x, count);
+    } else {
+#pragma omp parallel for schedule(static) reduction(&& : finite)
+        for (size_t first = 0; first < count; first += CHUNK)
+            finite = finite && all_finite(x + first, least(CHUNK, count - first));
+    }
+    if (finite)
+        return;
+    memset(x, 0, count * sizeof *x);
+    __atomic_store_n(flag, 1, __ATOMIC_RELAXED); /* the communication thread may be reading it */
+}
+
+DDPRT_INLINE void sgd_loop(float *restrict weights, float *restrict velocity, const float *restrict gradients,
+                           ddprt_sgd settings, bool momentum, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        float moving = momentum ? velocity[i] : 0;
+        weights[i] -= settings.lr * ddprt_sgd_direction(momentum ? &moving : NULL, weights[i], gradients[i], settings);
+        if (momentum)
+            velocity[i] = moving;
+    }
+}
+
+void ON_PATH(sgd)(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
+                  ddprt_stream *stream) {
+    THREADED(count)
+    for (size_t first = 0; first < count; first += CHUNK)
+        if (velocity)
+            sgd_loop(weights + first, velocity + first, gradients + first, settings, true, least(CHUNK, count - first));
+        else
+            sgd_loop(weights + first, NULL, gradients + first, settings, false, least(CHUNK, count - first));
+}
+
+static void cross_entropy_row(float *loss, float *gradient, uint8_t *hit, const float *logits, size_t label,
+                              size_t classes) {
+    size_t best = 0;
+    for (size_t i = 1; i < classes; i++)
+        best = logits[i] > logits[best] ? i : best;
+    double total = 0;
+    for (size_t i = 0; i < classes; i++) {
+        gradient[i] = expf(logits[i] - logits[best]);
+        total += gradient[i];
+    }
+    float scale = (float)(1 / total);
+    for (size_t i = 0; i < classes; i++)
+        gradient[i] *= scale;
+    gradient[label] -= 1;
+    *loss = (float)(log(total) + ((double)logits[best] - logits[label]));
+    *hit = best == label && total == total;
+}
+
+void ON_PATH(cross_entropy)(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
+                            size_t rows, size_t classes, ddprt_stream *stream) {
+    for (size_t row = 0; row < rows; row++)
+        if (labels[row] < 0 || (size_t)labels[row] >= classes) {
+            note_fault(stream, DDPRT_FAULT_LABEL, labels[row], classes);
+            return;
+        }
+    THREADED(rows * classes)
+    for (size_t row = 0; row < rows; row++)
+        cross_entropy_row(losses + row, gradient + row * classes, hits + row, logits + row * classes, labels[row],
+                          classes);
+}
