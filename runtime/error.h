@@ -11,9 +11,9 @@ __attribute__((visibility("default"), format(printf, 1, 2))) void ddprt_set_erro
 
 #define DDPRT_TRY(call)                                                                                                \
     do {                                                                                                               \
-        ddprt_status tried = (call);                                                                                   \
-        if (tried != DDPRT_OK)                                                                                         \
-            return tried;                                                                                              \
+        ddprt_status status_of_try = (call);                                                                           \
+        if (status_of_try != DDPRT_OK)                                                                                 \
+            return status_of_try;                                                                                      \
     } while (0)
 
 #endif

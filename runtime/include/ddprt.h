@@ -204,6 +204,8 @@ ddprt_status ddprt_world(ddprt_comm **world);
 bool ddprt_job_is_launched(void); /* whether mpirun or srun started this process */
 /* Runs `argv` (NULL-terminated) on `ranks` ranks through mpirun, and waits for them. */
 ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv);
+/* The width of the terminal that stderr ends up on, or 0 if it is not one. */
+int ddprt_job_terminal_columns(void);
 ddprt_status ddprt_job_set_timeout(double seconds);
 void ddprt_job_set_checked(bool compare_calls);
 /* Ends every rank. One of them prints `message`, once for all the ranks that gave it. */
@@ -252,8 +254,8 @@ void ddprt_work_free(ddprt_work *work); /* the work still completes */
 
 /* Collectives carry `flag` (one i32) until it is set to NULL, and raise it on all their ranks if it is up on any. */
 ddprt_status ddprt_job_carry_flag(ddprt_tensor *flag);
-/* Makes the next collective part of the runtime's own traffic, or of its payload, which is the default. */
-void ddprt_job_set_overhead(bool overhead);
+/* Says what the next collective is about, which the ranks must agree on too. Overhead is not counted as payload. */
+void ddprt_job_set_subject(const char *subject, bool is_overhead);
 
 typedef struct {
     uint64_t payload_nbytes;    /* of the tensors handed over to be sent */
@@ -285,6 +287,9 @@ ddprt_status ddprt_hook_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_ten
 /* ---- Files ---- */
 
 typedef struct ddprt_reader ddprt_reader;
+
+/* Makes the folder and any that lead to it. */
+ddprt_status ddprt_make_folder(const char *path);
 
 /* Reads a file, gzipped or not. */
 ddprt_status ddprt_reader_open(ddprt_reader **reader, const char *path);

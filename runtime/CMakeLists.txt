@@ -1,0 +1,17 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c comm/*.c device/*.c tensor/*.c)
+list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
+
+add_library(ddprt_runtime SHARED ${sources})
+set_target_properties(ddprt_runtime PROPERTIES OUTPUT_NAME ddprt LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(ddprt_runtime PUBLIC include)
+target_compile_definitions(ddprt_runtime PRIVATE DDPRT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ddprt_runtime PRIVATE ddprt_settings MPI::MPI_C OpenMP::OpenMP_C Threads::Threads ZLIB::ZLIB
+                                            ${DNNL_LIBRARY} ${CMAKE_DL_LIBS} m)
+# Its threads and its exit handler outlive a dlclose.
+target_link_options(ddprt_runtime PRIVATE LINKER:-z,nodelete)
+
+add_executable(ddprt main.c)
+set_target_properties(ddprt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_compile_definitions(ddprt PRIVATE DDPRT_LUA_MODULES="lua")
+target_link_libraries(ddprt PRIVATE ddprt_settings PkgConfig::LuaJIT)
+add_dependencies(ddprt ddprt_runtime)

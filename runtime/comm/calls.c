@@ -1,0 +1,270 @@
+/* The public collectives: each checks its arguments, and puts a call in the queue. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "comm/comm.h"
+#include "comm/job.h"
+#include "comm/queue.h"
+#include "comm/watchdog.h"
+#include "element.h"
+#include "tensor/tensor.h"
+
+static bool compares_calls = true;
+static ddprt_label next_label;
+static ddprt_tensor *carried_flag;
+static ddprt_traffic traffic;
+
+void ddprt_job_set_checked(bool compare_calls) {
+    compares_calls = compare_calls;
+}
+
+void ddprt_job_set_subject(const char *subject, bool is_overhead) {
+    next_label = (ddprt_label){.is_overhead = is_overhead};
+    snprintf(next_label.subject, sizeof next_label.subject, "%s", subject);
+    for (; *subject; subject++)
+        next_label.details = ddprt_hash_in(next_label.details, (unsigned char)*subject);
+}
+
+const ddprt_traffic *ddprt_job_traffic(void) {
+    return &traffic;
+}
+
+ddprt_status ddprt_job_carry_flag(ddprt_tensor *flag) {
+    ddprt_tensor_free(carried_flag);
+    carried_flag = NULL;
+    if (!flag)
+        return DDPRT_OK;
+    DDPRT_TRY(ddprt_tensor_expect_flag(flag));
+    return ddprt_tensor_view(&carried_flag, flag, NULL);
+}
+
+int ddprt_comm_rank(const ddprt_comm *comm) {
+    return comm->rank;
+}
+
+int ddprt_comm_size(const ddprt_comm *comm) {
+    return comm->size;
+}
+
+static ddprt_status expect_rank(const ddprt_comm *comm, int rank) {
+    if (rank < 0 || rank >= comm->size)
+        return ddprt_fail(DDPRT_EINVAL, "there is no rank %d: the communicator has %d, counted from 0", rank,
+                          comm->size);
+    return DDPRT_OK;
+}
+
+static ddprt_status expect_reduction(const ddprt_tensor *x, ddprt_reduction op) {
+    if ((unsigned)op > DDPRT_MAX)
+        return ddprt_fail(DDPRT_EINVAL, "there is no reduction %d", (int)op);
+    if (op == DDPRT_MEAN && ddprt_is_integer(x->dtype))
+        return ddprt_fail(DDPRT_EINVAL, "a mean needs floats, not %s", ddprt_dtype_name(x->dtype));
+    return DDPRT_OK;
+}
+
+/* `mine`, unless NULL, must be this rank's share. */
+static ddprt_status expect_shares(const ddprt_comm *comm, const size_t *counts, const ddprt_tensor *all,
+                                  const ddprt_tensor *mine) {
+    size_t total = 0;
+    for (int rank = 0; rank < comm->size; rank++)
+        total += ddprt_least(counts[rank], all->count + 1);
+    if (total != all->count)
+        return ddprt_fail(DDPRT_EINVAL, "the ranks' shares do not add up to the tensor's %zu elements", all->count);
+    if (mine && mine->count != counts[comm->rank])
+        return ddprt_fail(DDPRT_EINVAL, "this rank's share is %zu elements, but its tensor has %zu", counts[comm->rank],
+                          mine->count);
+    return DDPRT_OK;
+}
+
+static ddprt_status expect_buffers(const ddprt_call *call, const ddprt_tensor *received, const ddprt_tensor *sent) {
+    if ((received && !ddprt_tensor_is_contiguous(received)) || (sent && !ddprt_tensor_is_contiguous(sent)))
+        return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
+    if (received && sent && received != sent) {
+        if (received->device != sent->device)
+            return ddprt_fail(DDPRT_EINVAL, "the tensors are on different devices");
+        if (call->kind != DDPRT_CALL_SENDRECV)
+            DDPRT_TRY(ddprt_tensor_expect_dtype(received, sent->dtype, "the result"));
+        if (ddprt_tensor_overlaps(received, sent))
+            return ddprt_fail(DDPRT_EINVAL, "the tensors to send and to receive share memory");
+    }
+    if (received)
+        DDPRT_TRY(ddprt_tensor_claim(received, true));
+    return sent ? ddprt_tensor_claim(sent, false) : DDPRT_OK;
+}
+
+static const size_t *keep_counts(size_t *kept, const size_t *counts, int size) {
+    return counts ? memcpy(kept, counts, size * sizeof *counts) : NULL;
+}
+
+static ddprt_status hold_tensors(ddprt_work *work, const ddprt_tensor *received, const ddprt_tensor *sent) {
+    ddprt_call *call = &work->call;
+    if (sent) {
+        call->sent = sent->data;
+        call->sent_count = sent->count;
+        call->sent_dtype = sent->dtype;
+        DDPRT_TRY(ddprt_tensor_view(&work->sent, sent, NULL));
+    }
+    if (received) {
+        call->received = received->data;
+        call->received_count = received->count;
+        call->received_dtype = received->dtype;
+        DDPRT_TRY(ddprt_tensor_view(&work->received, received, NULL));
+    }
+    if (carried_flag && call->kind != DDPRT_CALL_SENDRECV)
+        DDPRT_TRY(ddprt_tensor_view(&work->flag, carried_flag, NULL));
+    return DDPRT_OK;
+}
+
+static void label_work(ddprt_work *work, const ddprt_label *announced) {
+    const ddprt_call *call = &work->call;
+    work->label = *announced;
+    work->label.call = *call;
+    work->label.position = *ddprt_watchdog_position();
+    work->call.label = &work->label;
+    const size_t *agreed = call->kind == DDPRT_CALL_ALLGATHER        ? call->received_counts
+                           : call->kind == DDPRT_CALL_REDUCE_SCATTER ? call->sent_counts
+                                                                     : NULL;
+    for (int rank = 0; agreed && rank < call->comm->size; rank++)
+        work->label.details = ddprt_hash_in(work->label.details + 1, agreed[rank]);
+    work->compared = compares_calls || (!work->sent && !work->received); /* a barrier is nothing but the check */
+}
+
+static void count_traffic(const ddprt_call *call, bool overhead) {
+    traffic.collectives++;
+    if (overhead)
+        return;
+    traffic.payload_nbytes += call->sent_count * ddprt_dtype_nbytes(call->sent_dtype);
+    traffic.world_collectives += call->kind != DDPRT_CALL_SENDRECV && call->comm->size == ddprt_job_size();
+}
+
+/* Makes the work, but does not queue it. */
+static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *received, const ddprt_tensor *sent) {
+    ddprt_label announced = next_label;
+    next_label = (ddprt_label){0};
+    DDPRT_TRY(expect_buffers(&call, received, sent));
+    int size = call.comm->size;
+    ddprt_work *made = calloc(1, sizeof *made + sizeof(size_t) * 2 * size);
+    if (!made)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    made->call = call;
+    made->call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
+    made->call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
+    made->transport = &ddprt_mpi_transport;
+    ddprt_status status = hold_tensors(made, received, sent);
+    made->done = size == 1 || (call.kind == DDPRT_CALL_SENDRECV && call.to == call.comm->rank);
+    if (status == DDPRT_OK && made->done && received && received != sent)
+        status = ddprt_tensor_transfer(received, sent);
+    if (status != DDPRT_OK) {
+        ddprt_tensor_free(made->sent);
+        ddprt_tensor_free(made->received);
+        ddprt_tensor_free(made->flag);
+        free(made);
+        return status;
+    }
+    label_work(made, &announced);
+    count_traffic(&made->call, announced.is_overhead);
+    *work = made;
+    return DDPRT_OK;
+}
+
+static ddprt_status submit(ddprt_work **work, ddprt_call call, ddprt_tensor *received, const ddprt_tensor *sent) {
+    DDPRT_TRY(prepare(work, call, received, sent));
+    ddprt_queue_add(*work);
+    return DDPRT_OK;
+}
+
+static ddprt_status run_to_end(ddprt_work *work) {
+    ddprt_queue_add(work);
+    ddprt_status status = ddprt_work_wait(work);
+    ddprt_work_free(work);
+    return status;
+}
+
+ddprt_status ddprt_comm_leave(ddprt_comm *world) {
+    ddprt_work *work;
+    DDPRT_TRY(prepare(&work, (ddprt_call){.kind = DDPRT_CALL_LEAVE, .comm = world}, NULL, NULL));
+    return run_to_end(work);
+}
+
+ddprt_status ddprt_comm_split(ddprt_comm **part, ddprt_comm *comm, int color, int key) {
+    ddprt_work *work;
+    ddprt_comm *made = calloc(1, sizeof *made);
+    ddprt_status status = made ? prepare(&work, (ddprt_call){.kind = DDPRT_CALL_SPLIT, .comm = comm}, NULL, NULL)
+                               : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    if (status == DDPRT_OK) {
+        made->size = 1;
+        work->color = color;
+        work->key = key;
+        work->part = made;
+        status = run_to_end(work);
+    }
+    *part = status == DDPRT_OK && color >= 0 ? made : NULL;
+    if (!*part)
+        free(made);
+    return status;
+}
+
+ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm) {
+    return submit(work, (ddprt_call){.kind = DDPRT_CALL_BARRIER, .comm = comm}, NULL, NULL);
+}
+
+ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op) {
+    DDPRT_TRY(expect_reduction(x, op));
+    return submit(work, (ddprt_call){.kind = DDPRT_CALL_ALLREDUCE, .comm = comm, .op = op}, x, x);
+}
+
+ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op, int root) {
+    DDPRT_TRY(expect_reduction(x, op));
+    DDPRT_TRY(expect_rank(comm, root));
+    return submit(work, (ddprt_call){.kind = DDPRT_CALL_REDUCE, .comm = comm, .op = op, .root = root}, x, x);
+}
+
+ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, int root) {
+    DDPRT_TRY(expect_rank(comm, root));
+    return submit(work, (ddprt_call){.kind = DDPRT_CALL_BROADCAST, .comm = comm, .root = root}, x, x);
+}
+
+ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *all, const ddprt_tensor *mine,
+                                  const size_t *counts) {
+    DDPRT_TRY(expect_shares(comm, counts, all, mine));
+    return submit(work, (ddprt_call){.kind = DDPRT_CALL_ALLGATHER, .comm = comm, .received_counts = counts}, all, mine);
+}
+
+ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *mine, const ddprt_tensor *all,
+                                       const size_t *counts, ddprt_reduction op) {
+    DDPRT_TRY(expect_reduction(all, op));
+    DDPRT_TRY(expect_shares(comm, counts, all, mine));
+    ddprt_call call = {.kind = DDPRT_CALL_REDUCE_SCATTER, .comm = comm, .op = op, .sent_counts = counts};
+    return submit(work, call, mine, all);
+}
+
+ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received,
+                                 const size_t *received_counts, const ddprt_tensor *sent, const size_t *sent_counts) {
+    DDPRT_TRY(expect_shares(comm, received_counts, received, NULL));
+    DDPRT_TRY(expect_shares(comm, sent_counts, sent, NULL));
+    if (received == sent || received_counts[comm->rank] != sent_counts[comm->rank])
+        return ddprt_fail(DDPRT_EINVAL, "it needs two tensors, with equal shares for this rank");
+    ddprt_call call = {
+        .kind = DDPRT_CALL_ALLTOALL, .comm = comm, .sent_counts = sent_counts, .received_counts = received_counts};
+    return submit(work, call, received, sent);
+}
+
+ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received, int from,
+                                 const ddprt_tensor *sent, int to) {
+    if (received == sent)
+        return ddprt_fail(DDPRT_EINVAL, "the tensors to send and to receive must be two different ones");
+    ddprt_call call = {.kind = DDPRT_CALL_SENDRECV,
+                       .comm = comm,
+                       .to = sent ? to : DDPRT_NO_RANK,
+                       .from = received ? from : DDPRT_NO_RANK};
+    if (sent)
+        DDPRT_TRY(expect_rank(comm, to));
+    if (received)
+        DDPRT_TRY(expect_rank(comm, from));
+    if (call.to == comm->rank || call.from == comm->rank) {
+        if (!sent || !received || to != from)
+            return ddprt_fail(DDPRT_EINVAL, "a rank can send to itself only in a sendrecv that receives from itself");
+        DDPRT_TRY(ddprt_tensor_expect_dtype(received, sent->dtype, "the tensor to receive"));
+        DDPRT_TRY(ddprt_tensor_match(sent, received, "the one to receive"));
+    }
+    return submit(work, call, received, sent);
+}

@@ -1,0 +1,51 @@
+#ifndef DDPRT_COMM_H
+#define DDPRT_COMM_H
+
+#include <mpi.h>
+
+#include "comm/transport.h"
+#include "error.h"
+
+struct ddprt_comm {
+    MPI_Comm mpi; /* unused with one rank, which needs no MPI */
+    int rank, size;
+    struct ddprt_shared *shared; /* set by the first large reduction */
+};
+
+enum { DDPRT_TAG_COLLECTIVE, DDPRT_TAG_LABEL, DDPRT_TAG_MESSAGE };
+
+/* MPI counts are ints, so longer messages go in parts. */
+#define DDPRT_LARGEST_MESSAGE ((size_t)1 << 30)
+
+ddprt_status ddprt_mpi_failure(int code, const char *call);
+#define DDPRT_MPI(call)                                                                                                \
+    do {                                                                                                               \
+        int code = (call);                                                                                             \
+        if (code != MPI_SUCCESS)                                                                                       \
+            return ddprt_mpi_failure(code, #call);                                                                     \
+    } while (0)
+
+/* Unlike MPI_Waitall, it leaves the core to backward. `statuses` may be MPI_STATUSES_IGNORE. */
+ddprt_status ddprt_mpi_wait(int count, MPI_Request *requests, MPI_Status *statuses);
+
+typedef struct {
+    char *data;
+    size_t nbytes;
+} ddprt_span;
+
+/* Sends sent[r] to each rank r and receives received[r] from it, this rank included. */
+ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, const ddprt_span *sent);
+ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
+ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call);
+ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call);
+
+/* Sets `done` to false, and does nothing, unless the ranks can share memory. */
+ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call);
+
+extern const ddprt_transport ddprt_mpi_transport;
+
+static inline size_t ddprt_least(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+#endif

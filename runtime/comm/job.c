@@ -1,0 +1,131 @@
+/* Joining and leaving the job. */
+#include "comm/job.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "comm/comm.h"
+#include "comm/queue.h"
+#include "comm/watchdog.h"
+#include "cpu/cpu.h"
+#include "device/registry.h"
+#include "device/threads.h"
+
+static ddprt_comm everyone;
+static bool started_mpi;
+static pid_t joined_by;
+
+static int number_from(const char *variable) {
+    const char *value = getenv(variable);
+    return value ? (int)strtol(value, NULL, 10) : 0;
+}
+
+/* How many ranks the launcher says there are; 0 without one. */
+static int announced_size(void) {
+    int size = number_from("OMPI_COMM_WORLD_SIZE");
+    return size ? size : number_from("SLURM_STEP_NUM_TASKS");
+}
+
+bool ddprt_job_is_launched(void) {
+    return announced_size() > 0 || getenv("PMIX_RANK");
+}
+
+int ddprt_job_size(void) {
+    return everyone.size;
+}
+
+/* Ranks that are bound to cores of their own do not compete for them. */
+static ddprt_status share_host(void) {
+    MPI_Comm host;
+    int local_rank, local_size, sharers = 0;
+    DDPRT_MPI(MPI_Comm_split_type(everyone.mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
+    DDPRT_MPI(MPI_Comm_rank(host, &local_rank));
+    DDPRT_MPI(MPI_Comm_size(host, &local_size));
+    cpu_set_t mine = {0}, *all = malloc(local_size * sizeof *all);
+    if (!all)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    sched_getaffinity(0, sizeof mine, &mine);
+    int code = MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all, sizeof mine, MPI_BYTE, host);
+    for (int rank = 0; code == MPI_SUCCESS && rank < local_size; rank++) {
+        CPU_AND(&all[rank], &all[rank], &mine);
+        sharers += CPU_COUNT(&all[rank]) > 0;
+    }
+    free(all);
+    MPI_Comm_free(&host);
+    ddprt_device_set_local_rank(local_rank);
+    ddprt_threads_share(sharers ? sharers : local_size, local_size);
+    return code == MPI_SUCCESS ? DDPRT_OK : ddprt_mpi_failure(code, "MPI_Allgather");
+}
+
+static ddprt_status join_others(MPI_Comm *control) {
+    int initialized, level;
+    DDPRT_MPI(MPI_Initialized(&initialized));
+    started_mpi = !initialized;
+    DDPRT_MPI(initialized ? MPI_Query_thread(&level) : MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level));
+    if (level < MPI_THREAD_MULTIPLE)
+        return ddprt_fail(DDPRT_ECOMM, "ddprt needs MPI_THREAD_MULTIPLE, which this MPI does not give");
+    DDPRT_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &everyone.mpi));
+    DDPRT_MPI(MPI_Comm_set_errhandler(everyone.mpi, MPI_ERRORS_RETURN));
+    DDPRT_MPI(MPI_Comm_dup(everyone.mpi, control));
+    DDPRT_MPI(MPI_Comm_rank(everyone.mpi, &everyone.rank));
+    DDPRT_MPI(MPI_Comm_size(everyone.mpi, &everyone.size));
+    if (announced_size() > everyone.size)
+        return ddprt_fail(DDPRT_ECOMM, "%d ranks were started, but MPI joined only %d: with srun, add --mpi=pmix",
+                          announced_size(), everyone.size);
+    /* Paths round differently, and after a hook all ranks must hold the same bits. */
+    int path = ddprt_cpu_path_index();
+    DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &path, 1, MPI_INT, MPI_MIN, everyone.mpi));
+    ddprt_cpu_use_path(path);
+    DDPRT_TRY(share_host());
+    return ddprt_queue_open();
+}
+
+static void leave(int exit_code, void *unused) {
+    if (getpid() != joined_by)
+        return;
+    if (exit_code != 0) {
+        ddprt_set_error("the program exited with status %d", exit_code);
+        ddprt_job_abort(ddprt_last_error());
+    }
+    fflush(stdout);
+    ddprt_job_watch(NULL);
+    ddprt_job_set_position(0, 0);
+    ddprt_job_set_site(NULL);
+    ddprt_job_set_subject("", false);
+    ddprt_job_carry_flag(NULL);
+    /* Its own sends and receives first: once all have left, nobody would hear an alarm about those. */
+    if (ddprt_queue_wait_for_all() != DDPRT_OK || ddprt_comm_leave(&everyone) != DDPRT_OK)
+        ddprt_job_abort(ddprt_last_error());
+    ddprt_queue_close();
+    ddprt_watchdog_stop();
+    if (started_mpi)
+        MPI_Finalize();
+}
+
+static ddprt_status join(void) {
+    ddprt_device *cpu;
+    DDPRT_TRY(ddprt_device_open(&cpu, "cpu"));
+    MPI_Comm control = MPI_COMM_NULL;
+    everyone.size = 1;
+    if (ddprt_job_is_launched()) {
+        DDPRT_TRY(join_others(&control));
+        joined_by = getpid();
+        on_exit(leave, NULL);
+    } else {
+        ddprt_threads_share(1, 1);
+    }
+    return ddprt_watchdog_start(control, everyone.rank, everyone.size);
+}
+
+ddprt_status ddprt_world(ddprt_comm **world) {
+    static bool tried, joined;
+    if (!tried) {
+        tried = true;
+        DDPRT_TRY(join());
+        joined = true;
+    }
+    *world = &everyone;
+    return joined ? DDPRT_OK : ddprt_fail(DDPRT_ECOMM, "this process has already failed to join the job");
+}

@@ -1,0 +1,11 @@
+/* The state of this rank's part in the job. */
+#ifndef DDPRT_JOB_H
+#define DDPRT_JOB_H
+
+#include "comm/work.h"
+
+/* Waits until every rank has come to the end of its program. */
+ddprt_status ddprt_comm_leave(ddprt_comm *world);
+int ddprt_job_size(void);
+
+#endif

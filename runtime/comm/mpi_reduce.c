@@ -1,0 +1,126 @@
+/* Reductions over MPI messages. Each rank gets one slice from all the others and combines it in rank order. MPI's own
+ * reductions have no 16-bit floats, promise no order, and when they do not block are several times slower. */
+#include <stdlib.h>
+
+#include "comm/comm.h"
+#include "cpu/cpu.h"
+
+enum {
+    ROUND_NBYTES = 2 << 20, /* what a rank takes in at a time, so that it is combined while in cache */
+    LEAST_SLICE_NBYTES = 1 << 14,
+    SMALL_NBYTES = 1 << 15 /* up to this much in all, every rank takes everything: one round trip in place of two */
+};
+
+typedef struct {
+    const ddprt_call *call;
+    size_t element_nbytes, slice_nbytes;
+    char *inbox; /* a slice for each rank */
+    ddprt_span *slices, *received, *sent;
+    const void **sources;
+} reduction;
+
+/* Brings slice r of every rank to rank r, which combines them into `result`. */
+static ddprt_status combine_slices(const reduction *of, char *result) {
+    ddprt_comm *comm = of->call->comm;
+    ddprt_span mine = of->slices[comm->rank];
+    for (int rank = 0; rank < comm->size; rank++) {
+        of->received[rank] = rank == comm->rank ? mine : (ddprt_span){of->inbox + rank * of->slice_nbytes, mine.nbytes};
+        of->sources[rank] = of->received[rank].data;
+    }
+    DDPRT_TRY(ddprt_mpi_exchange(comm, of->received, of->slices));
+    ddprt_cpu.combine(result, of->sources, comm->size, of->call->sent_dtype, of->call->op,
+                      mine.nbytes / of->element_nbytes);
+    return DDPRT_OK;
+}
+
+/* Gives the combined slices to all ranks, or to the root of a reduce. */
+static ddprt_status hand_out(const reduction *of, char *result) {
+    const ddprt_call *call = of->call;
+    bool to_all = call->kind == DDPRT_CALL_ALLREDUCE;
+    for (int rank = 0; rank < call->comm->size; rank++) {
+        of->sent[rank] = (ddprt_span){result, to_all || rank == call->root ? of->slices[call->comm->rank].nbytes : 0};
+        of->received[rank] = to_all || call->comm->rank == call->root ? of->slices[rank] : (ddprt_span){NULL, 0};
+    }
+    return ddprt_mpi_exchange(call->comm, of->received, of->sent);
+}
+
+static ddprt_status reduce_small(const reduction *of) {
+    for (int rank = 0; rank < of->call->comm->size; rank++)
+        of->slices[rank] = (ddprt_span){of->call->received, of->slice_nbytes};
+    return combine_slices(of, of->call->received);
+}
+
+static ddprt_status reduce_in_rounds(const reduction *of) {
+    const ddprt_call *call = of->call;
+    size_t size = call->comm->size, per_round = of->slice_nbytes / of->element_nbytes * size;
+    for (size_t first = 0; first < call->sent_count; first += per_round) {
+        size_t count = ddprt_least(per_round, call->sent_count - first);
+        for (size_t rank = 0; rank < size; rank++) {
+            size_t begin = count * rank / size, end = count * (rank + 1) / size;
+            of->slices[rank] = (ddprt_span){(char *)call->received + (first + begin) * of->element_nbytes,
+                                            (end - begin) * of->element_nbytes};
+        }
+        /* A reduce leaves the other ranks' tensors as they were. */
+        char *result = call->kind == DDPRT_CALL_ALLREDUCE ? of->slices[call->comm->rank].data
+                                                          : of->inbox + call->comm->rank * of->slice_nbytes;
+        DDPRT_TRY(combine_slices(of, result));
+        DDPRT_TRY(hand_out(of, result));
+    }
+    return DDPRT_OK;
+}
+
+static ddprt_status reduce_scatter(const reduction *of) {
+    const ddprt_call *call = of->call;
+    for (size_t offset = 0;; offset += of->slice_nbytes) {
+        bool any = false;
+        char *share = (char *)call->sent;
+        for (int rank = 0; rank < call->comm->size; rank++) {
+            size_t nbytes = call->sent_counts[rank] * of->element_nbytes, done = ddprt_least(offset, nbytes);
+            of->slices[rank] = (ddprt_span){share + done, ddprt_least(of->slice_nbytes, nbytes - done)};
+            any = any || done < nbytes;
+            share += nbytes;
+        }
+        if (!any)
+            return DDPRT_OK;
+        DDPRT_TRY(combine_slices(of, (char *)call->received +
+                                         ddprt_least(offset, call->received_count * of->element_nbytes)));
+    }
+}
+
+/* Only the queue's runner comes here, so one workspace serves all. */
+static char *workspace(size_t nbytes) {
+    static char *kept;
+    static size_t kept_nbytes;
+    if (nbytes > kept_nbytes) {
+        free(kept);
+        kept = malloc(nbytes);
+        kept_nbytes = kept ? nbytes : 0;
+    }
+    return kept;
+}
+
+ddprt_status ddprt_mpi_reduce(const ddprt_call *call) {
+    size_t size = call->comm->size;
+    reduction of = {.call = call, .element_nbytes = ddprt_dtype_nbytes(call->sent_dtype)};
+    size_t nbytes = call->sent_count * of.element_nbytes;
+    bool small = call->kind == DDPRT_CALL_ALLREDUCE && nbytes * size <= SMALL_NBYTES;
+    if (call->kind == DDPRT_CALL_ALLREDUCE && !small) {
+        bool done;
+        DDPRT_TRY(ddprt_shared_allreduce(&done, call));
+        if (done)
+            return DDPRT_OK;
+    }
+    of.slice_nbytes = small ? nbytes : LEAST_SLICE_NBYTES * (ROUND_NBYTES / LEAST_SLICE_NBYTES / size + 1);
+    size_t lists_nbytes = size * (3 * sizeof(ddprt_span) + sizeof(void *));
+    char *space = workspace(lists_nbytes + size * of.slice_nbytes);
+    if (!space)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    of.slices = (ddprt_span *)space;
+    of.received = of.slices + size;
+    of.sent = of.received + size;
+    of.sources = (const void **)(of.sent + size);
+    of.inbox = space + lists_nbytes;
+    return small                                     ? reduce_small(&of)
+           : call->kind == DDPRT_CALL_REDUCE_SCATTER ? reduce_scatter(&of)
+                                                     : reduce_in_rounds(&of);
+}

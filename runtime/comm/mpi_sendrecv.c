@@ -1,0 +1,67 @@
+/* Sends and receives. A label goes ahead of the data, so that the receiver can check it. Both sides post everything at
+ * once, so that neither holds up the queue. */
+#include <stdlib.h>
+
+#include "comm/comm.h"
+#include "comm/work.h"
+
+typedef struct {
+    uint64_t count, dtype;
+    char description[DDPRT_TEXT_NBYTES];
+} envelope;
+
+typedef struct {
+    envelope sent, received;
+    MPI_Request envelope_arrival;
+    int request_count;
+    MPI_Request requests[];
+} transfer;
+
+static ddprt_status post(transfer *moving, const ddprt_call *call, size_t received_nbytes, size_t sent_nbytes) {
+    MPI_Comm mpi = call->comm->mpi;
+    if (call->from != DDPRT_NO_RANK)
+        DDPRT_MPI(MPI_Irecv(&moving->received, sizeof(envelope), MPI_BYTE, call->from, DDPRT_TAG_LABEL, mpi,
+                            &moving->envelope_arrival));
+    for (size_t offset = 0; offset < received_nbytes; offset += DDPRT_LARGEST_MESSAGE)
+        DDPRT_MPI(MPI_Irecv((char *)call->received + offset,
+                            (int)ddprt_least(DDPRT_LARGEST_MESSAGE, received_nbytes - offset), MPI_BYTE, call->from,
+                            DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
+    /* A synchronous send, so that one which nobody receives is noticed whatever its size. */
+    if (call->to != DDPRT_NO_RANK)
+        DDPRT_MPI(MPI_Issend(&moving->sent, sizeof(envelope), MPI_BYTE, call->to, DDPRT_TAG_LABEL, mpi,
+                             &moving->requests[moving->request_count++]));
+    for (size_t offset = 0; offset < sent_nbytes; offset += DDPRT_LARGEST_MESSAGE)
+        DDPRT_MPI(MPI_Isend((const char *)call->sent + offset,
+                            (int)ddprt_least(DDPRT_LARGEST_MESSAGE, sent_nbytes - offset), MPI_BYTE, call->to,
+                            DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call) {
+    size_t received_nbytes = call->received_count * ddprt_dtype_nbytes(call->received_dtype);
+    size_t sent_nbytes = call->sent_count * ddprt_dtype_nbytes(call->sent_dtype);
+    size_t most_requests = (received_nbytes + sent_nbytes) / DDPRT_LARGEST_MESSAGE + 3;
+    transfer *moving = calloc(1, sizeof *moving + most_requests * sizeof(MPI_Request));
+    if (!moving)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    call->progress = moving;
+    moving->envelope_arrival = MPI_REQUEST_NULL;
+    moving->sent = (envelope){.count = call->sent_count, .dtype = call->sent_dtype};
+    ddprt_label_describe(moving->sent.description, call->label);
+    return post(moving, call, received_nbytes, sent_nbytes);
+}
+
+ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call) {
+    transfer *moving = call->progress;
+    int labelled, finished = 0;
+    DDPRT_MPI(MPI_Test(&moving->envelope_arrival, &labelled, MPI_STATUS_IGNORE));
+    if (labelled && call->from != DDPRT_NO_RANK &&
+        (moving->received.count != call->received_count || moving->received.dtype != call->received_dtype))
+        return ddprt_fail(DDPRT_ECOMM, "it does not match rank %d's %s", call->from, moving->received.description);
+    if (labelled)
+        DDPRT_MPI(MPI_Testall(moving->request_count, moving->requests, &finished, MPI_STATUSES_IGNORE));
+    *done = finished;
+    if (finished)
+        free(moving);
+    return DDPRT_OK;
+}

@@ -1,0 +1,83 @@
+#include "device/allocator.h"
+
+#include <stdlib.h>
+
+#include "error.h"
+
+enum { SMALLEST = 256, SPARE_NBYTES = 32 << 20 };
+
+/* Eight sizes to each doubling, so that at most a ninth of a block is wasted. */
+static int size_class_of(size_t *nbytes) {
+    size_t wanted = *nbytes < SMALLEST ? SMALLEST : *nbytes;
+    int shift = 60 - __builtin_clzll(wanted - 1);
+    size_t eighths = ((wanted - 1) >> shift) + 1;
+    *nbytes = eighths << shift;
+    return shift * 8 + (int)eighths - 9;
+}
+
+static void release_idle(ddprt_allocator *allocator, ddprt_backend *backend) {
+    for (int size_class = 0; size_class < DDPRT_SIZE_CLASSES; size_class++)
+        while (allocator->idle[size_class]) {
+            ddprt_block *block = allocator->idle[size_class];
+            allocator->idle[size_class] = block->next;
+            backend->free(block->data, block->nbytes);
+            free(block);
+        }
+    allocator->idle_nbytes = 0;
+}
+
+static ddprt_status allocate(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, size_t nbytes,
+                             int size_class) {
+    /* Sizes that keep changing would otherwise leave a block in every class. */
+    if (allocator->idle_nbytes + allocator->used_nbytes >
+        allocator->peak_nbytes + allocator->peak_nbytes / 4 + SPARE_NBYTES)
+        release_idle(allocator, backend);
+    void *data;
+    if (backend->allocate(&data, nbytes) != DDPRT_OK) {
+        release_idle(allocator, backend);
+        DDPRT_TRY(backend->allocate(&data, nbytes));
+    }
+    *block = malloc(sizeof **block);
+    if (!*block) {
+        backend->free(data, nbytes);
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    }
+    **block = (ddprt_block){.data = data, .nbytes = nbytes, .size_class = size_class};
+    return DDPRT_OK;
+}
+
+/* Prefers a block that no other lane has used, since taking another makes this lane wait. */
+static ddprt_status reuse(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, ddprt_lane lane,
+                          int size_class) {
+    ddprt_block **link = &allocator->idle[size_class];
+    while (!backend->is_host && *link && (*link)->lanes != 1U << lane)
+        link = &(*link)->next;
+    if (!*link)
+        link = &allocator->idle[size_class];
+    for (unsigned other = 0; other < DDPRT_LANE_COUNT; other++)
+        if (other != lane && ((*link)->lanes >> other & 1))
+            DDPRT_TRY(backend->order(&backend->streams[lane], &backend->streams[other]));
+    *block = *link;
+    *link = (*block)->next;
+    allocator->idle_nbytes -= (*block)->nbytes;
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
+                                  ddprt_lane lane, size_t nbytes) {
+    int size_class = size_class_of(&nbytes);
+    DDPRT_TRY(allocator->idle[size_class] ? reuse(block, allocator, backend, lane, size_class)
+                                          : allocate(block, allocator, backend, nbytes, size_class));
+    (*block)->lanes = 1U << lane;
+    allocator->used_nbytes += nbytes;
+    if (allocator->used_nbytes > allocator->peak_nbytes)
+        allocator->peak_nbytes = allocator->used_nbytes;
+    return DDPRT_OK;
+}
+
+void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block) {
+    block->next = allocator->idle[block->size_class];
+    allocator->idle[block->size_class] = block;
+    allocator->idle_nbytes += block->nbytes;
+    allocator->used_nbytes -= block->nbytes;
+}

@@ -1,0 +1,27 @@
+/* A cache of a device's memory, so that a steady step asks the device for none. */
+#ifndef DDPRT_ALLOCATOR_H
+#define DDPRT_ALLOCATOR_H
+
+#include "device/device.h"
+
+typedef struct ddprt_block {
+    void *data;
+    size_t nbytes;
+    unsigned lanes; /* a bit for each lane whose queued work may use it */
+    int size_class;
+    struct ddprt_block *next;
+} ddprt_block;
+
+enum { DDPRT_SIZE_CLASSES = 8 * 64 };
+
+typedef struct {
+    ddprt_block *idle[DDPRT_SIZE_CLASSES];
+    size_t idle_nbytes, used_nbytes, peak_nbytes;
+} ddprt_allocator;
+
+/* The block is safe to use on `lane` at once. */
+ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
+                                  ddprt_lane lane, size_t nbytes);
+void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block);
+
+#endif

@@ -1,0 +1,145 @@
+#include "device/registry.h"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "error.h"
+
+enum { CPU, CUDA, DEVICE_COUNT };
+
+static ddprt_device devices[DEVICE_COUNT];
+static int rank_on_host;
+
+void ddprt_device_set_local_rank(int local_rank) {
+    rank_on_host = local_rank;
+}
+
+static void *grow_scratch(ddprt_device *device, ddprt_lane lane, size_t nbytes) {
+    ddprt_block **block = &device->scratch[lane];
+    if (*block && (*block)->nbytes >= nbytes)
+        return (*block)->data;
+    if (*block)
+        ddprt_allocator_give(&device->allocator, *block);
+    *block = NULL;
+    device->scratch_status = ddprt_allocator_take(block, &device->allocator, &device->backend, lane, nbytes);
+    return *block ? (*block)->data : NULL;
+}
+
+static void *scratch(ddprt_stream *stream, size_t nbytes) {
+    for (ddprt_device *device = devices; device < devices + DEVICE_COUNT; device++)
+        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
+            if (stream == &device->backend.streams[lane])
+                return grow_scratch(device, lane, nbytes);
+    return NULL;
+}
+
+/* The module lies beside this library. */
+static ddprt_status open_cuda(ddprt_backend *backend) {
+    char beside[PATH_MAX];
+    const char *path = getenv("DDPRT_CUDA_MODULE");
+    if (!path) {
+        Dl_info library;
+        const char *slash = dladdr(devices, &library) ? strrchr(library.dli_fname, '/') : NULL;
+        snprintf(beside, sizeof beside, "%.*s/libddprt_cuda.so", slash ? (int)(slash - library.dli_fname) : 1,
+                 slash ? library.dli_fname : ".");
+        path = beside;
+        if (access(path, F_OK) != 0)
+            return ddprt_fail(DDPRT_EDEVICE,
+                              "this ddprt was built without CUDA (there is no %s): install the CUDA toolkit, put nvcc "
+                              "on the PATH and build again in a new folder",
+                              path);
+    }
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    ddprt_module_open_fn *open_module = module ? (ddprt_module_open_fn *)dlsym(module, "ddprt_module_open") : NULL;
+    if (!open_module)
+        return ddprt_fail(DDPRT_EDEVICE,
+                          "cannot load the CUDA module (%s): install the missing library, or add its folder to "
+                          "LD_LIBRARY_PATH",
+                          dlerror());
+    return open_module(backend, rank_on_host);
+}
+
+ddprt_status ddprt_device_open(ddprt_device **device, const char *name) {
+    bool cpu = strcmp(name, "cpu") == 0;
+    if (!cpu && strcmp(name, "cuda") != 0)
+        return ddprt_fail(DDPRT_EINVAL, "there is no device '%s': use cpu or cuda", name);
+    ddprt_device *found = &devices[cpu ? CPU : CUDA];
+    if (!found->backend.name) {
+        ddprt_status status = cpu ? ddprt_cpu_open(&found->backend) : open_cuda(&found->backend);
+        if (status != DDPRT_OK) {
+            found->backend.name = NULL;
+            return status;
+        }
+        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
+            found->backend.streams[lane].scratch = scratch;
+    }
+    *device = found;
+    return DDPRT_OK;
+}
+
+static ddprt_status report(ddprt_fault fault, bool late) {
+    const char *when = late ? " (in this or an earlier operation on the GPU)" : "";
+    switch (fault.kind) {
+    case DDPRT_FAULT_POSITION:
+        return ddprt_fail(DDPRT_EINVAL, "position %" PRId64 " is out of range: there are %" PRId64 ", counted from 0%s",
+                          fault.value, fault.limit, when);
+    case DDPRT_FAULT_LABEL:
+        return ddprt_fail(DDPRT_EINVAL,
+                          "label %" PRId64 " is out of range: the model has %" PRId64 " classes, counted from 0%s",
+                          fault.value, fault.limit, when);
+    case DDPRT_FAULT_DIVISION: return ddprt_fail(DDPRT_EINVAL, "integer division by zero%s", when);
+    case DDPRT_FAULT_SELECTED:
+        return ddprt_fail(DDPRT_EINVAL,
+                          "the mask selects %" PRId64 " elements, but the packed tensor has %" PRId64 "%s", fault.value,
+                          fault.limit, when);
+    default: return ddprt_fail(DDPRT_EDEVICE, "the matrix library failed with status %" PRId64, fault.value);
+    }
+}
+
+ddprt_status ddprt_device_check(ddprt_device *device) {
+    ddprt_status status = device->scratch_status;
+    device->scratch_status = DDPRT_OK;
+    DDPRT_TRY(status);
+    DDPRT_TRY(device->backend.check());
+    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++) {
+        ddprt_stream *stream = &device->backend.streams[lane];
+        if (__atomic_load_n(&stream->fault->kind, __ATOMIC_ACQUIRE) == DDPRT_FAULT_NONE)
+            continue;
+        DDPRT_TRY(device->backend.synchronize(stream)); /* the kernel may still be writing the details */
+        ddprt_fault fault = *stream->fault;
+        stream->fault->kind = DDPRT_FAULT_NONE;
+        return report(fault, !device->backend.is_host);
+    }
+    return DDPRT_OK;
+}
+
+const char *ddprt_device_name(const ddprt_device *device) {
+    return device->backend.name;
+}
+
+void ddprt_device_use_lane(ddprt_device *device, ddprt_lane lane) {
+    device->lane = lane;
+}
+
+ddprt_status ddprt_device_order(ddprt_device *device, ddprt_lane later, ddprt_lane earlier) {
+    return device->backend.order(&device->backend.streams[later], &device->backend.streams[earlier]);
+}
+
+bool ddprt_device_lane_is_idle(ddprt_device *device, ddprt_lane lane) {
+    return device->backend.is_idle(&device->backend.streams[lane]);
+}
+
+ddprt_status ddprt_device_synchronize(ddprt_device *device) {
+    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
+        DDPRT_TRY(device->backend.synchronize(&device->backend.streams[lane]));
+    return ddprt_device_check(device);
+}
+
+size_t ddprt_memory_in_use(void) {
+    return devices[CPU].allocator.used_nbytes + devices[CUDA].allocator.used_nbytes;
+}

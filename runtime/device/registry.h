@@ -1,0 +1,25 @@
+/* An open device: its backend, and what the runtime keeps beside it. */
+#ifndef DDPRT_REGISTRY_H
+#define DDPRT_REGISTRY_H
+
+#include "device/allocator.h"
+
+struct ddprt_device {
+    ddprt_backend backend;
+    ddprt_allocator allocator;
+    ddprt_lane lane;
+    ddprt_block *scratch[DDPRT_LANE_COUNT];
+    ddprt_status scratch_status;
+};
+
+static inline ddprt_stream *ddprt_device_stream(ddprt_device *device) {
+    return &device->backend.streams[device->lane];
+}
+
+/* Reports, once, whatever has gone wrong in the kernels so far. It does not wait. */
+ddprt_status ddprt_device_check(ddprt_device *device);
+
+/* Which of this host's ranks this is, for picking a GPU. */
+void ddprt_device_set_local_rank(int local_rank);
+
+#endif

@@ -1,0 +1,119 @@
+/* Operations on each element alone. */
+#include <inttypes.h>
+
+#include "cpu/cpu.h"
+#include "element.h"
+#include "tensor/operation.h"
+
+static ddprt_status expect_whole(double number, ddprt_dtype dtype, bool negative_too) {
+    double limit = dtype == DDPRT_U8 ? 256 : dtype == DDPRT_I32 ? 0x1p31 : 0x1p63;
+    double lowest = dtype != DDPRT_U8 ? -limit : negative_too ? -255 : 0;
+    if (number == floor(number) && number >= lowest && number < limit)
+        return DDPRT_OK;
+    return ddprt_fail(DDPRT_EINVAL, "the tensor is %s, which cannot hold %.15g", ddprt_dtype_name(dtype), number);
+}
+
+/* Checks x's second operand, and finds the dtype to compute in. */
+static ddprt_status expect_operand(ddprt_dtype *dtype, const ddprt_tensor *x, const ddprt_tensor *other, double number,
+                                   bool added) {
+    DDPRT_TRY(ddprt_arithmetic_dtype(dtype, x));
+    if (ddprt_is_integer(x->dtype) && (!other || added))
+        DDPRT_TRY(expect_whole(number, x->dtype, added));
+    if (other && other->count != 1)
+        DDPRT_TRY(ddprt_tensor_match(x, other, "its operand"));
+    return other ? ddprt_expect_operand_dtype(x, other) : DDPRT_OK;
+}
+
+static ddprt_operand read_operand(ddprt_operation *op, const ddprt_tensor *other, ddprt_dtype dtype, double number) {
+    return (ddprt_operand){ddprt_operation_read(op, other, dtype), other && other->count != 1, number};
+}
+
+static ddprt_status expect_mask(const ddprt_tensor *x, const ddprt_tensor *mask) {
+    DDPRT_TRY(ddprt_tensor_expect_dtype(mask, DDPRT_U8, "the mask"));
+    return ddprt_tensor_match(x, mask, "the mask");
+}
+
+ddprt_status ddprt_tensor_unary(ddprt_tensor *x, ddprt_unary unary) {
+    ddprt_dtype dtype;
+    DDPRT_TRY(ddprt_arithmetic_dtype(&dtype, x));
+    if (ddprt_is_integer(dtype) && (unary == DDPRT_ROUND || unary == DDPRT_FLOOR))
+        return ddprt_tensor_claim(x, true);
+    if (unary != DDPRT_ABS && unary != DDPRT_SIGN)
+        DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
+    ddprt_operation op = ddprt_operation_begin(x);
+    void *values = ddprt_operation_update(&op, x, dtype);
+    if (ddprt_operation_is_due(&op, x->count))
+        op.kernels->unary(values, dtype, unary, x->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_tensor_binary(ddprt_tensor *x, ddprt_binary binary, const ddprt_tensor *other, double number) {
+    ddprt_dtype dtype;
+    bool added = binary == DDPRT_ADD || binary == DDPRT_SUB;
+    DDPRT_TRY(expect_operand(&dtype, x, other, number, added));
+    if (binary == DDPRT_SUB && !(number == -0x1p63 && dtype == DDPRT_I64)) /* that one is its own negative */
+        number = -number;
+    ddprt_operation op = ddprt_operation_begin(x);
+    void *values =
+        binary == DDPRT_ASSIGN ? ddprt_operation_write(&op, x, dtype) : ddprt_operation_update(&op, x, dtype);
+    ddprt_operand operand = read_operand(&op, other, dtype, other && !added ? 1 : number);
+    if (ddprt_operation_is_due(&op, x->count))
+        op.kernels->binary(values, dtype, added ? DDPRT_ADD : binary, operand, x->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_tensor_compare(ddprt_tensor *mask, const ddprt_tensor *x, ddprt_comparison comparison,
+                                  const ddprt_tensor *other, double number) {
+    ddprt_dtype dtype;
+    DDPRT_TRY(expect_operand(&dtype, x, other, number, false));
+    DDPRT_TRY(expect_mask(x, mask));
+    ddprt_operation op = ddprt_operation_begin(x);
+    uint8_t *results = ddprt_operation_write(&op, mask, DDPRT_U8);
+    const void *values = ddprt_operation_read(&op, x, dtype);
+    ddprt_operand operand = read_operand(&op, other, dtype, other ? 1 : number);
+    if (ddprt_operation_is_due(&op, x->count))
+        op.kernels->compare(results, values, dtype, comparison, operand, x->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_tensor_where(ddprt_tensor *x, const ddprt_tensor *mask, const ddprt_tensor *other, double number) {
+    ddprt_dtype dtype;
+    DDPRT_TRY(expect_operand(&dtype, x, other, number, false));
+    DDPRT_TRY(expect_mask(x, mask));
+    ddprt_operation op = ddprt_operation_begin(x);
+    void *values = ddprt_operation_update(&op, x, dtype);
+    const uint8_t *kept = ddprt_operation_read(&op, mask, DDPRT_U8);
+    ddprt_operand operand = read_operand(&op, other, dtype, other ? 1 : number);
+    if (ddprt_operation_is_due(&op, x->count))
+        op.kernels->where(values, dtype, kept, operand, x->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_tensor_random(ddprt_tensor *x, ddprt_distribution distribution, double a, double b, uint64_t key,
+                                 uint64_t draw) {
+    DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
+    double width = distribution == DDPRT_UNIFORM ? b - a : b;
+    if (!(fabs(a) <= FLT_MAX && fabs(b) <= FLT_MAX && width >= 0 && width <= FLT_MAX))
+        return ddprt_fail(DDPRT_EINVAL, "%g and %g are not %s", a, b,
+                          distribution == DDPRT_UNIFORM ? "a lower and an upper bound" : "a mean and a deviation");
+    ddprt_operation op = ddprt_operation_begin(x);
+    float *values = ddprt_operation_write(&op, x, DDPRT_F32);
+    if (ddprt_operation_is_due(&op, x->count))
+        op.kernels->random(values, distribution, (float)a, (float)b, key, draw, x->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+/* A shuffle is sequential, so the host makes it for every device. */
+ddprt_status ddprt_tensor_sample(ddprt_tensor *x, int64_t population, uint64_t key, uint64_t draw) {
+    DDPRT_TRY(ddprt_tensor_expect_dtype(x, DDPRT_I32, "the tensor"));
+    if (population < (int64_t)x->count || population > INT32_MAX)
+        return ddprt_fail(DDPRT_EINVAL, "cannot pick %zu distinct i32 values out of %" PRId64, x->count, population);
+    ddprt_device *cpu;
+    ddprt_tensor *pool;
+    DDPRT_TRY(ddprt_device_open(&cpu, "cpu"));
+    DDPRT_TRY(ddprt_tensor_new_flat(&pool, cpu, DDPRT_I32, population));
+    ddprt_cpu_sample((int32_t *)pool->data, x->count, population, key, draw);
+    ddprt_status status = ddprt_tensor_write(x, pool->data, DDPRT_I32);
+    ddprt_tensor_free(pool);
+    return status;
+}

@@ -1,0 +1,163 @@
+/* Plans for PowerSGD's passes, which list a buffer's matrices once for all of them. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "tensor/operation.h"
+
+struct ddprt_lowrank {
+    ddprt_tensor *on_device;
+    size_t buffer_count, factor_counts[2], matrix_count;
+    ddprt_matrix matrices[];
+};
+
+static ddprt_status add_part(ddprt_lowrank *plan, ddprt_lowrank_part part) {
+    size_t padded;
+    DDPRT_TRY(ddprt_shape_count(&padded, &(ddprt_shape){2, {part.rows, part.columns}}));
+    if (part.count < 0 || part.count > (int64_t)padded)
+        return ddprt_fail(DDPRT_EINVAL, "%" PRId64 " values do not fit a %" PRId64 " x %" PRId64 " matrix", part.count,
+                          part.rows, part.columns);
+    if (part.rank < 0 || part.rank > part.rows || part.rank > part.columns)
+        return ddprt_fail(DDPRT_EINVAL, "a %" PRId64 " x %" PRId64 " matrix cannot have rank %" PRId64, part.rows,
+                          part.columns, part.rank);
+    size_t *p_count = &plan->factor_counts[DDPRT_FACTOR_P], *q_count = &plan->factor_counts[DDPRT_FACTOR_Q];
+    plan->matrices[plan->matrix_count++] =
+        (ddprt_matrix){part.count,        part.rows,        part.columns, part.rank, (int64_t)plan->buffer_count,
+                       (int64_t)*p_count, (int64_t)*q_count};
+    plan->buffer_count += part.count;
+    *p_count += part.rank ? part.rank * part.rows : part.count;
+    *q_count += part.rank * part.columns;
+    return ddprt_shape_count(&padded, &(ddprt_shape){1, {(int64_t)(plan->buffer_count + *p_count + *q_count)}});
+}
+
+ddprt_status ddprt_lowrank_new(ddprt_lowrank **plan, ddprt_device *device, const ddprt_lowrank_part *parts,
+                               size_t part_count) {
+    ddprt_lowrank *made = calloc(1, sizeof *made + part_count * sizeof(ddprt_matrix));
+    ddprt_status status = made ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    for (size_t i = 0; i < part_count && status == DDPRT_OK; i++)
+        status = add_part(made, parts[i]);
+    if (status == DDPRT_OK)
+        status = ddprt_tensor_new_flat(&made->on_device, device, DDPRT_U8, part_count * sizeof(ddprt_matrix));
+    if (status == DDPRT_OK)
+        status = ddprt_tensor_write(made->on_device, made->matrices, DDPRT_U8);
+    if (status == DDPRT_OK)
+        *plan = made;
+    else
+        ddprt_lowrank_free(made);
+    return status;
+}
+
+void ddprt_lowrank_free(ddprt_lowrank *plan) {
+    if (plan)
+        ddprt_tensor_free(plan->on_device);
+    free(plan);
+}
+
+size_t ddprt_lowrank_count(const ddprt_lowrank *plan, ddprt_factor which) {
+    return plan->factor_counts[which];
+}
+
+static ddprt_status expect_floats(const ddprt_tensor *x, size_t count, const char *name) {
+    if (!x)
+        return DDPRT_OK;
+    DDPRT_TRY(ddprt_tensor_expect_dtype(x, DDPRT_F32, name));
+    if (x->count != count)
+        return ddprt_fail(DDPRT_EINVAL, "%s must have %zu elements for this plan, not %zu", name, count, x->count);
+    return DDPRT_OK;
+}
+
+/* Any of the tensors may be NULL. */
+static ddprt_status expect_fit(const ddprt_lowrank *plan, const ddprt_tensor *buffer, const ddprt_tensor *residual,
+                               const ddprt_tensor *p, const ddprt_tensor *q) {
+    DDPRT_TRY(expect_floats(buffer, plan->buffer_count, "the buffer"));
+    DDPRT_TRY(expect_floats(residual, plan->buffer_count, "the residual"));
+    DDPRT_TRY(expect_floats(p, plan->factor_counts[DDPRT_FACTOR_P], "P"));
+    return expect_floats(q, plan->factor_counts[DDPRT_FACTOR_Q], "Q");
+}
+
+static ddprt_matrices read_matrices(ddprt_operation *op, const ddprt_lowrank *plan) {
+    return (ddprt_matrices){plan->matrices, ddprt_operation_read(op, plan->on_device, DDPRT_U8), plan->matrix_count};
+}
+
+ddprt_status ddprt_lowrank_orthonormalize(ddprt_tensor *factor, const ddprt_lowrank *plan, ddprt_factor which,
+                                          uint64_t seed) {
+    DDPRT_TRY(expect_floats(factor, plan->factor_counts[which], which == DDPRT_FACTOR_P ? "P" : "Q"));
+    ddprt_operation op = ddprt_operation_begin(factor);
+    float *columns = ddprt_operation_update(&op, factor, DDPRT_F32);
+    ddprt_matrices matrices = read_matrices(&op, plan);
+    if (ddprt_operation_is_due(&op, plan->factor_counts[DDPRT_FACTOR_Q]))
+        op.kernels->orthonormalize(columns, which, matrices, seed, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+/* Projecting either way makes one factor out of the other. */
+static ddprt_status multiply(ddprt_factor made, ddprt_tensor *result, ddprt_tensor *residual, const ddprt_lowrank *plan,
+                             const ddprt_tensor *buffer, const ddprt_tensor *given) {
+    bool to_p = made == DDPRT_FACTOR_P;
+    DDPRT_TRY(expect_fit(plan, buffer, residual, to_p ? result : given, to_p ? given : result));
+    ddprt_operation op = ddprt_operation_begin(buffer);
+    float *out = ddprt_operation_write(&op, result, DDPRT_F32),
+          *kept = ddprt_operation_update(&op, residual, DDPRT_F32);
+    const float *values = ddprt_operation_read(&op, buffer, DDPRT_F32),
+                *in = ddprt_operation_read(&op, given, DDPRT_F32);
+    ddprt_matrices matrices = read_matrices(&op, plan);
+    if (ddprt_operation_is_due(&op, result->count))
+        (to_p ? op.kernels->project : op.kernels->backproject)(out, kept, values, in, matrices, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_lowrank_project(ddprt_tensor *p, ddprt_tensor *residual, const ddprt_lowrank *plan,
+                                   const ddprt_tensor *buffer, const ddprt_tensor *q) {
+    return multiply(DDPRT_FACTOR_P, p, residual, plan, buffer, q);
+}
+
+ddprt_status ddprt_lowrank_backproject(ddprt_tensor *q, ddprt_tensor *residual, const ddprt_lowrank *plan,
+                                       const ddprt_tensor *buffer, const ddprt_tensor *p) {
+    return multiply(DDPRT_FACTOR_Q, q, residual, plan, buffer, p);
+}
+
+ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, const ddprt_lowrank *plan, const ddprt_tensor *p,
+                                       const ddprt_tensor *q) {
+    DDPRT_TRY(expect_fit(plan, buffer, NULL, p, q));
+    ddprt_operation op = ddprt_operation_begin(buffer);
+    float *values = ddprt_operation_write(&op, buffer, DDPRT_F32);
+    const float *left = ddprt_operation_read(&op, p, DDPRT_F32), *right = ddprt_operation_read(&op, q, DDPRT_F32);
+    ddprt_matrices matrices = read_matrices(&op, plan);
+    if (ddprt_operation_is_due(&op, buffer->count))
+        op.kernels->reconstruct(values, left, right, matrices, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+/* Transposed, a batch of matrices is the P factor of a plan. */
+static ddprt_status orthonormalize_transposed(const ddprt_tensor *transposed, int64_t rows, int64_t columns,
+                                              uint64_t seed) {
+    size_t batch = transposed->count / (rows * columns);
+    ddprt_lowrank_part *parts = malloc(batch * sizeof *parts);
+    if (!parts)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    for (size_t i = 0; i < batch; i++)
+        parts[i] = (ddprt_lowrank_part){rows * columns, rows, columns, columns};
+    ddprt_lowrank *plan;
+    ddprt_status status = ddprt_lowrank_new(&plan, transposed->device, parts, batch);
+    free(parts);
+    DDPRT_TRY(status);
+    ddprt_operation op = ddprt_operation_begin(transposed);
+    float *factor = ddprt_operation_update(&op, transposed, DDPRT_F32);
+    ddprt_matrices matrices = read_matrices(&op, plan);
+    if (ddprt_operation_is_due(&op, batch))
+        op.kernels->orthonormalize(factor, DDPRT_FACTOR_P, matrices, seed, op.stream);
+    status = ddprt_operation_end(&op);
+    ddprt_lowrank_free(plan);
+    return status;
+}
+
+ddprt_status ddprt_tensor_orthonormalize(ddprt_tensor *x, uint64_t seed) {
+    DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
+    int last = x->shape.ndim - 1;
+    if (last < 1 || x->shape.sizes[last] > x->shape.sizes[last - 1])
+        return ddprt_fail(DDPRT_EINVAL, "it needs matrices with no more columns than rows, not shape %s",
+                          DDPRT_SHAPE_OF(x));
+    if (x->count == 0)
+        return ddprt_tensor_claim(x, true);
+    ddprt_tensor transposed = ddprt_tensor_with_dim_last(x, last - 1);
+    return orthonormalize_transposed(&transposed, x->shape.sizes[last - 1], x->shape.sizes[last], seed);
+}

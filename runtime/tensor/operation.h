@@ -1,0 +1,48 @@
+/* Kernels take dense arrays of a few dtypes. An operation gives them that for any tensor: one that is strided, of
+ * another dtype, or overlaps an output goes through a temporary. The first failure sticks, and `end` returns it.
+ *
+ *     ddprt_operation op = ddprt_operation_begin(x);
+ *     float *values = ddprt_operation_update(&op, x, DDPRT_F32);         outputs come first
+ *     const float *added = ddprt_operation_read(&op, y, DDPRT_F32);
+ *     if (ddprt_operation_is_due(&op, x->count))
+ *         op.kernels->something(values, added, x->count, op.stream);
+ *     return ddprt_operation_end(&op);
+ */
+#ifndef DDPRT_OPERATION_H
+#define DDPRT_OPERATION_H
+
+#include "tensor/tensor.h"
+
+enum { DDPRT_MOST_OPERANDS = 6 };
+
+typedef struct {
+    ddprt_status status;
+    ddprt_device *device;
+    const ddprt_kernels *kernels;
+    ddprt_stream *stream;
+    int operand_count;
+    struct {
+        const ddprt_tensor *output; /* NULL for an input */
+        ddprt_tensor *temporary;
+    } operands[DDPRT_MOST_OPERANDS];
+} ddprt_operation;
+
+ddprt_operation ddprt_operation_begin(const ddprt_tensor *on_its_device);
+
+/* Each returns NULL for a NULL tensor. */
+void *ddprt_operation_write(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
+void *ddprt_operation_update(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
+const void *ddprt_operation_read(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
+
+static inline bool ddprt_operation_is_due(const ddprt_operation *op, size_t count) {
+    return op->status == DDPRT_OK && count > 0;
+}
+
+ddprt_status ddprt_operation_end(ddprt_operation *op);
+
+/* The dtype that kernels compute a tensor's values in. */
+ddprt_status ddprt_arithmetic_dtype(ddprt_dtype *dtype, const ddprt_tensor *x);
+/* Floats take any float or a mask as their operand; integers take only their own dtype. */
+ddprt_status ddprt_expect_operand_dtype(const ddprt_tensor *x, const ddprt_tensor *other);
+
+#endif

@@ -1,0 +1,131 @@
+/* A tensor's life: making, sharing and freeing it. */
+#include "tensor/tensor.h"
+
+#include <stdlib.h>
+
+#include "comm/queue.h"
+
+static ddprt_status new_handle(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype,
+                               const ddprt_shape *shape) {
+    if ((unsigned)dtype > DDPRT_F64)
+        return ddprt_fail(DDPRT_EINVAL, "there is no dtype %d", (int)dtype);
+    ddprt_storage *storage = calloc(1, sizeof *storage);
+    ddprt_tensor layout = {.storage = storage, .device = device, .dtype = dtype};
+    ddprt_status status = storage ? ddprt_shape_count(&layout.count, shape) : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    if (status == DDPRT_OK) {
+        ddprt_tensor_lay_out(&layout, shape);
+        status = ddprt_tensor_share(tensor, &layout);
+    }
+    if (status != DDPRT_OK)
+        free(storage);
+    return status;
+}
+
+ddprt_status ddprt_tensor_new(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype,
+                              const ddprt_shape *shape) {
+    DDPRT_TRY(new_handle(tensor, device, dtype, shape));
+    ddprt_storage *storage = (*tensor)->storage;
+    ddprt_status status = ddprt_allocator_take(&storage->block, &device->allocator, &device->backend, device->lane,
+                                               (*tensor)->count * ddprt_dtype_nbytes(dtype));
+    if (status == DDPRT_OK)
+        (*tensor)->data = storage->block->data;
+    return ddprt_tensor_deliver(tensor, status);
+}
+
+ddprt_status ddprt_tensor_new_flat(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype, size_t count) {
+    return ddprt_tensor_new(tensor, device, dtype, &(ddprt_shape){1, {(int64_t)count}});
+}
+
+ddprt_status ddprt_tensor_wrap(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype, const ddprt_shape *shape,
+                               void *data, void (*release)(void *owner), void *owner) {
+    if ((uintptr_t)data % ddprt_dtype_nbytes(dtype))
+        return ddprt_fail(DDPRT_EINVAL, "the memory is not aligned for %s", ddprt_dtype_name(dtype));
+    DDPRT_TRY(new_handle(tensor, device, dtype, shape));
+    (*tensor)->data = data;
+    (*tensor)->storage->release = release;
+    (*tensor)->storage->owner = owner;
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_tensor_share(ddprt_tensor **view, const ddprt_tensor *layout) {
+    DDPRT_TRY(ddprt_tensor_expect_open(layout));
+    *view = malloc(sizeof **view);
+    if (!*view)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    **view = *layout;
+    layout->storage->references++;
+    return DDPRT_OK;
+}
+
+void ddprt_tensor_close(ddprt_tensor *tensor) {
+    ddprt_storage *storage = tensor->storage;
+    tensor->storage = NULL;
+    if (!storage || --storage->references > 0)
+        return;
+    if (storage->block)
+        ddprt_allocator_give(&tensor->device->allocator, storage->block);
+    if (storage->release) {
+        ddprt_device_synchronize(tensor->device); /* the owner knows nothing of queued work */
+        storage->release(storage->owner);
+    }
+    free(storage);
+}
+
+void ddprt_tensor_free(ddprt_tensor *tensor) {
+    if (tensor)
+        ddprt_tensor_close(tensor);
+    free(tensor);
+}
+
+ddprt_status ddprt_tensor_deliver(ddprt_tensor **result, ddprt_status status) {
+    if (status != DDPRT_OK) {
+        ddprt_tensor_free(*result);
+        *result = NULL;
+    }
+    return status;
+}
+
+void ddprt_tensor_protect(ddprt_tensor *tensor, const char *reason) {
+    if (tensor->storage)
+        tensor->storage->protected_because = reason;
+}
+
+ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
+    DDPRT_TRY(ddprt_tensor_expect_open(tensor));
+    ddprt_storage *storage = tensor->storage;
+    if (writing && storage->protected_because)
+        return ddprt_fail(DDPRT_EINVAL, "the tensor is read-only: %s", storage->protected_because);
+    for (int dim = 0; writing && tensor->count && dim < tensor->shape.ndim; dim++)
+        if (tensor->strides[dim] == 0 && tensor->shape.sizes[dim] > 1)
+            return ddprt_fail(DDPRT_EINVAL, "an expanded view cannot be written: clone it first");
+    if (storage->collectives)
+        DDPRT_TRY(ddprt_queue_wait_for_tensor(tensor, writing));
+    if (storage->block)
+        storage->block->lanes |= 1U << tensor->device->lane;
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_tensor_data(void **data, const ddprt_tensor *tensor) {
+    DDPRT_TRY(ddprt_tensor_expect_open(tensor));
+    if (!ddprt_tensor_is_contiguous(tensor))
+        return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
+    DDPRT_TRY(ddprt_tensor_claim(tensor, !tensor->storage->protected_because));
+    *data = tensor->data;
+    return DDPRT_OK;
+}
+
+const ddprt_shape *ddprt_tensor_shape(const ddprt_tensor *tensor) {
+    return &tensor->shape;
+}
+
+size_t ddprt_tensor_count(const ddprt_tensor *tensor) {
+    return tensor->count;
+}
+
+ddprt_dtype ddprt_tensor_dtype(const ddprt_tensor *tensor) {
+    return tensor->dtype;
+}
+
+ddprt_device *ddprt_tensor_device(const ddprt_tensor *tensor) {
+    return tensor->device;
+}

@@ -1,0 +1,62 @@
+#ifndef DDPRT_TENSOR_H
+#define DDPRT_TENSOR_H
+
+#include "device/registry.h"
+#include "error.h"
+
+typedef struct {
+    size_t references;
+    ddprt_block *block; /* NULL if the memory is wrapped */
+    void (*release)(void *owner);
+    void *owner;
+    const char *protected_because;
+    size_t collectives; /* that hold a view of it and have not been waited for */
+} ddprt_storage;
+
+struct ddprt_tensor {
+    ddprt_storage *storage; /* NULL once closed */
+    ddprt_device *device;
+    char *data;
+    ddprt_dtype dtype;
+    size_t count;
+    ddprt_shape shape;
+    int64_t strides[DDPRT_MAX_DIMS]; /* in elements */
+};
+
+typedef struct {
+    char text[DDPRT_MAX_DIMS * 22 + 4];
+} ddprt_shape_text;
+
+/* For messages: "[2, 3]". The text lasts to the end of the statement. */
+ddprt_shape_text ddprt_shape_describe(const ddprt_shape *shape);
+#define DDPRT_SHAPE_OF(tensor) (ddprt_shape_describe(&(tensor)->shape).text)
+
+ddprt_status ddprt_shape_count(size_t *count, const ddprt_shape *shape);
+bool ddprt_shape_equals(const ddprt_shape *a, const ddprt_shape *b);
+/* Equal shapes match, and a flat tensor matches any with as many elements. */
+ddprt_status ddprt_tensor_match(const ddprt_tensor *x, const ddprt_tensor *other, const char *other_name);
+ddprt_status ddprt_tensor_expect_dtype(const ddprt_tensor *x, ddprt_dtype dtype, const char *name);
+ddprt_status ddprt_tensor_expect_float(const ddprt_tensor *x, const char *name);
+ddprt_status ddprt_tensor_expect_open(const ddprt_tensor *x);
+ddprt_status ddprt_tensor_expect_flag(const ddprt_tensor *x);
+/* `dim` may be DDPRT_FLAT. */
+ddprt_status ddprt_tensor_axis(ddprt_axis *axis, const ddprt_tensor *x, int dim);
+
+void ddprt_tensor_lay_out(ddprt_tensor *tensor, const ddprt_shape *shape); /* contiguously */
+/* x's layout with `dim`, unless that is DDPRT_FLAT, and the last dimension swapped. It holds no reference. */
+ddprt_tensor ddprt_tensor_with_dim_last(const ddprt_tensor *x, int dim);
+/* Another handle on the storage, laid out as `layout` is. */
+ddprt_status ddprt_tensor_share(ddprt_tensor **view, const ddprt_tensor *layout);
+ddprt_status ddprt_tensor_new_flat(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype, size_t count);
+/* Whether the spans of memory between their first and last elements meet. */
+bool ddprt_tensor_overlaps(const ddprt_tensor *a, const ddprt_tensor *b);
+
+/* Comes before any use of the memory: checks that it is allowed, and waits for the collectives that hold it. */
+ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing);
+/* Copies between claimed tensors of one device and count that do not overlap, in any layouts and dtypes. */
+ddprt_status ddprt_tensor_transfer(const ddprt_tensor *dst, const ddprt_tensor *src);
+
+/* For a function that returns a new tensor: frees it if `status` is a failure, and returns `status`. */
+ddprt_status ddprt_tensor_deliver(ddprt_tensor **result, ddprt_status status);
+
+#endif

@@ -1,0 +1,58 @@
+/* The operations that only the training loop needs. */
+#include "element.h"
+#include "tensor/operation.h"
+
+ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
+                            const ddprt_sgd *settings) {
+    DDPRT_TRY(ddprt_tensor_expect_float(weights, "the weights"));
+    DDPRT_TRY(ddprt_tensor_expect_float(gradients, "the gradients"));
+    DDPRT_TRY(ddprt_tensor_match(weights, gradients, "its gradient"));
+    if (velocity) {
+        DDPRT_TRY(ddprt_tensor_expect_float(velocity, "the velocity"));
+        DDPRT_TRY(ddprt_tensor_match(weights, velocity, "its velocity"));
+    }
+    ddprt_operation op = ddprt_operation_begin(weights);
+    float *values = ddprt_operation_update(&op, weights, DDPRT_F32);
+    float *moving = ddprt_operation_update(&op, velocity, DDPRT_F32);
+    const float *slopes = ddprt_operation_read(&op, gradients, DDPRT_F32);
+    if (ddprt_operation_is_due(&op, weights->count))
+        op.kernels->sgd(values, moving, slopes, *settings, weights->count, op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
+                                 const ddprt_tensor *logits, const ddprt_tensor *labels) {
+    DDPRT_TRY(ddprt_tensor_expect_float(logits, "the logits"));
+    if (logits->shape.ndim != 2 || logits->shape.sizes[1] == 0)
+        return ddprt_fail(DDPRT_EINVAL, "the logits must be [samples, classes], not %s", DDPRT_SHAPE_OF(logits));
+    if (!ddprt_is_integer(labels->dtype))
+        return ddprt_fail(DDPRT_EINVAL, "the labels must be i32, i64 or u8, not %s", ddprt_dtype_name(labels->dtype));
+    size_t rows = logits->shape.sizes[0];
+    if (labels->count != rows)
+        return ddprt_fail(DDPRT_EINVAL, "the logits have shape %s, but the labels have shape %s",
+                          DDPRT_SHAPE_OF(logits), DDPRT_SHAPE_OF(labels));
+    if (losses->count != rows || hits->count != rows || gradient->count != logits->count)
+        return ddprt_fail(DDPRT_EINVAL, "the results do not fit logits of shape %s", DDPRT_SHAPE_OF(logits));
+    ddprt_operation op = ddprt_operation_begin(logits);
+    float *each = ddprt_operation_write(&op, losses, DDPRT_F32),
+          *slopes = ddprt_operation_write(&op, gradient, DDPRT_F32);
+    uint8_t *right = ddprt_operation_write(&op, hits, DDPRT_U8);
+    const float *scores = ddprt_operation_read(&op, logits, DDPRT_F32);
+    const int32_t *wanted = ddprt_operation_read(&op, labels, DDPRT_I32);
+    if (ddprt_operation_is_due(&op, rows))
+        op.kernels->cross_entropy(each, slopes, right, scores, wanted, rows, logits->shape.sizes[1], op.stream);
+    return ddprt_operation_end(&op);
+}
+
+ddprt_status ddprt_screen(ddprt_tensor *buffer, ddprt_tensor *flag) {
+    DDPRT_TRY(ddprt_tensor_expect_float(buffer, "the buffer"));
+    DDPRT_TRY(ddprt_tensor_expect_flag(flag));
+    if (flag->device != buffer->device)
+        return ddprt_fail(DDPRT_EINVAL, "the flag and the buffer are on different devices");
+    ddprt_operation op = ddprt_operation_begin(buffer);
+    float *values = ddprt_operation_update(&op, buffer, DDPRT_F32);
+    /* The flag is not claimed: it only ever goes up, so there is no need to wait for collectives that carry it. */
+    if (ddprt_operation_is_due(&op, buffer->count))
+        op.kernels->screen(values, (int32_t *)flag->data, buffer->count, op.stream);
+    return ddprt_operation_end(&op);
+}
