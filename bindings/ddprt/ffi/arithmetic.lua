@@ -1,0 +1,201 @@
+--- A tensor's arithmetic. What takes the tensor as its destination works in place, and returns it.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+local C, try, expect_self = library.C, library.try, tensor.expect_self
+
+---@alias ddprt.Operand ddprt.Tensor|number a tensor of the same shape or of one element, or a number
+---@alias ddprt.Into { out: ddprt.Tensor? }
+
+---@class ddprt.Tensor
+---@field abs fun(self: ddprt.Tensor): ddprt.Tensor
+---@field sign fun(self: ddprt.Tensor): ddprt.Tensor
+---@field sqrt fun(self: ddprt.Tensor): ddprt.Tensor
+---@field round fun(self: ddprt.Tensor): ddprt.Tensor
+---@field floor fun(self: ddprt.Tensor): ddprt.Tensor
+---@field exp fun(self: ddprt.Tensor): ddprt.Tensor
+---@field log fun(self: ddprt.Tensor): ddprt.Tensor
+---@field fill fun(self: ddprt.Tensor, value: ddprt.Operand): ddprt.Tensor
+---@field add fun(self: ddprt.Tensor, other: ddprt.Operand, scale: number?): ddprt.Tensor
+---@field sub fun(self: ddprt.Tensor, other: ddprt.Operand, scale: number?): ddprt.Tensor
+---@field mul fun(self: ddprt.Tensor, other: ddprt.Operand): ddprt.Tensor
+---@field div fun(self: ddprt.Tensor, other: ddprt.Operand): ddprt.Tensor
+---@field eq fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+---@field ne fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+---@field lt fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+---@field le fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+---@field gt fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+---@field ge fun(self: ddprt.Tensor, other: ddprt.Operand, options: ddprt.Into?): ddprt.Tensor
+local Tensor = tensor.methods
+
+local INTO = { out = { kind = tensor.kind } }
+
+--- An operand as C takes it.
+---@param what string
+---@param operand any
+---@param scale number
+---@return ddprt.Tensor?
+---@return number
+local function split(what, operand, scale)
+  if type(operand) == "number" then return nil, operand * scale end
+  if not tensor.is(operand) then blame.raise("%s needs a tensor or a number, not %s", what, check.show(operand)) end
+  return operand, scale
+end
+
+for name, op in pairs(library.constants { "abs", "sign", "sqrt", "round", "floor", "exp", "log" }) do
+  Tensor[name] = function(self, extra)
+    expect_self(self, name)
+    if extra ~= nil then blame.raise("%s takes no argument: it works in place", name) end
+    try(name, C.ddprt_tensor_unary(self, op))
+    return self
+  end
+end
+
+for name, op in pairs { fill = C.DDPRT_ASSIGN, add = C.DDPRT_ADD, sub = C.DDPRT_SUB, mul = C.DDPRT_MUL, div = C.DDPRT_DIV } do
+  local takes_scale = name == "add" or name == "sub"
+  Tensor[name] = function(self, operand, scale)
+    expect_self(self, name)
+    if scale ~= nil and not takes_scale then blame.raise("%s takes one operand: it works in place", name) end
+    if scale ~= nil then check.value(name .. ": the scale", scale, check.number) end
+    try(name, C.ddprt_tensor_binary(self, op, split(name, operand, scale or 1)))
+    return self
+  end
+end
+
+for name, op in pairs(library.constants { "eq", "ne", "lt", "le", "gt", "ge" }) do
+  Tensor[name] = function(self, operand, options)
+    expect_self(self, name)
+    local mask = check.options(name, options, INTO).out or tensor.empty_like(self, "u8")
+    try(name, C.ddprt_tensor_compare(mask, self, op, split(name, operand, 1)))
+    return mask
+  end
+end
+
+--- Either bound may be nil.
+---@param low ddprt.Operand?
+---@param high ddprt.Operand?
+---@return ddprt.Tensor
+function Tensor:clamp(low, high)
+  expect_self(self, "clamp")
+  if low == nil and high == nil then blame.raise "clamp needs a lower or an upper bound" end
+  if type(low) == "number" and type(high) == "number" and low > high then
+    blame.raise("clamp: the lower bound, %s, is over the upper one, %s", low, high)
+  end
+  if high ~= nil then split("clamp", high, 1) end
+  if low ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MAXIMUM, split("clamp", low, 1))) end
+  if high ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MINIMUM, split("clamp", high, 1))) end
+  return self
+end
+
+--- Keeps the elements where `mask` is true, and takes `other` elsewhere.
+---@param mask ddprt.Tensor
+---@param other ddprt.Operand
+---@return ddprt.Tensor
+function Tensor:where(mask, other)
+  expect_self(self, "where")
+  check.value("where: the mask", mask, tensor.kind)
+  try("where", C.ddprt_tensor_where(self, mask, split("where", other, 1)))
+  return self
+end
+
+--- Returns a number; with `out`, fills that and returns it, and does not wait for the device.
+---@param what string
+---@param self ddprt.Tensor
+---@param op integer
+---@param out ddprt.Tensor?
+---@param other ddprt.Tensor?
+---@param p number?
+---@return any
+local function statistic(what, self, op, out, other, p)
+  local result = out or tensor.empty({}, "f64", self:device())
+  try(what, C.ddprt_tensor_statistic(result, op, self, other, p or 0))
+  if out then return out end
+  local number = result:item()
+  result:close()
+  return number
+end
+
+local ALONG = { out = INTO.out, dim = { kind = check.integer }, accumulate = { kind = check.boolean, default = false } }
+
+--- The sum of all elements; with `dim`, a tensor of the sums along that dimension.
+---@param options? { out: ddprt.Tensor?, dim: integer?, accumulate: boolean? }
+---@return any
+function Tensor:sum(options)
+  expect_self(self, "sum")
+  local chosen = check.options("sum", options, ALONG)
+  if chosen.accumulate and not (chosen.dim and chosen.out) then blame.raise "sum: accumulate needs dim and out" end
+  if not chosen.dim then return statistic("sum", self, C.DDPRT_STAT_SUM, chosen.out) end
+  local dim, shape = tensor.c_dim("sum", self, chosen.dim), self:shape()
+  table.remove(shape, dim + 1)
+  local out = chosen.out or tensor.empty(shape, "f32", self:device(), "sum")
+  try("sum", C.ddprt_tensor_sum_along(out, self, dim, chosen.accumulate))
+  return out
+end
+
+---@class ddprt.Tensor
+---@field mean fun(self: ddprt.Tensor, options: ddprt.Into?): any
+---@field min fun(self: ddprt.Tensor, options: ddprt.Into?): any
+---@field max fun(self: ddprt.Tensor, options: ddprt.Into?): any
+for name, op in pairs { mean = C.DDPRT_STAT_MEAN, min = C.DDPRT_STAT_MIN, max = C.DDPRT_STAT_MAX } do
+  Tensor[name] = function(self, options)
+    expect_self(self, name)
+    return statistic(name, self, op, check.options(name, options, INTO).out)
+  end
+end
+
+--- The p-norm, by default 2. `math.huge` gives the largest magnitude, and 0 counts the elements that are not zero.
+---@param p number?
+---@param options ddprt.Into?
+---@return any
+function Tensor:norm(p, options)
+  expect_self(self, "norm")
+  check.value("norm: p", p == nil and 2 or p, check.number)
+  return statistic("norm", self, C.DDPRT_STAT_NORM, check.options("norm", options, INTO).out, nil, p or 2)
+end
+
+---@param other ddprt.Tensor
+---@param options ddprt.Into?
+---@return any
+function Tensor:dot(other, options)
+  expect_self(self, "dot")
+  check.value("dot: the operand", other, tensor.kind)
+  return statistic("dot", self, C.DDPRT_STAT_DOT, check.options("dot", options, INTO).out, other)
+end
+
+local PRODUCT = { out = INTO.out, alpha = { kind = check.number, default = 1 }, beta = { kind = check.number, default = 0 } }
+
+--- The matrix product, of two matrices or two equal batches of them: `out = alpha * self * other + beta * out`.
+---@param other ddprt.Tensor
+---@param options? { out: ddprt.Tensor?, alpha: number?, beta: number? }
+---@return ddprt.Tensor
+function Tensor:matmul(other, options)
+  expect_self(self, "matmul")
+  check.value("matmul: the operand", other, tensor.kind)
+  local chosen = check.options("matmul", options, PRODUCT)
+  local out = chosen.out
+  if not out then
+    if chosen.beta ~= 0 then blame.raise "matmul: beta needs out" end
+    local shape, right = self:shape(), other:shape()
+    if #shape >= 2 and #right == #shape and shape[#shape] == right[#right - 1] then
+      shape[#shape] = right[#right]
+    else
+      shape = {} -- C explains the mismatch
+    end
+    out = tensor.empty(shape, self:dtype(), self:device(), "matmul")
+  end
+  try("matmul", C.ddprt_tensor_matmul(out, self, other, chosen.alpha, chosen.beta))
+  return out
+end
+
+local SEEDED = { seed = { kind = check.whole, default = 0 } }
+
+--- Makes the columns of a matrix, or of each in a batch, orthonormal. Zero or dependent ones are drawn from `seed`.
+---@param options? { seed: integer? }
+---@return ddprt.Tensor
+function Tensor:orthonormalize(options)
+  expect_self(self, "orthonormalize")
+  try("orthonormalize", C.ddprt_tensor_orthonormalize(self, check.options("orthonormalize", options, SEEDED).seed))
+  return self
+end

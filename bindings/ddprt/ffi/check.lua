@@ -1,0 +1,212 @@
+--- Checks of arguments and options, with messages that say what was expected and suggest what was meant.
+local blame = require "ddprt.ffi.blame"
+
+local check = {}
+
+---@class ddprt.Kind
+---@field test fun(value: any): any
+---@field expected string
+
+---@class ddprt.Option
+---@field kind ddprt.Kind
+---@field default any
+---@field help string?
+
+---@param value any
+---@return string
+function check.show(value)
+  if type(value) == "string" then return ("'%s'"):format(#value > 60 and value:sub(1, 60) .. "..." or value) end
+  if type(value) == "cdata" then return (tostring(value):match "^tensor[^:]*") and "a tensor" or tostring(value) end
+  if type(value) == "table" or type(value) == "function" then return "a " .. type(value) end
+  return tostring(value)
+end
+
+--- Numbers first, then strings: `pairs` has another order in every process.
+---@param map table
+---@return any[]
+function check.sorted_keys(map)
+  local keys = {}
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b)
+    if type(a) ~= type(b) then return type(a) < type(b) end
+    if type(a) == "number" then return a < b end
+    return tostring(a) < tostring(b)
+  end)
+  return keys
+end
+
+--- Edits from `a` to `b`, a swap of neighbours counting as one.
+---@param a string
+---@param b string
+---@return integer
+local function distance(a, b)
+  local rows = {}
+  for i = 0, #a do
+    rows[i] = { [0] = i }
+    for j = 1, #b do
+      local best = j
+      if i > 0 then
+        local replaced = rows[i - 1][j - 1] + (a:byte(i) == b:byte(j) and 0 or 1)
+        best = math.min(rows[i - 1][j] + 1, rows[i][j - 1] + 1, replaced)
+      end
+      if i > 1 and j > 1 and a:byte(i) == b:byte(j - 1) and a:byte(i - 1) == b:byte(j) then
+        best = math.min(best, rows[i - 2][j - 2] + 1)
+      end
+      rows[i][j] = best
+    end
+  end
+  return rows[#a][#b]
+end
+
+--- "did you mean 'x'?", or else the whole choice.
+---@param name any
+---@param known table<string, any>
+---@return string
+function check.suggest(name, known)
+  local names, typed = {}, tostring(name):sub(1, 40):lower()
+  local nearest, least = nil, math.max(2, math.floor(#typed / 3)) + 1
+  for _, candidate in ipairs(check.sorted_keys(known)) do
+    if type(candidate) == "string" and candidate:sub(1, 1) ~= "_" then
+      names[#names + 1] = candidate
+      local edits = #candidate > 3 and typed:find(candidate, 1, true) and 2 or distance(typed, candidate)
+      if edits < least and edits < #typed then
+        nearest, least = candidate, edits
+      end
+    end
+  end
+  if nearest then return ("did you mean '%s'?"):format(nearest) end
+  return #names == 0 and "there are none" or "the choices are " .. table.concat(names, ", ")
+end
+
+---@param expected string
+---@param test fun(value: any): any
+---@return ddprt.Kind
+function check.kind(expected, test)
+  return { expected = expected, test = test }
+end
+
+---@param least number
+---@param most number
+---@param expected string?
+---@return ddprt.Kind
+function check.whole_between(least, most, expected)
+  return check.kind(expected or ("a whole number from %d to %d"):format(least, most), function(value)
+    return type(value) == "number" and value % 1 == 0 and value >= least and value <= most
+  end)
+end
+
+---@param ... ddprt.Kind
+---@return ddprt.Kind
+function check.either(...)
+  local first, second = ...
+  return check.kind(first.expected .. " or " .. second.expected, function(value)
+    return first.test(value) or second.test(value)
+  end)
+end
+
+---@param names string[]
+---@return ddprt.Kind
+function check.one_of(names)
+  local allowed = {}
+  for _, name in ipairs(names) do
+    allowed[name] = true
+  end
+  return check.kind("one of " .. table.concat(names, ", "), function(value)
+    return allowed[value]
+  end)
+end
+
+---@param expected string
+---@param test fun(value: number): boolean
+---@return ddprt.Kind
+function check.finite(expected, test)
+  return check.kind(expected, function(value)
+    return type(value) == "number" and math.abs(value) < math.huge and test(value)
+  end)
+end
+
+check.count = check.whole_between(1, 2 ^ 53, "a whole number of 1 or more")
+check.whole = check.whole_between(0, 2 ^ 53, "a whole number of 0 or more")
+check.integer = check.whole_between(-2 ^ 53, 2 ^ 53, "a whole number")
+check.positive = check.finite("a number over 0", function(value)
+  return value > 0
+end)
+check.not_negative = check.finite("a number of 0 or more", function(value)
+  return value >= 0
+end)
+
+---@param name string
+---@param expected string?
+---@return ddprt.Kind
+local function of_type(name, expected)
+  return check.kind(expected or "a " .. name, function(value)
+    return type(value) == name
+  end)
+end
+
+check.number, check.string, check.table = of_type "number", of_type "string", of_type "table"
+check.boolean, check.callable = of_type("boolean", "true or false"), of_type "function"
+
+---@generic T
+---@param what string such as "narrow: the offset"
+---@param value T
+---@param kind ddprt.Kind
+---@return T
+function check.value(what, value, kind)
+  if not kind.test(value) then blame.raise("%s must be %s, not %s", what, kind.expected, check.show(value)) end
+  return value
+end
+
+--- Returns the options given, with defaults for the rest.
+---@param owner string
+---@param given any
+---@param declared table<string, ddprt.Option>
+---@param site_of? fun(key: any): string? where to point, if not at the caller
+---@return table<string, any>
+function check.options(owner, given, declared, site_of)
+  local options = {}
+  for name, option in pairs(declared) do
+    options[name] = option.default
+  end
+  if given == nil then return options end
+  if type(given) ~= "table" then blame.raise("%s: the options must be a table, not %s", owner, check.show(given)) end
+  for _, name in ipairs(check.sorted_keys(given)) do
+    local option, value = declared[name], given[name]
+    if not (option and option.kind.test(value)) then
+      local site = site_of and site_of(name) or blame.site()
+      if option then
+        blame.raise_at(site, "%s: %s must be %s, not %s", owner, name, option.kind.expected, check.show(value))
+      elseif type(name) ~= "string" then
+        blame.raise_at(site, "%s: options need names, as in name = value; %s", owner, check.suggest("", declared))
+      end
+      blame.raise_at(site, "%s: there is no option '%s'; %s", owner, name, check.suggest(name, declared))
+    end
+    options[name] = value
+  end
+  return options
+end
+
+--- Makes reading a name that `names` lacks an error.
+---@generic T: table
+---@param owner string
+---@param names T
+---@return T
+function check.strict(owner, names)
+  return setmetatable(names, {
+    __index = function(_, name)
+      blame.raise("%s has no '%s'; %s", owner, tostring(name), check.suggest(name, names))
+    end,
+  })
+end
+
+--- Raises unless a method was called on an object of its class, which a dot in place of the colon fails to do.
+---@param self any
+---@param class table
+---@param method string
+function check.self(self, class, method)
+  if getmetatable(self) ~= class then blame.raise("call %s with a colon, as in x:%s(...)", method, method) end
+end
+
+return check

@@ -1,0 +1,90 @@
+--- Starting a collective, and waiting for it.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local ffi = require "ffi"
+local library = require "ddprt.ffi.library"
+local suspend = require "ddprt.ffi.suspend"
+
+local C, try = library.C, library.try
+
+local collective = {}
+
+--- A collective in flight. It owns its tensors; using one of them waits for it.
+---@class ddprt.Handle
+---@field package work ffi.cdata*?
+---@field package result any
+---@field package finish? fun(result: any): any
+local Handle = {}
+Handle.__index = Handle
+
+---@class ddprt.CollectiveOptions
+---@field async? boolean return a handle at once
+---@field exact? boolean never send it in 16 bits
+collective.options = { async = { kind = check.boolean }, exact = { kind = check.boolean } }
+
+local slot = library.new "ddprt_work *[1]"
+
+---@param work ffi.cdata*
+---@return boolean
+local function is_done(work)
+  return C.ddprt_work_poll(work)
+end
+
+--- Returns what the call would have returned without `async`. Safe to repeat.
+---@return any
+function Handle:wait()
+  check.self(self, Handle, "wait")
+  local work = self.work
+  if work then
+    suspend.until_done(is_done, work)
+    try("wait", C.ddprt_work_wait(work))
+    self.work = nil
+    if self.finish then self.result = self.finish(self.result) end
+  end
+  return self.result
+end
+
+---@param value any
+---@return boolean
+function collective.is_handle(value)
+  return getmetatable(value) == Handle
+end
+
+---@class ddprt.Subject
+---@field text string what the call is known by in messages; the ranks must agree on it
+---@field is_overhead boolean? it is the runtime's own, and no payload
+
+--- Gives the next collective its place in the queue and in messages.
+---@param subject ddprt.Subject?
+function collective.announce(subject)
+  if suspend.settle then suspend.settle() end
+  C.ddprt_job_set_site(blame.site())
+  C.ddprt_job_set_subject(subject and subject.text or "", subject and subject.is_overhead or false)
+end
+
+--- Calls a C function whose first argument is the place for its work.
+---@param what string
+---@param subject ddprt.Subject?
+---@param start fun(slot: any, ...: any): integer
+---@param ... any
+---@return ddprt.Handle
+function collective.start(what, subject, start, ...)
+  collective.announce(subject)
+  try(what, start(slot, ...))
+  return setmetatable({ work = ffi.gc(slot[0], C.ddprt_work_free) }, Handle)
+end
+
+--- Returns `finish(result)` once the work is done; with `async`, returns the handle now.
+---@param handle ddprt.Handle
+---@param async boolean?
+---@param result any
+---@param finish? fun(result: any): any
+---@return any
+function collective.deliver(handle, async, result, finish)
+  handle.result, handle.finish = result, finish
+  if not async then return handle:wait() end
+  C.ddprt_work_poll(handle.work)
+  return handle
+end
+
+return collective

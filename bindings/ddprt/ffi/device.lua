@@ -1,0 +1,86 @@
+--- Devices, by name.
+local check = require "ddprt.ffi.check"
+local ffi = require "ffi"
+local library = require "ddprt.ffi.library"
+local suspend = require "ddprt.ffi.suspend"
+
+local C, try = library.C, library.try
+
+local device = {}
+
+device.kind = check.one_of { "cpu", "cuda" }
+
+--- Where new tensors go.
+device.default = "cpu"
+
+---@type table<string, ffi.cdata*>
+local handles = {}
+local slot = library.new "ddprt_device *[1]"
+
+---@param name string?
+---@return ffi.cdata*
+function device.open(name)
+  name = name or device.default
+  if not handles[name] then
+    try(nil, C.ddprt_device_open(slot, name))
+    handles[name] = slot[0]
+  end
+  return handles[name]
+end
+
+--- Sends the default device's work to the hooks' lane, or back to the one that backward uses.
+---@param in_hooks boolean
+function device.use_hook_lane(in_hooks)
+  C.ddprt_device_use_lane(device.open(), in_hooks and C.DDPRT_LANE_HOOKS or C.DDPRT_LANE_COMPUTE)
+end
+
+function device.order_hooks_after_compute()
+  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_LANE_HOOKS, C.DDPRT_LANE_COMPUTE))
+end
+
+function device.order_compute_after_hooks()
+  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_LANE_COMPUTE, C.DDPRT_LANE_HOOKS))
+end
+
+function device.synchronize()
+  try(nil, C.ddprt_device_synchronize(device.open()))
+end
+
+---@param handle ffi.cdata*
+---@return boolean
+local function hooks_are_idle(handle)
+  return C.ddprt_device_lane_is_idle(handle, C.DDPRT_LANE_HOOKS)
+end
+
+--- Comes before reading a device's memory, so that in a hook the wait holds up the hook alone.
+---@param handle ffi.cdata*
+function device.let_hook_wait(handle)
+  suspend.until_done(hooks_are_idle, handle)
+end
+
+---@return string
+function device.cpu_path()
+  device.open "cpu"
+  return ffi.string(C.ddprt_cpu_path())
+end
+
+---@return string[]
+function device.cpu_paths()
+  local names = {}
+  while C.ddprt_cpu_available_path(#names) ~= nil do
+    names[#names + 1] = ffi.string(C.ddprt_cpu_available_path(#names))
+  end
+  return names
+end
+
+---@return integer
+function device.threads()
+  return C.ddprt_cpu_threads()
+end
+
+---@param threads integer
+function device.set_threads(threads)
+  try("--threads", C.ddprt_cpu_set_threads(math.min(threads, 2 ^ 31 - 1)))
+end
+
+return device

@@ -1,0 +1,117 @@
+--- Random numbers that repeat with the run's seed, on any device.
+local bit = require "bit"
+local check = require "ddprt.ffi.check"
+local job = require "ddprt.ffi.job"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+local C, try = library.C, library.try
+
+local generator = {}
+
+--- The run's seed.
+generator.seed = 0
+
+--- Its whole state is plain values.
+---@class ddprt.Generator
+---@field package kind "shared"|"per_rank"
+---@field package key integer
+---@field package draws integer
+local Generator = {}
+Generator.__index = check.strict("a generator", Generator)
+
+local KIND = check.one_of { "shared", "per_rank" }
+
+--- Hashes whole numbers and strings into a key that a Lua number holds.
+---@param ... integer|string
+---@return integer
+function generator.key_of(...)
+  local hash = library.new("uint64_t", 1)
+  local function mix(value)
+    hash = (hash + value + 1) * 0x9E3779B97F4A7C15ULL
+    hash = bit.bxor(hash, bit.rshift(hash, 29))
+  end
+  for _, part in ipairs { ... } do
+    if type(part) == "string" then
+      for index = 1, #part do
+        mix(part:byte(index))
+      end
+    end
+    mix(type(part) == "string" and #part or part)
+  end
+  return library.integer(bit.rshift(hash * 0x9E3779B97F4A7C15ULL, 11))
+end
+
+---@param kind "shared"|"per_rank"
+---@param key integer
+---@return ddprt.Generator
+function generator.with_key(kind, key)
+  return setmetatable({ kind = kind, key = key, draws = 0 }, Generator)
+end
+
+--- How many of each kind each bucket has made in this step. Counting afresh in every step means that a generator which
+--- only one rank makes cannot put the ranks' later ones out of step.
+local made, made_in_step = {}, 0
+
+--- A "shared" generator gives every rank the same values, and a "per_rank" one gives each its own. Without a seed, each
+--- new generator has a stream of its own, which follows from the run's seed.
+---@param kind "shared"|"per_rank"
+---@param seed integer?
+---@return ddprt.Generator
+function generator.new(kind, seed)
+  check.value("generator: the kind", kind, KIND)
+  if seed ~= nil then
+    return generator.with_key(kind, generator.key_of(check.value("generator: the seed", seed, check.whole)))
+  end
+  if made_in_step ~= job.step then
+    made, made_in_step = {}, job.step
+  end
+  local place = kind .. job.bucket
+  made[place] = (made[place] or 0) + 1
+  return generator.with_key(kind, generator.key_of(generator.seed, job.step, place, made[place]))
+end
+
+---@param self ddprt.Generator
+---@return integer key
+---@return integer draw
+local function next_draw(self)
+  self.draws = self.draws + 1
+  return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws
+end
+
+---@class ddprt.Generator
+---@field uniform fun(self: ddprt.Generator, t: ddprt.Tensor, low: number?, high: number?): ddprt.Tensor
+---@field normal fun(self: ddprt.Generator, t: ddprt.Tensor, mean: number?, deviation: number?): ddprt.Tensor
+for name, distribution in pairs(library.constants { "uniform", "normal" }) do
+  Generator[name] = function(self, filled, a, b)
+    check.self(self, Generator, name)
+    check.value(name .. ": what it fills", filled, tensor.kind)
+    a, b = check.value(name .. ": a parameter", a or 0, check.number), check.value(name .. ": a parameter", b or 1, check.number)
+    try(name, C.ddprt_tensor_random(filled, distribution, a, b, next_draw(self)))
+    return filled
+  end
+end
+
+--- A new i32 vector of `count` (by default all) distinct values from 0 to `population` - 1, in random order.
+---@param population integer
+---@param count integer?
+---@param options? { device: string? }
+---@return ddprt.Tensor
+function Generator:sample(population, count, options)
+  check.self(self, Generator, "sample")
+  check.value("sample: the population", population, check.whole_between(0, 2 ^ 31 - 1))
+  count = check.value("sample: the count", count or population, check.whole_between(0, population))
+  local on = check.options("sample", options, { device = tensor.options.device }).device
+  local positions = tensor.empty(count, "i32", on, "sample")
+  try("sample", C.ddprt_tensor_sample(positions, population, next_draw(self)))
+  return positions
+end
+
+--- A Lua number from 0 up to, but not including, 1.
+---@return number
+function Generator:number()
+  check.self(self, Generator, "number")
+  return self:uniform(tensor.empty({}, "f32", "cpu")):item()
+end
+
+return generator

@@ -1,0 +1,46 @@
+--- Loads libddprt.
+local blame = require "ddprt.ffi.blame"
+local ffi = require "ffi"
+local generated = require "ddprt.ffi.generated"
+
+local library = {}
+
+local here = assert(package.searchpath("ddprt.ffi.generated", package.path)):match "^(.*/)"
+ffi.cdef(generated.declarations)
+
+--- Global, because Open MPI's plug-ins look for libmpi's symbols there.
+---@type any
+library.C = ffi.load(here .. generated.library, true)
+
+library.version = ffi.string(library.C.ddprt_version())
+if library.version ~= generated.version then
+  error(("ddprt's Lua modules are version %s, but libddprt is %s"):format(generated.version, library.version), 0)
+end
+
+--- Raises the library's message if `status` is a failure.
+---@param what string? the name that the user called
+---@param status integer
+function library.try(what, status)
+  if status ~= 0 then blame.raise("%s%s", what and what .. ": " or "", ffi.string(library.C.ddprt_last_error())) end
+end
+
+--- The FFI's `new`, for the type checker, which knows nothing of C fields.
+---@type fun(ctype: any, ...: any): any
+library.new = ffi.new
+
+--- The library's own number for a name, such as "sum" for DDPRT_SUM.
+---@param names string[]
+---@return table<string, integer>
+function library.constants(names)
+  local numbers = {}
+  for _, name in ipairs(names) do
+    numbers[name] = library.C["DDPRT_" .. name:upper()]
+  end
+  return numbers
+end
+
+--- Unboxes a 64-bit integer.
+---@type fun(boxed: any): integer
+library.integer = tonumber
+
+return library

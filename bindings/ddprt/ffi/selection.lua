@@ -1,0 +1,108 @@
+--- Picking a tensor's elements by mask, position or size, and packing them into bits. Positions count from 0.
+local check = require "ddprt.ffi.check"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+local C, try, expect_self = library.C, library.try, tensor.expect_self
+
+---@class ddprt.Tensor
+---@field scatter fun(self: ddprt.Tensor, positions: ddprt.Tensor, values: ddprt.Operand, options: ddprt.Along?): ddprt.Tensor
+---@field scatter_add fun(self: ddprt.Tensor, positions: ddprt.Tensor, values: ddprt.Operand, options: ddprt.Along?): ddprt.Tensor
+local Tensor = tensor.methods
+
+---@alias ddprt.Along { dim: integer? }
+local ALONG = { dim = { kind = check.integer } }
+local BITS = check.whole_between(1, 8, "1, 2, 4 or 8")
+
+--- A new vector of the elements where `mask` is true.
+---@param mask ddprt.Tensor
+---@return ddprt.Tensor
+function Tensor:pack(mask)
+  expect_self(self, "pack")
+  check.value("pack: the mask", mask, tensor.kind)
+  return tensor.make("pack", C.ddprt_tensor_pack, self, mask, mask:norm(0))
+end
+
+--- Puts `packed` back where `mask` is true, and leaves the other elements.
+---@param mask ddprt.Tensor
+---@param packed ddprt.Tensor
+---@return ddprt.Tensor
+function Tensor:unpack(mask, packed)
+  expect_self(self, "unpack")
+  check.value("unpack: the mask", mask, tensor.kind)
+  check.value("unpack: the packed values", packed, tensor.kind)
+  try("unpack", C.ddprt_tensor_unpack(self, mask, packed))
+  return self
+end
+
+--- A new vector of the positions of the elements that are not zero.
+---@return ddprt.Tensor
+function Tensor:nonzero()
+  expect_self(self, "nonzero")
+  local mask = self:dtype() == "u8" and self or self:ne(0)
+  return tensor.make("nonzero", C.ddprt_tensor_nonzero, mask, mask:norm(0))
+end
+
+--- A new tensor of the elements at `positions`. Along `dim`, a vector of positions picks whole slices, and a tensor
+--- with this one's other sizes picks in each slice.
+---@param positions ddprt.Tensor
+---@param options ddprt.Along?
+---@return ddprt.Tensor
+function Tensor:gather(positions, options)
+  expect_self(self, "gather")
+  check.value("gather: the positions", positions, tensor.kind)
+  local dim = tensor.c_dim("gather", self, check.options("gather", options, ALONG).dim)
+  return tensor.make("gather", C.ddprt_tensor_gather, self, positions, dim)
+end
+
+local OPERAND = check.either(tensor.kind, check.number)
+
+for name, adds in pairs { scatter = false, scatter_add = true } do
+  Tensor[name] = function(self, positions, values, options)
+    expect_self(self, name)
+    check.value(name .. ": the positions", positions, tensor.kind)
+    check.value(name .. ": the values", values, OPERAND)
+    local dim = tensor.c_dim(name, self, check.options(name, options, ALONG).dim)
+    if type(values) == "number" then
+      values = tensor.empty({}, tensor.is_float(self) and "f32" or self:dtype(), self:device()):fill(values)
+    end
+    try(name, C.ddprt_tensor_scatter(self, positions, values, dim, adds))
+    return self
+  end
+end
+
+local TOPK = { dim = ALONG.dim, magnitude = { kind = check.boolean, default = false } }
+local positions_slot = library.new "ddprt_tensor *[1]"
+
+--- The k largest, of all elements or along `dim`, in order of position. The lower position wins a tie.
+---@param k integer
+---@param options? { dim: integer?, magnitude: boolean? }
+---@return ddprt.Tensor values
+---@return ddprt.Tensor positions i32
+function Tensor:topk(k, options)
+  expect_self(self, "topk")
+  check.value("topk: k", k, check.whole)
+  local chosen = check.options("topk", options, TOPK)
+  local dim = tensor.c_dim("topk", self, chosen.dim)
+  local values = tensor.make("topk", C.ddprt_tensor_topk, positions_slot, self, k, dim, chosen.magnitude)
+  return values, tensor.adopt(positions_slot[0])
+end
+
+--- A new u8 vector of the low `bits` (by default 1) of each element of a u8 tensor.
+---@param bits 1|2|4|8|nil
+---@return ddprt.Tensor
+function Tensor:pack_bits(bits)
+  expect_self(self, "pack_bits")
+  return tensor.make("pack_bits", C.ddprt_tensor_pack_bits, self, check.value("pack_bits: bits", bits or 1, BITS))
+end
+
+--- The `count` values that `pack_bits` packed, as a new u8 vector.
+---@param count integer
+---@param bits 1|2|4|8|nil
+---@return ddprt.Tensor
+function Tensor:unpack_bits(count, bits)
+  expect_self(self, "unpack_bits")
+  check.value("unpack_bits: the count", count, check.whole)
+  check.value("unpack_bits: bits", bits or 1, BITS)
+  return tensor.make("unpack_bits", C.ddprt_tensor_unpack_bits, self, bits or 1, count)
+end

@@ -1,0 +1,88 @@
+--- Buckets' memory, and the fused kernels of a training step. The callers have checked their arguments' types.
+local device = require "ddprt.ffi.device"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+local C, try = library.C, library.try
+
+local training = {}
+
+--- The bucket of each parameter, counted from 1.
+---@param counts integer[] in model order
+---@param bucket_mb number
+---@return integer[]
+function training.assign_buckets(counts, bucket_mb)
+  local sizes, assigned, indexes = library.new("size_t[?]", #counts), library.new("size_t[?]", #counts), {}
+  for index, count in ipairs(counts) do
+    sizes[index - 1] = count
+  end
+  C.ddprt_bucket_assign(assigned, sizes, #counts, bucket_mb)
+  for index = 1, #counts do
+    indexes[index] = library.integer(assigned[index - 1]) + 1
+  end
+  return indexes
+end
+
+---@class ddprt.BucketMemory
+---@field buffer ddprt.Tensor all the gradients, flat
+---@field weights ddprt.Tensor all the weights, flat
+---@field gradients ddprt.Tensor[]
+---@field parameters ddprt.Tensor[]
+
+--- Zeroed gradients and weights for parameters of these shapes.
+---@param shapes integer[][]
+---@return ddprt.BucketMemory
+function training.new_bucket(shapes)
+  local c_shapes, slot = library.new("ddprt_shape[?]", #shapes), library.new "ddprt_bucket *[1]"
+  for index, shape in ipairs(shapes) do
+    tensor.c_shape("a parameter", shape, nil, c_shapes[index - 1])
+  end
+  try("the model", C.ddprt_bucket_new(slot, device.open(), c_shapes, #shapes))
+  local memory = {
+    buffer = tensor.make(nil, C.ddprt_bucket_gradient, slot[0], C.DDPRT_FLAT),
+    weights = tensor.make(nil, C.ddprt_bucket_weight, slot[0], C.DDPRT_FLAT),
+    gradients = {},
+    parameters = {},
+  }
+  for index = 1, #shapes do
+    memory.gradients[index] = tensor.make(nil, C.ddprt_bucket_gradient, slot[0], index - 1)
+    memory.parameters[index] = tensor.make(nil, C.ddprt_bucket_weight, slot[0], index - 1)
+  end
+  C.ddprt_bucket_free(slot[0]) -- the views keep the memory
+  return memory
+end
+
+--- Zeroes a buffer that holds an inf or a NaN, and raises the flag.
+---@param buffer ddprt.Tensor
+---@param flag ddprt.Tensor
+function training.screen(buffer, flag)
+  try(nil, C.ddprt_screen(buffer, flag))
+end
+
+local settings = library.new "ddprt_sgd"
+
+---@param weights ddprt.Tensor
+---@param velocity ddprt.Tensor?
+---@param gradients ddprt.Tensor
+---@param lr number
+---@param options { momentum: number, weight_decay: number, nesterov: boolean }
+function training.sgd(weights, velocity, gradients, lr, options)
+  settings.lr, settings.momentum = lr, options.momentum
+  settings.weight_decay, settings.nesterov = options.weight_decay, options.nesterov
+  try("sgd", C.ddprt_sgd_step(weights, velocity, gradients, settings))
+end
+
+--- For each sample: its loss, that loss's gradient, and whether its label has the largest logit.
+---@param logits ddprt.Tensor
+---@param labels ddprt.Tensor
+---@return ddprt.Tensor losses
+---@return ddprt.Tensor gradient
+---@return ddprt.Tensor hits
+function training.cross_entropy(logits, labels)
+  local losses = tensor.empty(labels:numel(), "f32", logits:device())
+  local gradient, hits = tensor.empty_like(logits, "f32"), tensor.empty_like(losses, "u8")
+  try("cross_entropy", C.ddprt_cross_entropy(losses, gradient, hits, logits, labels))
+  return losses, gradient, hits
+end
+
+return training

@@ -1,0 +1,160 @@
+--- Between tensors and Lua's own values: numbers, nested lists and strings.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local device = require "ddprt.ffi.device"
+local ffi = require "ffi"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+local C, try = library.C, library.try
+
+---@class ddprt.Tensor
+local Tensor = tensor.methods
+
+local values = {}
+
+local INTEGERS = {
+  i32 = check.whole_between(-2 ^ 31, 2 ^ 31 - 1),
+  i64 = check.whole_between(-2 ^ 63, 2 ^ 63 - 1024, "a whole number that i64 holds"),
+  u8 = check.whole_between(0, 255),
+}
+
+--- Lua's lists and strings have limits that tensors do not.
+local MOST_LISTED = 2 ^ 26
+
+---@param nested any
+---@return integer[]
+local function shape_of(nested)
+  local shape = {}
+  while type(nested) == "table" and #shape <= C.DDPRT_MAX_DIMS do
+    shape[#shape + 1] = #nested
+    nested = nested[1]
+  end
+  return shape
+end
+
+--- `ddprt.tensor`, for any dtype.
+---@param nested any
+---@param dtype string
+---@param on string?
+---@return ddprt.Tensor
+function values.from_lists(nested, dtype, on)
+  local shape, kind = shape_of(nested), INTEGERS[dtype] or check.number
+  local staged = tensor.empty(shape, "f64", "cpu", "tensor")
+  local numbers, filled = tensor.address(staged), 0
+  local function flatten(entry, dim)
+    if dim > #shape then
+      numbers[filled], filled = check.value("tensor: each value", entry, kind), filled + 1
+    elseif type(entry) ~= "table" or #entry ~= shape[dim] or (#entry == 0 and next(entry)) then
+      blame.raise("tensor: the lists are ragged: each at depth %d must be a list of %d", dim, shape[dim])
+    else
+      for index = 1, #entry do
+        flatten(entry[index], dim + 1)
+      end
+    end
+  end
+  flatten(nested, 1)
+  local result = tensor.empty(shape, dtype, on, "tensor"):copy(staged)
+  staged:close()
+  return result
+end
+
+--- A new tensor of a number, or of nested lists of them.
+---@param nested number|table
+---@param options ddprt.TensorOptions?
+---@return ddprt.Tensor
+function values.tensor(nested, options)
+  local chosen = check.options("tensor", options, tensor.options)
+  return values.from_lists(nested, chosen.dtype or "f32", chosen.device)
+end
+
+---@param shape ddprt.Shape
+---@param options ddprt.TensorOptions?
+---@return ddprt.Tensor
+function values.zeros(shape, options)
+  local chosen = check.options("zeros", options, tensor.options)
+  return tensor.empty(shape, chosen.dtype, chosen.device, "zeros"):fill(0)
+end
+
+---@param like ddprt.Tensor
+---@param options ddprt.TensorOptions?
+---@return ddprt.Tensor
+function values.zeros_like(like, options)
+  check.value("zeros_like: the argument", like, tensor.kind)
+  local chosen = check.options("zeros_like", options, tensor.options)
+  return tensor.empty(like:shape(), chosen.dtype or like:dtype(), chosen.device or like:device(), "zeros_like"):fill(0)
+end
+
+--- The values as nested lists; a number for a tensor of no dimensions.
+---@return any
+function Tensor:totable()
+  tensor.expect_self(self, "totable")
+  local shape, entries = self:shape(), 1
+  for _, size in ipairs(shape) do
+    entries = entries * size
+    if entries > MOST_LISTED then blame.raise("totable: shape %s is too large for lists", tensor.show_shape(shape)) end
+  end
+  local numbers, copy = tensor.read(self, "f64", "totable")
+  local taken = 0
+  local function nest(dim)
+    if dim > #shape then
+      taken = taken + 1
+      return numbers[taken - 1]
+    end
+    local list = {}
+    for index = 1, shape[dim] do
+      list[index] = nest(dim + 1)
+    end
+    return list
+  end
+  local nested = nest(1)
+  copy:close()
+  return nested
+end
+
+local number_slot = library.new "double[1]"
+
+--- The number in a tensor of one element.
+---@return number
+function Tensor:item()
+  tensor.expect_self(self, "item")
+  if self:numel() ~= 1 then blame.raise("item: the tensor has shape %s, not one element", tensor.show_shape(self:shape())) end
+  device.let_hook_wait(C.ddprt_tensor_device(self))
+  try("item", C.ddprt_tensor_read(number_slot, C.DDPRT_F64, self))
+  return number_slot[0]
+end
+
+--- What `tostring` gives.
+---@private
+---@return string
+function Tensor:__describe()
+  local heading = ("tensor %s %s on %s"):format(self:dtype(), tensor.show_shape(self:shape()), self:device())
+  if self:numel() == 0 or self:numel() > 20 then return heading end
+  local readable, numbers, copy = pcall(tensor.read, self, "f64")
+  if not readable then return heading .. ": closed" end
+  local shown = {}
+  for index = 1, self:numel() do
+    shown[index] = ("%.7g"):format(numbers[index - 1])
+  end
+  copy:close()
+  return heading .. ": " .. table.concat(shown, " ")
+end
+
+--- A u8 tensor on the CPU.
+---@param text string
+---@return ddprt.Tensor
+function values.from_bytes(text)
+  return tensor.write(tensor.empty(#text, "u8", "cpu"), text, "u8")
+end
+
+--- The tensor's elements as they lie in memory.
+---@param self ddprt.Tensor
+---@return string
+function values.to_bytes(self)
+  local pointer, copy = tensor.read(self, self:dtype())
+  local bytes = ffi.string(pointer, tensor.nbytes(copy))
+  copy:close()
+  return bytes
+end
+
+return values

@@ -1,0 +1,98 @@
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local comm = require "ddprt.ffi.comm"
+local device = require "ddprt.ffi.device"
+local generator = require "ddprt.ffi.generator"
+local jobs = require "ddprt.train.job"
+local known_shapes = require "ddprt.cli.shapes"
+local module = require "ddprt.nn.module"
+local new_engine = require "ddprt.sync.engine"
+local new_recorder = require "ddprt.train.recorder"
+local scripts = require "ddprt.cli.scripts"
+local settings = require "ddprt.settings"
+local show = require "ddprt.show"
+local tensor = require "ddprt.ffi.tensor"
+
+local STEPS, GRADIENT_SIZE = 20, 0.01
+
+local EPILOG = [[
+Examples:
+  ddprt bench -n 2 --shapes resnet18 --hook 'powersgd{rank=4}'
+  ddprt bench -n 2 --shapes examples/mlp.lua --hook my_hook.lua]]
+
+--- The parameters, and the hook, policy and layout: those of the flags, else of the job file, else the defaults.
+---@param shapes string
+---@return table options for the engine
+local function subject_of(shapes)
+  if shapes:find "%.lua$" then
+    local job = jobs.read(scripts.run_file(shapes), { "model", "optimizer" })
+    return { parameters = module.parameters(job.model), hook = job.hook, policy = job.policy, bucket_mb = job.bucket_mb, bucket_of = job.bucket_of }
+  end
+  if not known_shapes[shapes] then
+    blame.raise("--shapes: '%s' is neither a job's .lua file nor a known model; %s", shapes, check.suggest(shapes, known_shapes))
+  end
+  local chosen = settings.overrides
+  return {
+    parameters = known_shapes[shapes](),
+    hook = chosen.hook or require("ddprt.hooks").allreduce(),
+    policy = chosen.policy or {},
+    bucket_mb = chosen.bucket_mb or jobs.BUCKET_MB,
+  }
+end
+
+---@param engine ddprt.Engine
+---@param steps integer
+local function time_steps(engine, steps)
+  local sources, noise, nothing = {}, generator.new "per_rank", tensor.empty(0, "f32", "cpu")
+  for index, contents in ipairs(engine.contents) do
+    sources[index] = noise:normal(tensor.empty_like(contents.buffer), 0, GRADIENT_SIZE)
+  end
+  engine:start(1)
+  for _ = 1, steps do
+    for index, contents in ipairs(engine.contents) do
+      contents.buffer:copy(sources[index])
+    end
+    device.synchronize()
+    comm.overhead_allreduce(comm.world(), "the start of the step", nothing, "sum")
+    engine:begin_step(1, 1)
+    for index = 1, #engine.contents do
+      engine.scheduler:mark_ready(index)
+    end
+    engine:update()
+    engine:end_step()
+    if engine.is_stopped then break end
+  end
+  engine:flush()
+end
+
+---@type ddprt.Command
+return {
+  name = "bench",
+  declare = function(parser, shared)
+    parser:summary("Time a hook on random gradients."):usage "Usage: ddprt bench [OPTION...]"
+    parser:description "Times a hook on random gradients of a model's shapes, which are refilled, untimed, before each step."
+    parser:epilog(EPILOG)
+    shared.value(parser, "--shapes", "MODEL", shared.text, "resnet18 (the default), gpt2, or a job's .lua file.")
+    shared.value(parser, "--steps", "N", check.count, ("Take the median of this many steps (default %d)."):format(STEPS))
+    shared.json(parser)
+    shared.ranks(parser)
+  end,
+  run = function(flags)
+    local options = subject_of(flags.shapes or "resnet18")
+    local recorder = new_recorder(options.parameters)
+    function options.listener(record)
+      recorder:add(record)
+    end
+    local engine = new_engine(options)
+    time_steps(engine, flags.steps or STEPS)
+    local summary = recorder:finish { buckets = #engine.contents }
+    summary.loss = nil
+    if comm.world().rank == 0 and not flags.json then
+      local per_step = summary.payload_bytes / summary.steps
+      local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
+      print(("%d values in %d buckets on %d ranks"):format(summary.parameters, #engine.contents, summary.ranks))
+      print(("%.4g ms a step (the median of %d); %s sent a step%s"):format(summary.sync_ms, summary.steps, show.bytes(per_step), ratio))
+    end
+    return summary
+  end,
+}

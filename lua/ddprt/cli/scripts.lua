@@ -1,0 +1,72 @@
+--- Loading users' Lua files and expressions.
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+
+local scripts = {}
+
+--- Runs a file, with its folder on the module path, and returns what it returns. Until the next one runs, errors with
+--- no line of their own point at its last `return`: that is where a table or a tail call came from.
+---@param path string
+---@param ... string
+---@return any
+function scripts.run_file(path, ...)
+  blame.fallback = nil
+  local file, problem = io.open(path, "rb")
+  local source = file and file:read "*a"
+  if not file or not source then blame.raise("cannot read %s", problem or path .. ": it is a folder") end
+  assert(file):close()
+  local chunk, mistake = load(source, "@" .. path, "t")
+  if not chunk then error(source:byte(1) == 27 and path .. " is bytecode, not Lua source" or mistake, 0) end
+  local before_return = ("\n" .. source):match "^(.*\n)return%f[^%w_]"
+  blame.fallback = path .. ":" .. (before_return and select(2, before_return:gsub("\n", "")) or 1)
+  local folder = path:match "^(.*)/" or "."
+  if not folder:find "[;?]" then package.path = ("%s;%s/?.lua"):format(package.path, folder) end
+  return chunk(...)
+end
+
+--- The value of `--hook` or `--policy`: a file, or an expression that sees the built-ins by their bare names.
+---@param flag string
+---@param text string
+---@return any
+local function evaluate(flag, text)
+  if text:find "%.lua$" then return scripts.run_file(text) end
+  local ddprt, names = require "ddprt", {}
+  for _, source in ipairs { ddprt.hooks, ddprt.policies } do
+    for name, constructor in pairs(source) do
+      names[name] = constructor
+    end
+  end
+  blame.fallback = ("%s '%s'"):format(flag, text)
+  local scope = setmetatable({ hooks = ddprt.hooks, policies = ddprt.policies }, {
+    __index = function(_, name)
+      local found = names[name] or _G[name]
+      if found == nil then
+        local hint = text:find "^[%w_./-]*/" and "a file's name must end in .lua" or check.suggest(name, flag == "--hook" and ddprt.hooks or ddprt.policies)
+        blame.raise("there is no built-in '%s'; %s", name, hint)
+      end
+      return found
+    end,
+  })
+  local chunk, mistake = load("return " .. text, "=" .. flag, "t", scope)
+  if not chunk then blame.raise("this is neither a .lua file nor an expression: %s", (assert(mistake):gsub("^.-:%d+: ", ""))) end
+  return assert(chunk)()
+end
+
+---@param text string
+---@return ddprt.Hook
+function scripts.hook(text)
+  local hook = builtin.as_hook("what it returns", evaluate("--hook", text))
+  blame.fallback = nil
+  return hook
+end
+
+---@param text string
+---@return ddprt.Policy
+function scripts.policy(text)
+  local policy = builtin.as_policy("the policy", evaluate("--policy", text))
+  blame.fallback = nil
+  return policy
+end
+
+return scripts

@@ -1,0 +1,14 @@
+local builtin = require "ddprt.builtin"
+local comm = require "ddprt.ffi.comm"
+
+---@type fun(): ddprt.Hook
+return builtin.declare {
+  name = "allreduce",
+  role = "hook",
+  help = "the exact mean",
+  make = function()
+    return function(bucket)
+      comm.hook_allreduce(bucket:comm(), bucket:buffer())
+    end
+  end,
+}

@@ -1,0 +1,11 @@
+local builtin = require "ddprt.builtin"
+
+---@type fun(): ddprt.Hook
+return builtin.declare {
+  name = "noop",
+  role = "hook",
+  help = "sends nothing, to measure the floor",
+  make = function()
+    return function() end
+  end,
+}

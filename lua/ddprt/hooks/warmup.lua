@@ -1,0 +1,23 @@
+local allreduce = require "ddprt.hooks.allreduce"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+
+---@type fun(rounds: integer, inner: ddprt.Hook): ddprt.Hook
+return builtin.declare {
+  name = "warmup",
+  role = "hook",
+  help = "the exact mean for some rounds, and then another hook",
+  arguments = "(rounds, inner)",
+  make = function(rounds, inner)
+    check.value("warmup: the number of rounds", rounds, check.whole)
+    inner = builtin.as_hook("warmup: the inner hook", inner)
+    local exact = allreduce()
+    return function(bucket)
+      if bucket:round() <= rounds then
+        bucket:call("warmup", exact)
+      else
+        bucket:call("inner", inner)
+      end
+    end
+  end,
+}

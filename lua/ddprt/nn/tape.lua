@@ -1,0 +1,138 @@
+--- Reverse-mode differentiation. A forward pass records its operations on a tape, and backward plays it in reverse.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local tensor = require "ddprt.ffi.tensor"
+local value = require "ddprt.nn.value"
+
+local tape = {}
+
+---@class ddprt.Operation
+---@field output ddprt.Value
+---@field inputs ddprt.Value[]
+---@field backward fun(gradient: ddprt.Tensor)
+
+--- The tape of the forward pass under way.
+---@type { operations: ddprt.Operation[], uses: table<ddprt.Value, integer>? }?
+local current
+
+--- Returns an operation's result as a value. `backward` gets its gradient, which it may overwrite, and adds to the
+--- gradients of the inputs that are tracked.
+---@param result ddprt.Tensor which the tape will close
+---@param inputs ddprt.Value[]
+---@param backward fun(gradient: ddprt.Tensor)
+---@param is_view boolean? whether the result shares an input's memory
+---@return ddprt.Value
+function tape.record(result, inputs, backward, is_view)
+  local output, uses = value.new(result, false), current and current.uses
+  for _, input in ipairs(uses and inputs or {}) do
+    output._is_tracked = output._is_tracked or input._is_tracked
+    if uses and input._parameter then
+      if not uses[input] then
+        blame.raise_at(input._parameter.site, "this parameter is used in the forward function, but is not a field of the model, so it would never be trained")
+      end
+      uses[input] = uses[input] + 1
+    end
+  end
+  if not is_view then tensor.protect(result, "backward needs a forward pass's results as they are; change a clone") end
+  if current then table.insert(current.operations, { output = output, inputs = inputs, backward = backward }) end
+  return output
+end
+
+--- Where an input's gradient goes, and whether that already holds a part to add to.
+---@param input ddprt.Value
+---@return ddprt.Tensor
+---@return boolean
+function tape.gradient_of(input)
+  local has_part = input._has_gradient
+  input._gradient, input._has_gradient = input._gradient or tensor.empty_like(value.data(input), "f32"), true
+  return input._gradient --[[@as ddprt.Tensor]], has_part
+end
+
+--- Adds `scale` times `part`, of the input's count or of one element, to its gradient.
+---@param input ddprt.Value
+---@param part ddprt.Tensor
+---@param scale number?
+function tape.add_gradient(input, part, scale)
+  if not input._is_tracked then return end
+  local gradient, has_part = tape.gradient_of(input)
+  if has_part then
+    gradient:add(part, scale)
+  else
+    gradient:copy(part)
+    if scale then gradient:mul(scale) end
+  end
+end
+
+---@param operation ddprt.Operation
+local function release(operation)
+  local output = operation.output
+  if output._data then output._data:close() end
+  if output._gradient then output._gradient:close() end
+end
+
+--- Runs `forward` on a new tape, and puts the old one back whatever happens.
+---@param uses table<ddprt.Value, integer>?
+---@param forward fun(): any
+---@return ddprt.Operation[]
+---@return any
+local function run(uses, forward)
+  local outer, operations = current, {}
+  current = { operations = operations, uses = uses }
+  local ok, result = xpcall(forward, blame.explain)
+  current = outer
+  if not ok then error(result, 0) end
+  return operations, result
+end
+
+--- Runs a forward pass with no gradients, and frees its results after `forward` returns.
+---@param forward fun()
+function tape.without_gradients(forward)
+  for _, operation in ipairs((run(nil, forward))) do
+    release(operation)
+  end
+end
+
+---@class ddprt.BackwardListener
+---@field on_loss fun(loss: ddprt.Tensor)
+---@field on_complete fun(parameter: ddprt.Value) its gradient is final
+---@field on_pause fun() between two operations
+
+--- Leaves the gradient of the loss that `forward` returns in each parameter's `_gradient`; an unused one's is zero.
+---@param parameters ddprt.Value[]
+---@param forward fun(): ddprt.Value
+---@param listener ddprt.BackwardListener
+function tape.differentiate(parameters, forward, listener)
+  local uses = {}
+  for _, parameter in ipairs(parameters) do
+    uses[parameter], parameter._has_gradient = 0, false
+  end
+  local operations, loss = run(uses, forward)
+  if not value.is(loss) or value.data(loss):numel() ~= 1 then
+    local found = value.is(loss) and "shape " .. tensor.show_shape(loss:shape()) or check.show(loss)
+    blame.raise_at(blame.origin(forward) or blame.site(), "the loss must be a value of one element, such as nn.cross_entropy gives, not %s", found)
+  end
+  listener.on_loss(value.data(loss))
+  if loss._is_tracked then tape.gradient_of(loss):fill(1) end
+
+  local function complete(parameter)
+    if not parameter._has_gradient then tape.gradient_of(parameter):fill(0) end
+    listener.on_complete(parameter)
+  end
+  for _, parameter in ipairs(parameters) do
+    if uses[parameter] == 0 then complete(parameter) end
+  end
+  for index = #operations, 1, -1 do
+    listener.on_pause()
+    local operation = operations[index]
+    if operation.output._has_gradient then operation.backward(operation.output._gradient --[[@as ddprt.Tensor]]) end
+    release(operation)
+    for _, input in ipairs(operation.inputs) do
+      if input._parameter then
+        uses[input] = uses[input] - 1
+        if uses[input] == 0 then complete(input) end
+      end
+    end
+  end
+end
+
+return tape

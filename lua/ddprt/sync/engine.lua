@@ -1,0 +1,234 @@
+--- A step's synchronisation, whatever makes the gradients: screening, the policy and its hook, and the optimizer.
+local agreement = require "ddprt.sync.agreement"
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local comm = require "ddprt.ffi.comm"
+local device = require "ddprt.ffi.device"
+local job = require "ddprt.ffi.job"
+local lay_out = require "ddprt.sync.layout"
+local new_bucket = require "ddprt.sync.bucket"
+local new_report = require "ddprt.sync.report"
+local scheduler = require "ddprt.sync.scheduler"
+local tensor = require "ddprt.ffi.tensor"
+local training = require "ddprt.ffi.training"
+
+--- What a policy sees of the run.
+---@class ddprt.Run
+---@field step integer
+---@field epoch integer
+---@field lr number
+---@field seconds number since the start, on this rank
+---@field loss number this rank's
+---@field skipped boolean whether this step's optimizer was
+---@field comm ddprt.Comm
+---@field buckets ddprt.Bucket[]
+---@field log fun(name: string, value: number|string|boolean) adds to this step's metrics
+---@field stop fun() ends the run soon, at the same step on every rank
+
+---@class ddprt.StepRecord
+---@field step integer
+---@field epoch integer
+---@field lr number
+---@field seconds number
+---@field step_ms number
+---@field sync_ms number
+---@field exposed_sync_ms number
+---@field payload_bytes integer
+---@field logged table<string, any>
+---@field loss number this field and those below are sums over the ranks
+---@field stops integer
+---@field skips integer
+---@field tested? integer
+---@field test_hits? integer
+---@field test_loss? number
+
+---@class ddprt.EngineOptions
+---@field parameters ddprt.NamedShape[] in model order
+---@field hook ddprt.Hook
+---@field policy ddprt.Policy
+---@field optimizer ddprt.Optimizer?
+---@field bucket_mb number
+---@field bucket_of? fun(name: string): any
+---@field facts string[]? more that the ranks must agree on
+---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
+
+---@class ddprt.Engine
+---@field run ddprt.Run
+---@field contents ddprt.Contents[]
+---@field scheduler ddprt.Scheduler
+---@field is_stopped boolean the same on all ranks
+---@field package options ddprt.EngineOptions
+---@field package report ddprt.Report
+---@field package state table the policy's
+---@field package optimizer_buckets ddprt.Bucket[]
+---@field package flag ddprt.Tensor up if a bucket was not finite
+---@field package record ddprt.StepRecord
+---@field package wants_stop boolean
+---@field package marks { run: number, step: number, payload: integer, meetings: integer }
+local Engine = {}
+Engine.__index = Engine
+
+local LOGGED = check.either(check.number, check.either(check.string, check.boolean))
+local METRICS = { step = true, epoch = true, lr = true, seconds = true, loss = true, skipped = true, step_ms = true, sync_ms = true, exposed_sync_ms = true, payload_bytes = true, test_accuracy = true, test_loss = true }
+
+---@param self ddprt.Engine
+---@return ddprt.Run
+local function new_run(self)
+  local run = { step = 0, epoch = 0, lr = 0, seconds = 0, loss = 0 / 0, skipped = false, comm = comm.world(), buckets = {} }
+  function run.log(name, value, with_colon)
+    if name == run then
+      name, value = value, with_colon
+    end
+    if METRICS[check.value("log: the name", name, check.string)] then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
+    self.record.logged[name] = check.value("log: the value", value, LOGGED)
+  end
+  function run.stop()
+    self.wants_stop = true
+  end
+  return check.strict("the run", run)
+end
+
+---@param self ddprt.Engine
+local function agree_on_job(self)
+  local facts = { unpack(self.options.facts or {}) }
+  for index, contents in ipairs(self.contents) do
+    for place, name in ipairs(contents.names) do
+      facts[#facts + 1] = ("'%s' of shape %s in bucket %d"):format(name, tensor.show_shape(contents.gradients[place]:shape()), index)
+    end
+  end
+  agreement.expect_same("the start of the run", facts)
+end
+
+---@param self ddprt.Engine
+---@param name "on_start"|"on_step"|"on_finish"
+local function tell_policy(self, name)
+  local callee = self.options.policy[name]
+  self.run.seconds = job.seconds() - self.marks.run
+  if callee then scheduler.call("policy's " .. name, callee, self.run, self.state) end
+end
+
+--- Call it once the weights are in their buckets.
+---@param lr number the first step's
+function Engine:start(lr)
+  self.run.lr = lr
+  self.marks.run = job.seconds()
+  tell_policy(self, "on_start")
+end
+
+---@param epoch integer
+---@param lr number
+---@param started number? when the step began, if that was before now
+function Engine:begin_step(epoch, lr, started)
+  local run = self.run
+  run.step, run.epoch, run.lr, run.skipped = run.step + 1, epoch, lr, false
+  self.marks.step = started or job.seconds()
+  job.set_position(run.step, 0)
+  self.flag:fill(0)
+  self.scheduler:begin_step()
+  self:protect_weights "weights cannot change during backward; change them in a policy's on_weights, or in an optimizer"
+end
+
+---@param reason string?
+function Engine:protect_weights(reason)
+  for _, contents in ipairs(self.contents) do
+    tensor.protect(contents.weights, reason)
+  end
+end
+
+--- Call it when backward has marked every bucket ready. It ends with the policy's `on_step`.
+function Engine:update()
+  local run, options, scheduled = self.run, self.options, self.scheduler
+  scheduled:drain()
+  local drained = job.seconds()
+  device.order_compute_after_hooks()
+  run.skipped = self.flag:item() ~= 0 -- this also waits for the collectives that hooks left in flight
+  self:protect_weights(nil)
+  local waited = job.seconds() - drained
+  for index, bucket in ipairs(options.optimizer and not run.skipped and self.optimizer_buckets or {}) do
+    job.set_position(run.step, index)
+    scheduler.call("optimizer", options.optimizer, bucket, bucket:state())
+  end
+  local optimized = job.seconds()
+  for index, bucket in ipairs(options.policy.on_weights and run.buckets or {}) do
+    job.set_position(run.step, index)
+    scheduler.call("policy's on_weights", options.policy.on_weights, bucket, self.state)
+  end
+  job.set_position(run.step, 0)
+  tell_policy(self, "on_step")
+  local record, now = self.record, job.seconds()
+  waited = waited + now - optimized
+  record.sync_ms = 1e3 * (scheduled.seconds_running + waited)
+  record.exposed_sync_ms = 1e3 * (scheduled.seconds_exposed + waited)
+  record.step_ms = 1e3 * (now - self.marks.step)
+end
+
+--- Closes the step's record.
+---@param test ddprt.TestSums? this rank's part of an evaluation after the step
+function Engine:end_step(test)
+  local run, record, marks = self.run, self.record, self.marks
+  local payload, _, meetings = job.traffic()
+  record.step, record.epoch, record.lr, record.seconds, record.loss = run.step, run.epoch, run.lr, run.seconds, run.loss
+  record.payload_bytes, record.stops, record.skips = payload - marks.payload, self.wants_stop and 1 or 0, run.skipped and 1 or 0
+  if test then
+    record.tested, record.test_hits, record.test_loss = test.count, test.hits, test.loss
+  end
+  self.record = { logged = {} } --[[@as ddprt.StepRecord]]
+  self.report:add(record, meetings > marks.meetings)
+  marks.payload, marks.meetings = payload, meetings
+end
+
+--- Returns once the listener has had every step.
+function Engine:flush()
+  self.report:flush()
+  job.set_position(0, 0)
+end
+
+--- The policy's `on_finish`, which by default averages the weights that differ between ranks.
+function Engine:finish()
+  self:flush()
+  if self.options.policy.on_finish then return tell_policy(self, "on_finish") end
+  local weights = {}
+  for index, contents in ipairs(self.contents) do
+    weights[index] = contents.weights
+  end
+  for index, differs in ipairs(self.run.comm.size > 1 and agreement.differences(weights) or {}) do
+    if differs then self.run.comm:allreduce(weights[index], "mean") end
+  end
+end
+
+---@param bucket ddprt.Bucket
+local function reduce(bucket)
+  bucket:reduce()
+end
+
+---@param options ddprt.EngineOptions
+---@return ddprt.Engine
+return function(options)
+  local payload, _, meetings = job.traffic()
+  local self = setmetatable({
+    options = options,
+    contents = lay_out(options.parameters, options.bucket_mb, options.bucket_of),
+    flag = tensor.empty({}, "i32"),
+    state = {},
+    optimizer_buckets = {},
+    record = { logged = {} },
+    marks = { run = 0, step = 0, payload = payload, meetings = meetings },
+    is_stopped = false,
+    wants_stop = false,
+  }, Engine)
+  agree_on_job(self)
+  self.run = new_run(self)
+  for index, contents in ipairs(self.contents) do
+    local place = { index = index, is_last = index == #self.contents, run = self.run, hook = options.hook }
+    self.run.buckets[index], self.optimizer_buckets[index] = new_bucket(place, contents), new_bucket(place, contents)
+  end
+  self.scheduler = scheduler.new(function(index)
+    training.screen(self.contents[index].buffer, self.flag)
+    scheduler.call("policy's on_gradients", options.policy.on_gradients or reduce, self.run.buckets[index], self.state)
+  end, self.flag)
+  self.report = new_report(function(record)
+    self.is_stopped = self.is_stopped or record.stops > 0
+    options.listener(record)
+  end)
+  return self
+end

@@ -1,0 +1,68 @@
+--- Which parameters share a bucket.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local tensor = require "ddprt.ffi.tensor"
+local training = require "ddprt.ffi.training"
+
+--- Some parameters, end to end in one flat buffer.
+---@class ddprt.Contents
+---@field names string[]
+---@field buffer ddprt.Tensor
+---@field gradients ddprt.Tensor[] views of the buffer
+---@field parameters ddprt.Tensor[]? the weights, if the buffer is of whole parameters
+---@field weights ddprt.Tensor? the same, flat, if they are a whole bucket's
+
+---@alias ddprt.NamedShape { name: string, shape: integer[] }
+
+---@param parameters ddprt.NamedShape[]
+---@param bucket_mb number
+---@return integer[]
+local function by_size(parameters, bucket_mb)
+  local counts = {}
+  for index, parameter in ipairs(parameters) do
+    counts[index] = tensor.count_of(parameter.shape)
+  end
+  return training.assign_buckets(counts, bucket_mb)
+end
+
+--- Parameters with the same answer share a bucket. Buckets are numbered as backward meets them.
+---@param parameters ddprt.NamedShape[]
+---@param bucket_of fun(name: string): any
+---@return integer[]
+local function by_user(parameters, bucket_of)
+  local indexes, numbers, count = {}, {}, 0
+  for index = #parameters, 1, -1 do
+    local key = bucket_of(parameters[index].name)
+    if not (check.integer.test(key) or type(key) == "string") then
+      local format = "bucket_of must return a whole number or a string, but for '%s' it returned %s"
+      blame.raise_at(blame.origin(bucket_of), format, parameters[index].name, check.show(key))
+    end
+    if not numbers[key] then
+      count = count + 1
+      numbers[key] = count
+    end
+    indexes[index] = numbers[key]
+  end
+  return indexes
+end
+
+--- Makes the buckets' memory, in reduction order. Within a bucket too, the model's last parameter comes first.
+---@param parameters ddprt.NamedShape[] in model order
+---@param bucket_mb number
+---@param bucket_of? fun(name: string): any
+---@return ddprt.Contents[]
+return function(parameters, bucket_mb, bucket_of)
+  local indexes = bucket_of and by_user(parameters, bucket_of) or by_size(parameters, bucket_mb)
+  local names, shapes, buckets = {}, {}, {}
+  for index = #parameters, 1, -1 do
+    local bucket = indexes[index]
+    names[bucket], shapes[bucket] = names[bucket] or {}, shapes[bucket] or {}
+    table.insert(names[bucket], parameters[index].name)
+    table.insert(shapes[bucket], parameters[index].shape)
+  end
+  for index = 1, #names do
+    buckets[index] = training.new_bucket(shapes[index]) --[[@as ddprt.Contents]]
+    buckets[index].names = names[index]
+  end
+  return buckets
+end

@@ -1,0 +1,102 @@
+--- Progress on stderr: a bar on a terminal, and otherwise a plain line now and then.
+local check = require "ddprt.ffi.check"
+local job = require "ddprt.ffi.job"
+local show = require "ddprt.show"
+
+local REDRAW_SECONDS, LINE_SECONDS = 0.1, 5
+
+---@class ddprt.Progress
+---@field package steps integer
+---@field package columns integer 0 without a terminal
+---@field package shown_at number
+---@field package payload_bytes number
+---@field package losses { sum: number, count: integer } since the last showing
+---@field package logged table<string, any>
+---@field package has_warned boolean
+local Progress = {}
+Progress.__index = Progress
+
+---@param self ddprt.Progress
+---@param text string
+local function print_line(self, text)
+  io.stderr:write((self.columns > 0 and "\r\27[K" or "") .. text .. "\n")
+end
+
+---@param payload_bytes number
+---@param steps integer
+---@param parameters integer
+---@return string
+local function traffic(payload_bytes, steps, parameters)
+  local exact = 4 * parameters * steps
+  if payload_bytes >= exact then return "sent " .. show.bytes(payload_bytes) end
+  local ratio = payload_bytes > 0 and (" (%.1fx less)"):format(exact / payload_bytes) or ""
+  return ("sent %s, saved %s%s"):format(show.bytes(payload_bytes), show.bytes(exact - payload_bytes), ratio)
+end
+
+---@param self ddprt.Progress
+---@param line table
+---@param parameters integer
+local function show_status(self, line, parameters)
+  local rate = line.step / math.max(line.seconds, 1e-3)
+  local parts = {
+    ("step %d/%d"):format(line.step, self.steps),
+    ("loss %.4g"):format(self.losses.sum / self.losses.count),
+    (rate < 10 and "%.2g steps/s" or "%.0f steps/s"):format(rate),
+    show.duration((self.steps - line.step) / rate) .. " left",
+    traffic(self.payload_bytes, line.step, parameters),
+  }
+  for _, name in ipairs(check.sorted_keys(self.logged)) do
+    local logged = self.logged[name]
+    parts[#parts + 1] = show.plain(name .. " " .. (type(logged) == "number" and ("%.4g"):format(logged) or tostring(logged)))
+  end
+  local text = table.concat(parts, "  ")
+  if self.columns == 0 then return print_line(self, text) end
+  local width = math.max(0, math.min(30, self.columns - #text - 4))
+  local filled = math.floor(width * line.step / self.steps)
+  local bar = width >= 5 and "[" .. ("="):rep(filled) .. (" "):rep(width - filled) .. "] " or ""
+  io.stderr:write("\r" .. (bar .. text):sub(1, self.columns - 1) .. "\27[K")
+end
+
+---@param result { test_accuracy: number?, test_loss: number? }
+---@return string
+local function test_result(result)
+  local accuracy = result.test_accuracy and ("test accuracy %.2f%%, "):format(100 * result.test_accuracy) or ""
+  return ("%stest loss %.4g"):format(accuracy, result.test_loss)
+end
+
+---@param line table a step's metrics
+---@param logged table<string, any> the policy's part of them
+---@param parameters integer
+function Progress:add(line, logged, parameters)
+  self.payload_bytes = self.payload_bytes + line.payload_bytes
+  self.losses.sum, self.losses.count = self.losses.sum + line.loss, self.losses.count + 1
+  for name, value in pairs(logged) do
+    self.logged[name] = value
+  end
+  if line.skipped and not self.has_warned then
+    self.has_warned = true
+    print_line(self, ("ddprt: warning: step %d had a gradient that is inf or NaN, so its update was skipped"):format(line.step))
+  end
+  if line.test_loss then print_line(self, ("epoch %d: %s"):format(line.epoch, test_result(line))) end
+  if line.step == 1 or job.seconds() - self.shown_at >= (self.columns > 0 and REDRAW_SECONDS or LINE_SECONDS) then
+    show_status(self, line, parameters)
+    self.shown_at, self.losses = job.seconds(), { sum = 0, count = 0 }
+  end
+end
+
+---@param summary ddprt.Summary
+function Progress:finish(summary)
+  local skipped = summary.skipped_steps > 0 and (", %d skipped"):format(summary.skipped_steps) or ""
+  local format = "%d steps%s on %s in %s: %.4g ms a step, of which %.4g ms went to synchronising; %s"
+  local ranks = ("%d rank%s"):format(summary.ranks, summary.ranks == 1 and "" or "s")
+  local sent = traffic(summary.payload_bytes, summary.steps, summary.parameters)
+  print_line(self, format:format(summary.steps, skipped, ranks, show.duration(summary.seconds), summary.step_ms, summary.exposed_sync_ms, sent))
+  if summary.test_loss then print_line(self, test_result(summary)) end
+end
+
+---@param steps integer
+---@return ddprt.Progress
+return function(steps)
+  local fields = { steps = steps, columns = job.terminal_columns(), shown_at = 0, payload_bytes = 0, losses = { sum = 0, count = 0 }, logged = {}, has_warned = false }
+  return setmetatable(fields, Progress)
+end
