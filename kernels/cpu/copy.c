@@ -1,5 +1,5 @@
 /* Moving values between layouts and dtypes. */
-#include "path.h"
+#include "transpose.h"
 
 #ifdef __F16C__
 #include <immintrin.h>
@@ -14,6 +14,10 @@ DDPRT_INLINE void copy_plane(char *dst, const char *src, size_t nbytes, size_t r
     if (dst_column == 1 && src_column == 1) {
         for (size_t row = 0; row < rows; row++)
             memcpy(dst + row * dst_row * nbytes, src + row * src_row * nbytes, columns * nbytes);
+        return;
+    }
+    if (nbytes == sizeof(float) && dst_column == 1 && src_row == 1) {
+        transpose_floats((float *)dst, dst_row, (const float *)src, src_column, columns, rows);
         return;
     }
     for (size_t top = 0; top < rows; top += TILE)

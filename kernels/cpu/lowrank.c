@@ -69,8 +69,8 @@ static void project_matrix(float *p, float *residual, const float *m, const floa
     THREADED(matrix->count)
     for (size_t top = 0; top < whole; top += BLOCK_ROWS)
         ON_PATH(panel_project)
-        (p + top, offset_or_null(residual, top * columns), m + top * columns, q,
-         block_of(matrix, top, BLOCK_ROWS, 0, columns));
+    (p + top, offset_or_null(residual, top * columns), m + top * columns, q,
+     block_of(matrix, top, BLOCK_ROWS, 0, columns));
     ON_PATH(panel_project)
     (p + whole, offset_or_null(residual, whole * columns), m + whole * columns, q, short_row_of(matrix, 0, columns));
 }
@@ -102,7 +102,8 @@ static void backproject_matrix(float *q, float *residual, const float *m, const 
 
 void ON_PATH(backproject)(float *q, float *residual, const float *buffer, const float *p, ddprt_matrices matrices,
                           ddprt_stream *stream) {
-    for (const ddprt_matrix *matrix = matrices.on_host; matrix < matrices.on_host + matrices.count; matrix++)
+    /* From the end, which the projection has left in cache. */
+    for (const ddprt_matrix *matrix = matrices.on_host + matrices.count; matrix-- > matrices.on_host;)
         if (matrix->rank > 0)
             backproject_matrix(q + matrix->q_offset, offset_or_null(residual, matrix->offset),
                                (residual ? residual : buffer) + matrix->offset, p + matrix->p_offset, matrix);

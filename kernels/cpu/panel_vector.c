@@ -1,13 +1,9 @@
 /* Each product takes the factors' columns four at a time, and the matrix a few rows at a time, so that its sums stay
  * in registers. A higher rank goes over those rows again while they are in cache. */
 #include "panel.h"
+#include "vector.h"
 
-typedef float vector __attribute__((vector_size(DDPRT_LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
-
-#define AT(pointer) (*(vector *)(pointer))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-enum { LANES = DDPRT_LANES, GROUP = 4, PROJECT_ROWS = 4, BACKPROJECT_ROWS = 8 };
+enum { GROUP = 4, PROJECT_ROWS = 4, BACKPROJECT_ROWS = 8 };
 
 #define FOR_GROUP_SIZE(name, size, ...)                                                                                \
     switch (size) {                                                                                                    \

@@ -61,11 +61,12 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
 }
 
 /* Each kernel takes its type from its entry in the table. */
-#define FOR_EACH_KERNEL(X)                                                                                             \
-    X(copy_strided)                                                                                                    \
-    X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) X(pack) X(unpack)  \
-        X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) X(orthonormalize) X(project) X(backproject)           \
-            X(reconstruct) X(screen) X(sgd) X(cross_entropy)
+/* clang-format off */
+#define FOR_EACH_KERNEL(X) \
+    X(copy_strided) X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) \
+    X(pack) X(unpack) X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) \
+    X(orthonormalize) X(project) X(backproject) X(reconstruct) X(screen) X(sgd) X(cross_entropy)
+/* clang-format on */
 #define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);
 FOR_EACH_KERNEL(DECLARE_KERNEL)
 __typeof__(*ddprt_cpu.combine) ON_PATH(combine);

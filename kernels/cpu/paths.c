@@ -21,7 +21,7 @@ static int in_use;
 static int available_count(void) {
 #ifdef __x86_64__
     /* Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi")) {
         bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
         return avx512 ? 4 : 3;

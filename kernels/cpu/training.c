@@ -16,8 +16,11 @@ void ON_PATH(screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream
         finite = all_finite(x, count);
     } else {
 #pragma omp parallel for schedule(static) reduction(&& : finite)
-        for (size_t first = 0; first < count; first += CHUNK)
-            finite = finite && all_finite(x + first, least(CHUNK, count - first));
+        for (size_t done = 0; done < count; done += CHUNK) {
+            /* From the end, so that the start is in cache for the hook. */
+            size_t length = least(CHUNK, count - done);
+            finite = finite && all_finite(x + count - done - length, length);
+        }
     }
     if (finite)
         return;

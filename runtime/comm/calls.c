@@ -149,6 +149,7 @@ static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *re
     made->call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
     made->call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
     made->transport = &ddprt_mpi_transport;
+    made->is_all_computing = call.kind != DDPRT_CALL_SENDRECV && ddprt_job_shares_memory();
     ddprt_status status = hold_tensors(made, received, sent);
     made->done = size == 1 || (call.kind == DDPRT_CALL_SENDRECV && call.to == call.comm->rank);
     if (status == DDPRT_OK && made->done && received && received != sent)

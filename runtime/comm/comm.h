@@ -39,6 +39,7 @@ ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
 ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call);
 ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call);
 
+bool ddprt_shared_is_allowed(void);
 /* Sets `done` to false, and does nothing, unless the ranks can share memory. */
 ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call);
 

@@ -14,7 +14,7 @@
 #include "device/threads.h"
 
 static ddprt_comm everyone;
-static bool started_mpi;
+static bool started_mpi, shares_memory;
 static pid_t joined_by;
 
 static int number_from(const char *variable) {
@@ -36,6 +36,10 @@ int ddprt_job_size(void) {
     return everyone.size;
 }
 
+bool ddprt_job_shares_memory(void) {
+    return shares_memory;
+}
+
 /* Ranks that are bound to cores of their own do not compete for them. */
 static ddprt_status share_host(void) {
     MPI_Comm host;
@@ -54,6 +58,7 @@ static ddprt_status share_host(void) {
     }
     free(all);
     MPI_Comm_free(&host);
+    shares_memory = local_size == everyone.size && ddprt_shared_is_allowed();
     ddprt_device_set_local_rank(local_rank);
     ddprt_threads_share(sharers ? sharers : local_size, local_size);
     return code == MPI_SUCCESS ? DDPRT_OK : ddprt_mpi_failure(code, "MPI_Allgather");

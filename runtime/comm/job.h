@@ -7,5 +7,7 @@
 /* Waits until every rank has come to the end of its program. */
 ddprt_status ddprt_comm_leave(ddprt_comm *world);
 int ddprt_job_size(void);
+/* Whether all its ranks are on one host, and talk through its memory. */
+bool ddprt_job_shares_memory(void);
 
 #endif

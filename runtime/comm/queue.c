@@ -5,11 +5,14 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "device/threads.h"
 #include "tensor/tensor.h"
 
 typedef struct {
     ddprt_work *first, *last;
 } list;
+
+static const double NEGLECTED_SECONDS = 0.1;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER, has_changed = PTHREAD_COND_INITIALIZER;
@@ -210,9 +213,13 @@ void ddprt_queue_add(ddprt_work *work) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Between the ranks of one host a collective is only copying. With no core to spare, a second thread could hide none of
+ * that behind backward, and would add the cost of switching; so it is left until the program waits for it. */
 bool ddprt_work_poll(ddprt_work *work) {
     if (work->done)
         return true;
+    if (work->is_all_computing && !ddprt_threads_leave_a_core())
+        return false;
     pthread_mutex_lock(&lock);
     if (!has_runner)
         pthread_cond_signal(&has_work);
@@ -259,7 +266,7 @@ ddprt_queue_state ddprt_queue_inspect(void) {
                                .has_label = has_history || waited_for,
                                .waiting_since = last_progress,
                                .label = waited_for ? waited_for->label : last_started};
-    if (queued.first && !has_runner)
+    if (queued.first && !has_runner && ddprt_seconds() - last_progress > NEGLECTED_SECONDS)
         pthread_cond_signal(&has_work);
     pthread_mutex_unlock(&lock);
     return state;

@@ -25,7 +25,7 @@ struct ddprt_shared {
 };
 
 /* A user who has taken Open MPI off shared memory, as to measure over a slow link, means that for ddprt too. */
-static bool is_allowed(void) {
+bool ddprt_shared_is_allowed(void) {
     const char *setting = getenv("DDPRT_SHARED_MEMORY"), *btl = getenv("OMPI_MCA_btl");
     if (setting && *setting)
         return strcmp(setting, "0") != 0;
@@ -71,7 +71,7 @@ static ddprt_status set_up(ddprt_comm *comm) {
     DDPRT_MPI(MPI_Comm_split_type(comm->mpi, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
     DDPRT_MPI(MPI_Comm_size(host, &on_host));
     DDPRT_MPI(MPI_Comm_free(&host));
-    int possible = on_host == comm->size && is_allowed();
+    int possible = on_host == comm->size && ddprt_shared_is_allowed();
     DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &possible, 1, MPI_INT, MPI_LAND, comm->mpi));
     return possible ? map_window(shared, comm) : DDPRT_OK;
 }

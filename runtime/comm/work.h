@@ -32,7 +32,7 @@ struct ddprt_work {
     ddprt_tensor *sent, *received, *flag; /* views, held until it is waited for or reaped */
     int color, key;                       /* of a split, whose result goes to `part` */
     ddprt_comm *part;
-    bool compared;
+    bool compared, is_all_computing;
     atomic_bool done;
     bool is_held, abandoned;
     struct ddprt_work *next_in_queue, *next_held;

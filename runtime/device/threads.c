@@ -10,6 +10,7 @@
 enum { MOST_THREADS = 1024 };
 
 static bool chosen;
+static int cores = 1;
 
 /* In cores; 0 if there is none. A container often sees many more cores than it may use. */
 static int cpu_quota(void) {
@@ -24,12 +25,16 @@ static int cpu_quota(void) {
 }
 
 void ddprt_threads_share(int ranks_on_my_cores, int ranks_on_host) {
-    if (chosen || getenv("OMP_NUM_THREADS"))
-        return;
-    int threads = omp_get_num_procs() / ranks_on_my_cores, quota = cpu_quota();
-    if (quota && quota / ranks_on_host < threads)
-        threads = quota / ranks_on_host;
-    omp_set_num_threads(threads < 1 ? 1 : threads);
+    int quota = cpu_quota();
+    cores = omp_get_num_procs() / ranks_on_my_cores;
+    if (quota && quota / ranks_on_host < cores)
+        cores = quota / ranks_on_host;
+    if (!chosen && !getenv("OMP_NUM_THREADS"))
+        omp_set_num_threads(cores < 1 ? 1 : cores);
+}
+
+bool ddprt_threads_leave_a_core(void) {
+    return omp_get_max_threads() < cores;
 }
 
 int ddprt_cpu_threads(void) {

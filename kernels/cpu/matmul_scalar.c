@@ -1,0 +1,17 @@
+#include "path.h"
+
+void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
+    size_t m = product->m, n = product->n, k = product->k;
+    THREADED(product->batch * m * n * k)
+    for (size_t line = 0; line < product->batch * m; line++) {
+        const float *a = product->a + line / m * m * k, *b = product->b + line / m * k * n;
+        for (size_t row = line % m, column = 0; column < n; column++) {
+            double sum = 0;
+            for (size_t i = 0; i < k; i++)
+                sum += (double)a[product->a_transposed ? i * m + row : row * k + i] *
+                       b[product->b_transposed ? column * k + i : i * n + column];
+            float *out = &product->c[line * n + column];
+            *out = (float)(product->alpha * sum + (product->beta == 0 ? 0 : product->beta * *out));
+        }
+    }
+}
