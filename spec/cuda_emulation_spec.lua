@@ -1,5 +1,5 @@
 -- The other CUDA specs mean something only while the emulation is strict. Its self-test holds the cases.
-local emulated = (os.getenv("DDPRT_BUILD") or "build") .. "/emulated"
+local emulated = (os.getenv "DDPRT_BUILD" or "build") .. "/emulated"
 
 local function quote(text)
   return "'" .. text:gsub("'", [['\'']]) .. "'"
@@ -9,7 +9,7 @@ local function selftest(argument, switches)
   local command = "exec 2>&1; unset DDPRT_EMULATE_ORDER DDPRT_EMULATE_GPUS DDPRT_EMULATE_MEMORY_MB"
     .. " DDPRT_EMULATE_NO_DRIVER; %s %s %s; echo $?"
   local pipe = assert(io.popen(command:format(switches or "", quote(emulated .. "/selftest"), argument)))
-  local output, status = pipe:read("*a"):match("^(.-)(%d+)\n$")
+  local output, status = pipe:read("*a"):match "^(.-)(%d+)\n$"
   pipe:close()
   return tonumber(status), output
 end
@@ -54,7 +54,7 @@ local expectations = {
 }
 
 describe("the CUDA emulation", function()
-  local list_status, listing = selftest("--list")
+  local list_status, listing = selftest "--list"
   assert(list_status == 0, "cannot run the emulation's self-test; build with -DDDPRT_TESTS=ON\n" .. listing)
 
   it("has a case for each expectation", function()
@@ -63,7 +63,7 @@ describe("the CUDA emulation", function()
     end
   end)
 
-  for name in listing:gmatch("%S+") do
+  for name in listing:gmatch "%S+" do
     local expected = expectations[name] or {}
     local behaviour = name:gsub("_", " "):gsub("^nccl", "has an NCCL that")
     it(behaviour, function()
@@ -80,7 +80,7 @@ describe("the CUDA emulation", function()
   end
 
   it("names a switch that it cannot read", function()
-    for _, switch in ipairs({ "DDPRT_EMULATE_ORDER", "DDPRT_EMULATE_GPUS" }) do
+    for _, switch in ipairs { "DDPRT_EMULATE_ORDER", "DDPRT_EMULATE_GPUS" } do
       local status, output = selftest("counts_calls", switch .. "=some")
       assert.are.equal(2, status)
       assert.matches(switch .. " is 'some', but must be", output)
@@ -88,14 +88,14 @@ describe("the CUDA emulation", function()
   end)
 
   it("gives its counters to Lua", function()
-    local ffi = require("ffi")
-    ffi.cdef([[
+    local ffi = require "ffi"
+    ffi.cdef [[
       int ddprt_emulation_count(const char *name);
       int cudaDeviceSynchronize(void);
-    ]])
+    ]]
     local emulation = ffi.load(emulated .. "/libcuda_emulation.so")
-    local before = emulation.ddprt_emulation_count("host_waits")
+    local before = emulation.ddprt_emulation_count "host_waits"
     assert.are.equal(0, emulation.cudaDeviceSynchronize())
-    assert.are.equal(before + 1, emulation.ddprt_emulation_count("host_waits"))
+    assert.are.equal(before + 1, emulation.ddprt_emulation_count "host_waits")
   end)
 end)

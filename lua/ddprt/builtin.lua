@@ -37,7 +37,9 @@ end
 local function with_defaults(what, value, role)
   local declaration = builtin.declarations[value]
   if not declaration then return value end
-  if declaration.role ~= role then blame.raise("%s must be a %s, but %s is a %s", what, role, declaration.name, declaration.role) end
+  if declaration.role ~= role then
+    blame.raise("%s must be a %s, but %s is a %s", what, role, declaration.name, declaration.role)
+  end
   return value()
 end
 
@@ -45,24 +47,34 @@ end
 ---@param value any
 ---@return ddprt.Hook
 function builtin.as_hook(what, value)
-  return check.value(what, with_defaults(what, value, "hook"), check.kind("a function(bucket, state)", check.callable.test))
+  return check.value(
+    what,
+    with_defaults(what, value, "hook"),
+    check.kind("a function(bucket, state)", check.callable.test)
+  )
 end
 
 ---@param what string
 ---@param value any
 ---@return ddprt.Optimizer
 function builtin.as_optimizer(what, value)
-  return check.value(what, with_defaults(what, value, "optimizer"), check.kind("a function(bucket, state)", check.callable.test))
+  return check.value(
+    what,
+    with_defaults(what, value, "optimizer"),
+    check.kind("a function(bucket, state)", check.callable.test)
+  )
 end
 
 local FUNCTION = { kind = check.callable }
-local POLICY = { on_start = FUNCTION, on_gradients = FUNCTION, on_weights = FUNCTION, on_step = FUNCTION, on_finish = FUNCTION }
+local POLICY =
+  { on_start = FUNCTION, on_gradients = FUNCTION, on_weights = FUNCTION, on_step = FUNCTION, on_finish = FUNCTION }
 
 ---@param what string
 ---@param value any
 ---@return ddprt.Policy
 function builtin.as_policy(what, value)
-  local policy = check.value(what, with_defaults(what, value, "policy"), check.kind("a table of functions", check.table.test))
+  local policy =
+    check.value(what, with_defaults(what, value, "policy"), check.kind("a table of functions", check.table.test))
   check.options(what, policy, POLICY, function(name)
     return type(policy[name]) == "function" and blame.origin(policy[name]) or nil
   end)

@@ -7,7 +7,9 @@ local json = {}
 ---@param value any
 ---@return string
 function json.encode(value)
-  if type(value) ~= "table" or #value > 0 or not next(value) then return dkjson.encode(value) --[[@as string]] end
+  if type(value) ~= "table" or #value > 0 or not next(value) then
+    return dkjson.encode(value) --[[@as string]]
+  end
   local fields = {}
   for index, key in ipairs(check.sorted_keys(value)) do
     fields[index] = dkjson.quotestring(key) .. ":" .. json.encode(value[key])

@@ -12,12 +12,14 @@ local PIECE_COUNT = 2 ^ 20
 ---@param entries { name: string, tensor: ddprt.Tensor }[] contiguous tensors
 ---@param metadata table<string, string>?
 function safetensors.write(path, entries, metadata)
-  local fields, offset = { __metadata__ = metadata }, 0
+  local fields, offset = {}, 0
   for _, entry in ipairs(entries) do
     local stop = offset + tensor.nbytes(entry.tensor)
-    fields[entry.name] = { dtype = entry.tensor:dtype():upper(), shape = entry.tensor:shape(), data_offsets = { offset, stop } }
+    fields[entry.name] =
+      { dtype = entry.tensor:dtype():upper(), shape = entry.tensor:shape(), data_offsets = { offset, stop } }
     offset = stop
   end
+  fields.__metadata__ = metadata
   local header = json.encode(fields)
   header = header .. (" "):rep(-#header % 8)
   output.write_whole(path, function(file)

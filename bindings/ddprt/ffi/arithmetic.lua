@@ -53,7 +53,13 @@ for name, op in pairs(library.constants { "abs", "sign", "sqrt", "round", "floor
   end
 end
 
-for name, op in pairs { fill = C.DDPRT_ASSIGN, add = C.DDPRT_ADD, sub = C.DDPRT_SUB, mul = C.DDPRT_MUL, div = C.DDPRT_DIV } do
+for name, op in pairs {
+  fill = C.DDPRT_ASSIGN,
+  add = C.DDPRT_ADD,
+  sub = C.DDPRT_SUB,
+  mul = C.DDPRT_MUL,
+  div = C.DDPRT_DIV,
+} do
   local takes_scale = name == "add" or name == "sub"
   Tensor[name] = function(self, operand, scale)
     expect_self(self, name)
@@ -164,7 +170,8 @@ function Tensor:dot(other, options)
   return statistic("dot", self, C.DDPRT_STAT_DOT, check.options("dot", options, INTO).out, other)
 end
 
-local PRODUCT = { out = INTO.out, alpha = { kind = check.number, default = 1 }, beta = { kind = check.number, default = 0 } }
+local PRODUCT =
+  { out = INTO.out, alpha = { kind = check.number, default = 1 }, beta = { kind = check.number, default = 0 } }
 
 --- The matrix product, of two matrices or two equal batches of them: `out = alpha * self * other + beta * out`.
 ---@param other ddprt.Tensor

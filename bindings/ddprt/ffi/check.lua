@@ -141,7 +141,7 @@ end)
 ---@param expected string?
 ---@return ddprt.Kind
 local function of_type(name, expected)
-  return check.kind(expected or "a " .. name, function(value)
+  return check.kind(expected or ("a " .. name), function(value)
     return type(value) == name
   end)
 end

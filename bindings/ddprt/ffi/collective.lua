@@ -20,6 +20,7 @@ Handle.__index = Handle
 ---@class ddprt.CollectiveOptions
 ---@field async? boolean return a handle at once
 ---@field exact? boolean never send it in 16 bits
+
 collective.options = { async = { kind = check.boolean }, exact = { kind = check.boolean } }
 
 local slot = library.new "ddprt_work *[1]"

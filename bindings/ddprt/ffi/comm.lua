@@ -130,7 +130,16 @@ local function trade_shapes(self, subject, shapes)
       fields[(index - 1) * width + dim] = size
     end
   end
-  start(subject, { text = subject, is_overhead = true }, C.ddprt_comm_alltoall, self.handle, heard, counts, told, counts):wait()
+  start(
+    subject,
+    { text = subject, is_overhead = true },
+    C.ddprt_comm_alltoall,
+    self.handle,
+    heard,
+    counts,
+    told,
+    counts
+  ):wait()
   local result = heard:totable()
   for index, row in ipairs(result) do
     result[index] = { unpack(row, 2, row[1] + 1) }
@@ -156,7 +165,11 @@ end
 ---@param t ddprt.Tensor
 ---@return ddprt.Tensor
 function comm.overhead_broadcast(self, purpose, t)
-  return deliver(start(purpose, { text = purpose, is_overhead = true }, C.ddprt_comm_broadcast, self.handle, t, 0), false, t)
+  return deliver(
+    start(purpose, { text = purpose, is_overhead = true }, C.ddprt_comm_broadcast, self.handle, t, 0),
+    false,
+    t
+  )
 end
 
 --- The built-in C hook.
@@ -243,7 +256,8 @@ function Comm:reduce_scatter(t, op, options)
   local async, number = begin("reduce_scatter", self, t, options), reduction("reduce_scatter", op)
   local shapes = blocks_of("reduce_scatter", self, t)
   local mine, counts = tensor.empty(shapes[self.rank + 1], t:dtype(), t:device()), counts_of(shapes)
-  local handle = start("reduce_scatter", nil, C.ddprt_comm_reduce_scatter, self.handle, mine, contiguous(t), counts, number)
+  local handle =
+    start("reduce_scatter", nil, C.ddprt_comm_reduce_scatter, self.handle, mine, contiguous(t), counts, number)
   return deliver(handle, async, mine)
 end
 
@@ -262,7 +276,8 @@ local function alltoall_of_list(self, parts, options)
   local shapes = trade_shapes(self, "alltoall of a list of " .. sent:dtype(), sent_shapes)
   local counts, total = counts_of(shapes)
   local received = tensor.empty(total, sent:dtype(), sent:device(), "alltoall")
-  local handle = start("alltoall", nil, C.ddprt_comm_alltoall, self.handle, received, counts, sent, (counts_of(sent_shapes)))
+  local handle =
+    start("alltoall", nil, C.ddprt_comm_alltoall, self.handle, received, counts, sent, (counts_of(sent_shapes)))
   return deliver(handle, async, comm.split_flat(received, shapes))
 end
 
@@ -279,7 +294,11 @@ function Comm:alltoall(t, options)
     blame.raise("alltoall: %d rows do not split evenly among %d ranks: give a list of tensors", t:shape(1), self.size)
   end
   local received, subject = tensor.empty_like(t), { text = ("alltoall of %d %s"):format(t:numel(), t:dtype()) }
-  return deliver(start("alltoall", subject, C.ddprt_comm_alltoall, self.handle, received, counts, contiguous(t), counts), async, received)
+  return deliver(
+    start("alltoall", subject, C.ddprt_comm_alltoall, self.handle, received, counts, contiguous(t), counts),
+    async,
+    received
+  )
 end
 
 --- Is done when rank `to` has received it. Where all ranks send first, use `async` or `sendrecv`.

@@ -22,13 +22,15 @@ Generator.__index = check.strict("a generator", Generator)
 
 local KIND = check.one_of { "shared", "per_rank" }
 
+local GOLDEN_RATIO = library.new("uint64_t", 0x9E3779B9) * 2 ^ 32 + 0x7F4A7C15
+
 --- Hashes whole numbers and strings into a key that a Lua number holds.
 ---@param ... integer|string
 ---@return integer
 function generator.key_of(...)
   local hash = library.new("uint64_t", 1)
   local function mix(value)
-    hash = (hash + value + 1) * 0x9E3779B97F4A7C15ULL
+    hash = (hash + value + 1) * GOLDEN_RATIO
     hash = bit.bxor(hash, bit.rshift(hash, 29))
   end
   for _, part in ipairs { ... } do
@@ -39,7 +41,7 @@ function generator.key_of(...)
     end
     mix(type(part) == "string" and #part or part)
   end
-  return library.integer(bit.rshift(hash * 0x9E3779B97F4A7C15ULL, 11))
+  return library.integer(bit.rshift(hash * GOLDEN_RATIO, 11))
 end
 
 ---@param kind "shared"|"per_rank"
@@ -86,7 +88,9 @@ for name, distribution in pairs(library.constants { "uniform", "normal" }) do
   Generator[name] = function(self, filled, a, b)
     check.self(self, Generator, name)
     check.value(name .. ": what it fills", filled, tensor.kind)
-    a, b = check.value(name .. ": a parameter", a or 0, check.number), check.value(name .. ": a parameter", b or 1, check.number)
+    a, b =
+      check.value(name .. ": a parameter", a or 0, check.number),
+      check.value(name .. ": a parameter", b or 1, check.number)
     try(name, C.ddprt_tensor_random(filled, distribution, a, b, next_draw(self)))
     return filled
   end

@@ -34,7 +34,9 @@ local slot = library.new "ddprt_lowrank *[1]"
 local function expect(what, self, residual, ...)
   check.self(self, LowRank, what)
   for index = 1, select("#", ...) do
-    if not tensor.is((select(index, ...))) then blame.raise("%s needs tensors, not %s", what, check.show((select(index, ...)))) end
+    if not tensor.is((select(index, ...))) then
+      blame.raise("%s needs tensors, not %s", what, check.show((select(index, ...))))
+    end
   end
   if residual ~= nil then check.value(what .. ": the residual", residual, tensor.kind) end
 end
@@ -46,7 +48,10 @@ end
 for name, which in pairs { orthonormalize_p = C.DDPRT_FACTOR_P, orthonormalize_q = C.DDPRT_FACTOR_Q } do
   LowRank[name] = function(self, factor, seed)
     expect(name, self, nil, factor)
-    try(name, C.ddprt_lowrank_orthonormalize(factor, self.handle, which, check.value("the seed", seed or 0, check.whole)))
+    try(
+      name,
+      C.ddprt_lowrank_orthonormalize(factor, self.handle, which, check.value("the seed", seed or 0, check.whole))
+    )
     return factor
   end
 end
@@ -94,7 +99,9 @@ return function(parts, options)
   local listed = library.new("ddprt_lowrank_part[?]", #check.value("low_rank: the parts", parts, check.table))
   for index = 1, #parts do
     local part = check.options("low_rank", parts[index], PART)
-    if not (part.rows and part.columns and part.rank) then blame.raise "low_rank: each part needs rows, columns and rank" end
+    if not (part.rows and part.columns and part.rank) then
+      blame.raise "low_rank: each part needs rows, columns and rank"
+    end
     listed[index - 1] = { part.count or math.min(part.rows * part.columns, 2 ^ 53), part.rows, part.columns, part.rank }
   end
   local on = device.open(check.options("low_rank", options, { device = tensor.options.device }).device)

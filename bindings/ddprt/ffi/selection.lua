@@ -5,9 +5,11 @@ local tensor = require "ddprt.ffi.tensor"
 
 local C, try, expect_self = library.C, library.try, tensor.expect_self
 
+---@alias ddprt.Scatter fun(self: ddprt.Tensor, at: ddprt.Tensor, values: ddprt.Operand, ...: ddprt.Along): ddprt.Tensor
+
 ---@class ddprt.Tensor
----@field scatter fun(self: ddprt.Tensor, positions: ddprt.Tensor, values: ddprt.Operand, options: ddprt.Along?): ddprt.Tensor
----@field scatter_add fun(self: ddprt.Tensor, positions: ddprt.Tensor, values: ddprt.Operand, options: ddprt.Along?): ddprt.Tensor
+---@field scatter ddprt.Scatter
+---@field scatter_add ddprt.Scatter
 local Tensor = tensor.methods
 
 ---@alias ddprt.Along { dim: integer? }

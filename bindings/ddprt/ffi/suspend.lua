@@ -12,12 +12,15 @@ suspend.settle = nil
 --- What a suspended call yields, to tell it from a hook's own stray yield.
 suspend.WAITING = {}
 
+---@diagnostic disable-next-line: deprecated -- LuaJIT 2.1 has it
+local is_yieldable = coroutine.isyieldable
+
 --- Suspends the hook until `is_done(subject)`. It returns sooner where that cannot be done; the caller then blocks.
 ---@generic T
 ---@param is_done fun(subject: T): boolean
 ---@param subject T
 function suspend.until_done(is_done, subject)
-  while suspend.task and suspend.task == coroutine.running() and coroutine.isyieldable() and not is_done(subject) do
+  while suspend.task and suspend.task == coroutine.running() and is_yieldable() and not is_done(subject) do
     coroutine.yield(suspend.WAITING)
   end
 end

@@ -20,7 +20,8 @@ local Tensor = {}
 local tensor = { methods = Tensor }
 
 local DTYPES = library.constants { "f32", "f16", "bf16", "i32", "i64", "u8", "f64" }
-local POINTERS = { f32 = "float *", f16 = "uint16_t *", bf16 = "uint16_t *", i32 = "int32_t *", i64 = "int64_t *", u8 = "uint8_t *" }
+local POINTERS =
+  { f32 = "float *", f16 = "uint16_t *", bf16 = "uint16_t *", i32 = "int32_t *", i64 = "int64_t *", u8 = "uint8_t *" }
 local DTYPE_NAMES = {}
 for name, number in pairs(DTYPES) do
   DTYPE_NAMES[number] = name
@@ -88,7 +89,9 @@ end
 function tensor.c_shape(what, shape, count, into)
   into = into or shape_slot
   if type(shape) == "number" then shape = { shape } end
-  if type(shape) ~= "table" then blame.raise("%s: the shape must be a list of sizes, not %s", what, check.show(shape)) end
+  if type(shape) ~= "table" then
+    blame.raise("%s: the shape must be a list of sizes, not %s", what, check.show(shape))
+  end
   if #shape > C.DDPRT_MAX_DIMS then blame.raise("%s: a tensor has at most %d dimensions", what, C.DDPRT_MAX_DIMS) end
   if #shape == 0 and next(shape) then blame.raise("%s: the shape must be a list of sizes", what) end
   local open, known = nil, 1
@@ -175,8 +178,8 @@ function Tensor:numel()
 end
 
 --- The sizes as a new list, or the size of dimension `dim`.
----@overload fun(self: ddprt.Tensor, dim: integer): integer
----@return integer[]
+---@param dim integer?
+---@return any
 function Tensor:shape(dim)
   expect_self(self, "shape")
   ffi.copy(shape_slot, C.ddprt_tensor_shape(self), ffi.sizeof(shape_slot) or 0)
@@ -250,7 +253,12 @@ end
 ---@return ddprt.Tensor
 function Tensor:view(shape, ...)
   expect_self(self, "view")
-  if select("#", ...) > 0 then shape = { shape, ... } end
+  if select("#", ...) > 0 then
+    return self:view {
+      shape --[[@as integer]],
+      ...,
+    }
+  end
   local c_shape = shape ~= nil and tensor.c_shape("view", shape, self:numel()) or nil
   return tensor.make("view", C.ddprt_tensor_view, self, c_shape)
 end
@@ -279,7 +287,9 @@ function Tensor:permute(order, ...)
   expect_self(self, "permute")
   if type(order) ~= "table" then order = { order, ... } end
   local shape = self:shape()
-  if #order ~= #shape then blame.raise("permute: the order must name each dimension of %s once", tensor.show_shape(shape)) end
+  if #order ~= #shape then
+    blame.raise("permute: the order must name each dimension of %s once", tensor.show_shape(shape))
+  end
   for index = 1, #shape do
     order_slot[index - 1] = tensor.c_dim("permute", self, order[index])
   end
@@ -291,7 +301,9 @@ end
 function Tensor:transpose(...)
   expect_self(self, "transpose")
   local ndim = #self:shape()
-  if ndim < 2 or select("#", ...) > 0 then blame.raise "transpose swaps the last two of two or more dimensions; see permute" end
+  if ndim < 2 or select("#", ...) > 0 then
+    blame.raise "transpose swaps the last two of two or more dimensions; see permute"
+  end
   for dim = 0, ndim - 3 do
     order_slot[dim] = dim
   end
@@ -314,7 +326,9 @@ function Tensor:copy(source)
   expect_self(self, "copy")
   if type(source) == "number" then return self:fill(source) end
   check.value("copy: the source", source, tensor.kind)
-  if C.ddprt_tensor_device(source) ~= C.ddprt_tensor_device(self) then device.let_hook_wait(C.ddprt_tensor_device(source)) end
+  if C.ddprt_tensor_device(source) ~= C.ddprt_tensor_device(self) then
+    device.let_hook_wait(C.ddprt_tensor_device(source))
+  end
   try("copy", C.ddprt_tensor_copy(self, source))
   return self
 end
@@ -331,11 +345,12 @@ end
 ---@return ddprt.Tensor
 function Tensor:to(target)
   expect_self(self, "to")
+  local given = target --[[@as table]]
   if type(target) ~= "table" then
     check.value("to: the argument", target, check.either(tensor.dtype_kind, device.kind))
-    target = { [device.kind.test(target) and "device" or "dtype"] = target }
+    given = { [device.kind.test(target) and "device" or "dtype"] = target }
   end
-  local options = check.options("to", target, tensor.options)
+  local options = check.options("to", given, tensor.options)
   return tensor.empty(self:shape(), options.dtype or self:dtype(), options.device or self:device(), "to"):copy(self)
 end
 

@@ -118,7 +118,9 @@ local number_slot = library.new "double[1]"
 ---@return number
 function Tensor:item()
   tensor.expect_self(self, "item")
-  if self:numel() ~= 1 then blame.raise("item: the tensor has shape %s, not one element", tensor.show_shape(self:shape())) end
+  if self:numel() ~= 1 then
+    blame.raise("item: the tensor has shape %s, not one element", tensor.show_shape(self:shape()))
+  end
   device.let_hook_wait(C.ddprt_tensor_device(self))
   try("item", C.ddprt_tensor_read(number_slot, C.DDPRT_F64, self))
   return number_slot[0]

@@ -42,20 +42,40 @@ function shared.ranks(parser)
   local value = shared.value
   parser:group(
     "Synchronisation",
-    value(parser, "--hook", "X", shared.text, "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."),
+    value(
+      parser,
+      "--hook",
+      "X",
+      shared.text,
+      "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
+    ),
     value(parser, "--policy", "X", shared.text, "When, and what, is averaged: a .lua file or an expression."),
     value(parser, "--bucket-mb", "MB", check.positive, "A bucket's size in MiB (default 25).")
   )
   parser:group(
     "Ranks",
-    value(parser, "-n --ranks", "RANKS", check.whole_between(1, 2 ^ 16), "Start this many ranks (default 1). Leave it out under mpirun or srun."),
+    value(
+      parser,
+      "-n --ranks",
+      "RANKS",
+      check.whole_between(1, 2 ^ 16),
+      "Start this many ranks (default 1). Leave it out under mpirun or srun."
+    ),
     value(parser, "--device", "cpu|cuda", device.kind, "Where tensors live (default cpu)."),
     value(parser, "--threads", "N", check.count, "Compute threads a rank (default: the cores, shared out)."),
-    value(parser, "--timeout", "SECONDS", check.positive, "End the job when a collective or a hook has been stuck this long (default 300)."),
+    value(
+      parser,
+      "--timeout",
+      "SECONDS",
+      check.positive,
+      "End the job when a collective or a hook has been stuck this long (default 300)."
+    ),
     parser:flag("--no-check", "Do not compare each collective across ranks before it starts.")
   )
   value(parser, "--seed", "N", check.whole, "The seed of the weights, the data's order and the generators (default 0).")
-  parser:option("--set", "Give scripts a value, as ddprt.args.NAME."):argname("NAME=VALUE"):count("*"):convert(setting_of)
+  parser:option("--set", "Give scripts a value, as ddprt.args.NAME."):argname("NAME=VALUE"):count("*"):convert(
+    setting_of
+  )
 end
 
 ---@param parser any

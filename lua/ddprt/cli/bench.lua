@@ -26,10 +26,20 @@ Examples:
 local function subject_of(shapes)
   if shapes:find "%.lua$" then
     local job = jobs.read(scripts.run_file(shapes), { "model", "optimizer" })
-    return { parameters = module.parameters(job.model), hook = job.hook, policy = job.policy, bucket_mb = job.bucket_mb, bucket_of = job.bucket_of }
+    return {
+      parameters = module.parameters(job.model),
+      hook = job.hook,
+      policy = job.policy,
+      bucket_mb = job.bucket_mb,
+      bucket_of = job.bucket_of,
+    }
   end
   if not known_shapes[shapes] then
-    blame.raise("--shapes: '%s' is neither a job's .lua file nor a known model; %s", shapes, check.suggest(shapes, known_shapes))
+    blame.raise(
+      "--shapes: '%s' is neither a job's .lua file nor a known model; %s",
+      shapes,
+      check.suggest(shapes, known_shapes)
+    )
   end
   local chosen = settings.overrides
   return {
@@ -70,10 +80,16 @@ return {
   name = "bench",
   declare = function(parser, shared)
     parser:summary("Time a hook on random gradients."):usage "Usage: ddprt bench [OPTION...]"
-    parser:description "Times a hook on random gradients of a model's shapes, which are refilled, untimed, before each step."
+    parser:description "Times a hook on random gradients of a model's shapes. They are refilled, untimed, each step."
     parser:epilog(EPILOG)
     shared.value(parser, "--shapes", "MODEL", shared.text, "resnet18 (the default), gpt2, or a job's .lua file.")
-    shared.value(parser, "--steps", "N", check.count, ("Take the median of this many steps (default %d)."):format(STEPS))
+    shared.value(
+      parser,
+      "--steps",
+      "N",
+      check.count,
+      ("Take the median of this many steps (default %d)."):format(STEPS)
+    )
     shared.json(parser)
     shared.ranks(parser)
   end,
@@ -91,7 +107,14 @@ return {
       local per_step = summary.payload_bytes / summary.steps
       local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
       print(("%d values in %d buckets on %d ranks"):format(summary.parameters, #engine.contents, summary.ranks))
-      print(("%.4g ms a step (the median of %d); %s sent a step%s"):format(summary.sync_ms, summary.steps, show.bytes(per_step), ratio))
+      print(
+        ("%.4g ms a step (the median of %d); %s sent a step%s"):format(
+          summary.sync_ms,
+          summary.steps,
+          show.bytes(per_step),
+          ratio
+        )
+      )
     end
     return summary
   end,

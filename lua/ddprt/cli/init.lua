@@ -29,7 +29,11 @@ local function apply(flags)
   if flags.timeout then job.set_timeout(flags.timeout) end
   local world = comm.world()
   if flags.ranks and flags.ranks ~= world.size then
-    blame.raise("-n is %d, but the launcher started %d ranks: leave -n out under mpirun or srun", flags.ranks, world.size)
+    blame.raise(
+      "-n is %d, but the launcher started %d ranks: leave -n out under mpirun or srun",
+      flags.ranks,
+      world.size
+    )
   end
   job.set_checked(not flags.no_check)
   if flags.threads then device.set_threads(flags.threads) end
@@ -70,7 +74,9 @@ end
 ---@return integer
 function cli.main(executable, words)
   local command, flags = parse(COMMANDS, words)
-  if (flags.ranks or 1) > 1 and not job.is_launched() then return job.launch(flags.ranks, { executable, unpack(words) }) end
+  if (flags.ranks or 1) > 1 and not job.is_launched() then
+    return job.launch(flags.ranks, { executable, unpack(words) })
+  end
   local ok, problem = xpcall(run_rank, blame.explain, command, flags)
   if not ok then job.abort(tostring(problem)) end
   return 0

@@ -42,14 +42,17 @@ local function evaluate(flag, text)
     __index = function(_, name)
       local found = names[name] or _G[name]
       if found == nil then
-        local hint = text:find "^[%w_./-]*/" and "a file's name must end in .lua" or check.suggest(name, flag == "--hook" and ddprt.hooks or ddprt.policies)
+        local hint = text:find "^[%w_./-]*/" and "a file's name must end in .lua"
+          or check.suggest(name, flag == "--hook" and ddprt.hooks or ddprt.policies)
         blame.raise("there is no built-in '%s'; %s", name, hint)
       end
       return found
     end,
   })
   local chunk, mistake = load("return " .. text, "=" .. flag, "t", scope)
-  if not chunk then blame.raise("this is neither a .lua file nor an expression: %s", (assert(mistake):gsub("^.-:%d+: ", ""))) end
+  if not chunk then
+    blame.raise("this is neither a .lua file nor an expression: %s", (assert(mistake):gsub("^.-:%d+: ", "")))
+  end
   return assert(chunk)()
 end
 

@@ -32,7 +32,9 @@ return {
   end,
   run = function(flags)
     local job = scripts.run_file(flags.job)
-    if job == nil then blame.raise "the file returns no job: end it with `return { model = ..., ... }`, or use `ddprt run`" end
+    if job == nil then
+      blame.raise "the file returns no job: end it with `return { model = ..., ... }`, or use `ddprt run`"
+    end
     return require "ddprt.train.loop"(job)
   end,
 }

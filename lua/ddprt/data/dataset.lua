@@ -27,9 +27,14 @@ function dataset.new(inputs, labels, options)
   local count = check.value("dataset: the inputs", inputs, tensor.kind):shape()[1]
   if not count or count == 0 or check.value("dataset: the labels", labels, tensor.kind):shape()[1] ~= count then
     local format = "dataset: inputs of shape %s and labels of shape %s must have the same first dimension, of 1 or more"
-    blame.raise(format, tensor.show_shape(inputs:shape()), tensor.show_shape(check.value("dataset: the labels", labels, tensor.kind):shape()))
+    blame.raise(
+      format,
+      tensor.show_shape(inputs:shape()),
+      tensor.show_shape(check.value("dataset: the labels", labels, tensor.kind):shape())
+    )
   end
-  local transform = check.options("dataset", options, { transform = { kind = check.callable, default = false } }).transform
+  local transform =
+    check.options("dataset", options, { transform = { kind = check.callable, default = false } }).transform
   return setmetatable({ count = count, inputs = inputs, labels = labels, transform = transform }, Dataset)
 end
 

@@ -26,7 +26,7 @@ local function find(folder, name)
       return path
     end
   end
-  local remedy = "install the package dataset-fashion-mnist, or name a folder with the four IDX files, as in fashion_mnist { folder = ... }"
+  local remedy = "install the package dataset-fashion-mnist, or give fashion_mnist the `folder` with the four IDX files"
   return blame.raise("there is no %s or %s.gz to read in %s: %s", name, name, folder, remedy) --[[@as string]]
 end
 
@@ -34,14 +34,25 @@ end
 ---@param split string
 ---@return ddprt.Dataset
 local function load(folder, split)
-  local images_path, labels_path = find(folder, split .. "-images-idx3-ubyte"), find(folder, split .. "-labels-idx1-ubyte")
+  local images_path, labels_path =
+    find(folder, split .. "-images-idx3-ubyte"), find(folder, split .. "-labels-idx1-ubyte")
   local images, labels = read_idx(images_path), read_idx(labels_path)
   local shape = images:shape()
-  if #shape ~= 3 or images:numel() == 0 then blame.raise("%s must hold images, but has shape %s", images_path, tensor.show_shape(shape)) end
-  if #labels:shape() ~= 1 or labels:numel() ~= shape[1] then
-    blame.raise("%s has %d images, but %s has shape %s", images_path, shape[1], labels_path, tensor.show_shape(labels:shape()))
+  if #shape ~= 3 or images:numel() == 0 then
+    blame.raise("%s must hold images, but has shape %s", images_path, tensor.show_shape(shape))
   end
-  if labels:max() >= CLASSES then blame.raise("%s has the label %d, but the classes are 0 to %d", labels_path, labels:max(), CLASSES - 1) end
+  if #labels:shape() ~= 1 or labels:numel() ~= shape[1] then
+    blame.raise(
+      "%s has %d images, but %s has shape %s",
+      images_path,
+      shape[1],
+      labels_path,
+      tensor.show_shape(labels:shape())
+    )
+  end
+  if labels:max() >= CLASSES then
+    blame.raise("%s has the label %d, but the classes are 0 to %d", labels_path, labels:max(), CLASSES - 1)
+  end
   return dataset.new(images:view(shape[1], 1, shape[2], shape[3]), labels:to "i32", { transform = normalize })
 end
 

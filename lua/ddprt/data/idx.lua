@@ -11,7 +11,9 @@ local UNSIGNED_BYTES, MOST_DIMS = 8, 8
 local function read(reader, path)
   local zeros, kind, ndim = reader:read(4):match "^(..)(.)(.)$"
   if zeros ~= "\0\0" or ndim:byte() < 1 or ndim:byte() > MOST_DIMS then blame.raise("%s is not an IDX file", path) end
-  if kind:byte() ~= UNSIGNED_BYTES then blame.raise("%s holds IDX type 0x%02x, not unsigned bytes", path, kind:byte()) end
+  if kind:byte() ~= UNSIGNED_BYTES then
+    blame.raise("%s holds IDX type 0x%02x, not unsigned bytes", path, kind:byte())
+  end
   local shape, count = {}, 1
   for dim = 1, ndim:byte() do
     local a, b, c, d = reader:read(4):byte(1, 4)
@@ -23,7 +25,9 @@ local function read(reader, path)
   if count > reader.limit then blame.raise("%s is too short for the shape in its header, %s", path, described) end
   local values = tensor.empty(shape, "u8", "cpu", path)
   local got = reader:fill(values)
-  if got < count then blame.raise("%s is cut short: shape %s takes %d bytes, but it has %d", path, described, count, got) end
+  if got < count then
+    blame.raise("%s is cut short: shape %s takes %d bytes, but it has %d", path, described, count, got)
+  end
   -- Reading on to the end also makes zlib compare its checksum.
   if reader:read(1) ~= "" then blame.raise("%s holds more than the shape in its header, %s", path, described) end
   return values

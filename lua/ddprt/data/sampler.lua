@@ -1,5 +1,5 @@
---- Which samples a rank takes at each step. Every epoch has a new order, the same on all ranks, and a step's samples are
---- the next ones of it, cut into a run for each rank. So 2 ranks of 64 see what 1 rank of 128 sees.
+--- Which samples a rank takes at each step. Every epoch has a new order, the same on all ranks, and a step's samples
+--- are the next ones of it, cut into a run for each rank. So 2 ranks of 64 see what 1 rank of 128 sees.
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
@@ -41,8 +41,17 @@ return function(count, batch_size, options)
   local seed = check.options("sampler", options, { seed = { kind = check.whole, default = generator.seed } }).seed
   local ranks = comm.world().size
   if count < batch_size * ranks then
-    blame.raise("a step takes %d samples (%d ranks of batch_size %d), but the data has only %d", batch_size * ranks, ranks, batch_size, count)
+    blame.raise(
+      "a step takes %d samples (%d ranks of batch_size %d), but the data has only %d",
+      batch_size * ranks,
+      ranks,
+      batch_size,
+      count
+    )
   end
   local steps = math.floor(count / (batch_size * ranks))
-  return setmetatable({ steps_per_epoch = steps, count = count, batch_size = batch_size, seed = seed, epoch = 0, order = false }, Sampler)
+  return setmetatable(
+    { steps_per_epoch = steps, count = count, batch_size = batch_size, seed = seed, epoch = 0, order = false },
+    Sampler
+  )
 end

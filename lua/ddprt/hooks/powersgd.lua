@@ -69,7 +69,11 @@ return builtin.declare {
   options = {
     rank = { kind = check.count, default = 1, help = "columns of the factors" },
     warmup = { kind = check.whole, default = 0, help = "rounds of the exact mean at the start" },
-    min_compression_rate = { kind = check.not_negative, default = 2, help = "compress only what shrinks by more than this" },
+    min_compression_rate = {
+      kind = check.not_negative,
+      default = 2,
+      help = "compress only what shrinks by more than this",
+    },
     error_feedback = { kind = check.boolean, default = true, help = "add what was dropped to the next gradient" },
     warm_start = { kind = check.boolean, default = true, help = "start from the last round's Q" },
     seed = { kind = check.whole_between(0, 2 ^ 32), default = 0, help = "of the first Q" },

@@ -136,7 +136,12 @@ local function pair(what, a, b)
   local left_shape, right_shape = tensor.show_shape(left:shape()), tensor.show_shape(right:shape())
   local larger = data(right):numel() ~= 1 and right or left
   if left_shape ~= right_shape and data(left):numel() ~= 1 and data(right):numel() ~= 1 then
-    blame.raise("%s must have the other's shape or one element, but the shapes are %s and %s", what, left_shape, right_shape)
+    blame.raise(
+      "%s must have the other's shape or one element, but the shapes are %s and %s",
+      what,
+      left_shape,
+      right_shape
+    )
   end
   return left, right, tensor.empty_like(data(larger), "f32"):copy(data(left))
 end

@@ -39,10 +39,12 @@ end
 --- Makes a module with no parameters out of a function of one value.
 ---@param name string
 ---@param forward fun(x: ddprt.Value): ddprt.Value
----@return fun(): ddprt.Module
+---@return fun(...: nil): ddprt.Module
 local function plain_layer(name, forward)
   return function(...)
-    if select("#", ...) > 0 then blame.raise("nn.%s() makes a layer, and takes no argument; apply it as in nn.%s()(x)", name, name) end
+    if select("#", ...) > 0 then
+      blame.raise("nn.%s() makes a layer, and takes no argument; apply it as in nn.%s()(x)", name, name)
+    end
     return module.new {
       forward = function(_, x)
         return forward(value.of("nn." .. name .. ": the input", x))
@@ -67,7 +69,9 @@ function layers.sequential(list)
   local fields, count = {}, 0
   for key, layer in pairs(check.value("nn.sequential: the argument", list, check.table)) do
     for name, constructor in pairs(layers) do
-      if layer == constructor then blame.raise("nn.sequential: entry %s is nn.%s itself; call it, as in nn.%s()", key, name, name) end
+      if layer == constructor then
+        blame.raise("nn.sequential: entry %s is nn.%s itself; call it, as in nn.%s()", key, name, name)
+      end
     end
     fields[key], count = layer, count + 1
   end

@@ -11,9 +11,14 @@ local module = {}
 ---@field forward fun(self: ddprt.Module, ...: any): any
 ---@field [any] any
 ---@overload fun(...: any): ddprt.Value
+
 local Module = {}
 
-function Module:__call(x, ...)
+---@param self ddprt.Module
+---@param x any
+---@param ... any
+---@return any
+function Module.__call(self, x, ...)
   return self:forward(tensor.is(x) and value.new(x, false) or x, ...)
 end
 
@@ -76,7 +81,9 @@ function module.parameters(model)
     if not value.is(field) then
       for _, key in ipairs(keys_in_order(field)) do
         local part = type(key) == "number" and key - 1 or key
-        if type(part) == "string" or type(part) == "number" then visit(rawget(field, key), (name and name .. "." or "") .. part) end
+        if type(part) == "string" or type(part) == "number" then
+          visit(rawget(field, key), (name and name .. "." or "") .. part)
+        end
       end
     elseif field._parameter then
       if taken[name] then blame.raise_at(field._parameter.site, "two parameters are both named '%s'", name) end

@@ -28,7 +28,10 @@ function tape.record(result, inputs, backward, is_view)
     output._is_tracked = output._is_tracked or input._is_tracked
     if uses and input._parameter then
       if not uses[input] then
-        blame.raise_at(input._parameter.site, "this parameter is used in the forward function, but is not a field of the model, so it would never be trained")
+        blame.raise_at(
+          input._parameter.site,
+          "this parameter is used, but is not a field of the model, so it would never be trained"
+        )
       end
       uses[input] = uses[input] + 1
     end
@@ -44,8 +47,9 @@ end
 ---@return boolean
 function tape.gradient_of(input)
   local has_part = input._has_gradient
-  input._gradient, input._has_gradient = input._gradient or tensor.empty_like(value.data(input), "f32"), true
-  return input._gradient --[[@as ddprt.Tensor]], has_part
+  local gradient = input._gradient or tensor.empty_like(value.data(input), "f32")
+  input._gradient, input._has_gradient = gradient, true
+  return gradient, has_part
 end
 
 --- Adds `scale` times `part`, of the input's count or of one element, to its gradient.
@@ -109,7 +113,11 @@ function tape.differentiate(parameters, forward, listener)
   local operations, loss = run(uses, forward)
   if not value.is(loss) or value.data(loss):numel() ~= 1 then
     local found = value.is(loss) and "shape " .. tensor.show_shape(loss:shape()) or check.show(loss)
-    blame.raise_at(blame.origin(forward) or blame.site(), "the loss must be a value of one element, such as nn.cross_entropy gives, not %s", found)
+    blame.raise_at(
+      blame.origin(forward) or blame.site(),
+      "the loss must be a value of one element, such as nn.cross_entropy gives, not %s",
+      found
+    )
   end
   listener.on_loss(value.data(loss))
   if loss._is_tracked then tape.gradient_of(loss):fill(1) end
@@ -124,7 +132,9 @@ function tape.differentiate(parameters, forward, listener)
   for index = #operations, 1, -1 do
     listener.on_pause()
     local operation = operations[index]
-    if operation.output._has_gradient then operation.backward(operation.output._gradient --[[@as ddprt.Tensor]]) end
+    if operation.output._has_gradient then
+      operation.backward(operation.output._gradient --[[@as ddprt.Tensor]])
+    end
     release(operation)
     for _, input in ipairs(operation.inputs) do
       if input._parameter then

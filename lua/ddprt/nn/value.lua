@@ -6,12 +6,17 @@ local tensor = require "ddprt.ffi.tensor"
 
 local value = {}
 
+---@class ddprt.ParameterOrigin
+---@field shape integer[]
+---@field initialize fun(weights: ddprt.Tensor, generator: ddprt.Generator)
+---@field site string?
+
 ---@class ddprt.Value
 ---@field _data ddprt.Tensor|false false for a parameter that has no weights yet
 ---@field _gradient ddprt.Tensor|false
 ---@field _has_gradient boolean whether backward has written `_gradient` yet
 ---@field _is_tracked boolean whether it depends on a parameter
----@field _parameter false|{ shape: integer[], initialize: fun(weights: ddprt.Tensor, generator: ddprt.Generator), site: string? }
+---@field _parameter false|ddprt.ParameterOrigin
 local Value = {}
 Value.__index = check.strict("a value in a forward function", Value)
 
@@ -21,7 +26,10 @@ value.methods = Value
 ---@param is_tracked boolean
 ---@return ddprt.Value
 function value.new(data, is_tracked)
-  return setmetatable({ _data = data, _gradient = false, _has_gradient = false, _is_tracked = is_tracked, _parameter = false }, Value)
+  return setmetatable(
+    { _data = data, _gradient = false, _has_gradient = false, _is_tracked = is_tracked, _parameter = false },
+    Value
+  )
 end
 
 ---@param candidate any
@@ -36,7 +44,9 @@ end
 ---@return ddprt.Value
 function value.of(what, candidate)
   if value.is(candidate) then return candidate end
-  if not tensor.is(candidate) then blame.raise("%s must be a value or a tensor, not %s", what, check.show(candidate)) end
+  if not tensor.is(candidate) then
+    blame.raise("%s must be a value or a tensor, not %s", what, check.show(candidate))
+  end
   return value.new(candidate, false)
 end
 
@@ -61,8 +71,9 @@ function Value:tensor()
   return value.data(self):view()
 end
 
----@overload fun(self: ddprt.Value, dim: integer): integer
----@return integer[]
+--- The sizes as a new list, or the size of dimension `dim`.
+---@param dim integer?
+---@return any
 function Value:shape(dim)
   check.self(self, Value, "shape")
   if self._data or dim then return value.data(self):shape(dim) end

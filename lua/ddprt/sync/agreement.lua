@@ -20,7 +20,11 @@ function agreement.expect_same(purpose, facts)
   repeat
     mine, first = next_mine(), next_theirs()
   until mine ~= first
-  blame.raise("the ranks must run the same job, but this one has %s where rank 0 has %s", mine or "nothing more", first or "nothing more")
+  blame.raise(
+    "the ranks must run the same job, but this one has %s where rank 0 has %s",
+    mine or "nothing more",
+    first or "nothing more"
+  )
 end
 
 --- For each tensor, whether it differs between ranks. Sums in f64 stand for the values, so that little is sent.
@@ -34,7 +38,8 @@ function agreement.differences(tensors)
     local order = flat:narrow(1, 0, pairs_count):dot(flat:narrow(1, flat:numel() - pairs_count, pairs_count))
     rows[index] = { sum, norm, order, -sum, -norm, -order }
   end
-  local largest = comm.overhead_allreduce(comm.world(), "the end of the run", values.from_lists(rows, "f64", "cpu"), "max")
+  local largest =
+    comm.overhead_allreduce(comm.world(), "the end of the run", values.from_lists(rows, "f64", "cpu"), "max")
   local differs = {}
   for index, row in ipairs(largest:totable()) do
     differs[index] = row[1] + row[4] ~= 0 or row[2] + row[5] ~= 0 or row[3] + row[6] ~= 0

@@ -37,7 +37,14 @@ Bucket.__index = check.strict("a bucket", Bucket)
 ---@param on_sent false|fun(sent: ddprt.Tensor)
 ---@return ddprt.Bucket
 local function new(place, contents, communicator, memory, in_hook, on_sent)
-  local fields = { _place = place, _contents = contents, _comm = communicator, _memory = memory, _in_hook = in_hook, _on_sent = on_sent }
+  local fields = {
+    _place = place,
+    _contents = contents,
+    _comm = communicator,
+    _memory = memory,
+    _in_hook = in_hook,
+    _on_sent = on_sent,
+  }
   return setmetatable(fields, Bucket)
 end
 
@@ -135,7 +142,9 @@ end
 ---@return ddprt.Tensor[]
 function Bucket:parameters()
   check.self(self, Bucket, "parameters")
-  if not self._contents.parameters then blame.raise "parameters: this buffer holds packed values, not whole parameters" end
+  if not self._contents.parameters then
+    blame.raise "parameters: this buffer holds packed values, not whole parameters"
+  end
   return copy_of(self._contents.parameters)
 end
 
@@ -214,7 +223,7 @@ local function run_hook(self, key, hook, contents, communicator, on_sent)
   local returned = hook(new(self._place, contents, communicator or self._comm, memory, true, on_sent), memory.state)
   if collective.is_handle(returned) then returned = returned:wait() end
   if tensor.is(returned) and not rawequal(returned, contents.buffer) then
-    blame.raise "the hook returned a tensor, which would be ignored: leave the result in bucket:buffer(), or use bucket:set_buffer(t)"
+    blame.raise "the hook returned a tensor, which would be ignored: hand it to bucket:set_buffer"
   end
   scheduler.leave(outer)
 end
@@ -261,7 +270,9 @@ local REDUCE = { comm = CALL.comm, hook = { kind = check.callable }, channel = {
 ---@overload fun(self: ddprt.Bucket, options: table): ddprt.Tensor
 function Bucket:reduce(t, options)
   check.self(self, Bucket, "reduce")
-  if self._in_hook then blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call" end
+  if self._in_hook then
+    blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call"
+  end
   if type(t) == "table" and options == nil then
     t, options = nil, t
   end

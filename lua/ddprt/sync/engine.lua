@@ -69,17 +69,39 @@ local Engine = {}
 Engine.__index = Engine
 
 local LOGGED = check.either(check.number, check.either(check.string, check.boolean))
-local METRICS = { step = true, epoch = true, lr = true, seconds = true, loss = true, skipped = true, step_ms = true, sync_ms = true, exposed_sync_ms = true, payload_bytes = true, test_accuracy = true, test_loss = true }
+local METRICS = {
+  step = true,
+  epoch = true,
+  lr = true,
+  seconds = true,
+  loss = true,
+  skipped = true,
+  step_ms = true,
+  sync_ms = true,
+  exposed_sync_ms = true,
+  payload_bytes = true,
+  test_accuracy = true,
+  test_loss = true,
+}
+
+--- The step fills in the rest.
+---@return table
+local function new_record()
+  return { logged = {} }
+end
 
 ---@param self ddprt.Engine
 ---@return ddprt.Run
 local function new_run(self)
-  local run = { step = 0, epoch = 0, lr = 0, seconds = 0, loss = 0 / 0, skipped = false, comm = comm.world(), buckets = {} }
+  local run =
+    { step = 0, epoch = 0, lr = 0, seconds = 0, loss = 0 / 0, skipped = false, comm = comm.world(), buckets = {} }
   function run.log(name, value, with_colon)
     if name == run then
       name, value = value, with_colon
     end
-    if METRICS[check.value("log: the name", name, check.string)] then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
+    if METRICS[check.value("log: the name", name, check.string)] then
+      blame.raise("log: '%s' is one of ddprt's own metrics", name)
+    end
     self.record.logged[name] = check.value("log: the value", value, LOGGED)
   end
   function run.stop()
@@ -93,7 +115,11 @@ local function agree_on_job(self)
   local facts = { unpack(self.options.facts or {}) }
   for index, contents in ipairs(self.contents) do
     for place, name in ipairs(contents.names) do
-      facts[#facts + 1] = ("'%s' of shape %s in bucket %d"):format(name, tensor.show_shape(contents.gradients[place]:shape()), index)
+      facts[#facts + 1] = ("'%s' of shape %s in bucket %d"):format(
+        name,
+        tensor.show_shape(contents.gradients[place]:shape()),
+        index
+      )
     end
   end
   agreement.expect_same("the start of the run", facts)
@@ -168,11 +194,12 @@ function Engine:end_step(test)
   local run, record, marks = self.run, self.record, self.marks
   local payload, _, meetings = job.traffic()
   record.step, record.epoch, record.lr, record.seconds, record.loss = run.step, run.epoch, run.lr, run.seconds, run.loss
-  record.payload_bytes, record.stops, record.skips = payload - marks.payload, self.wants_stop and 1 or 0, run.skipped and 1 or 0
+  record.payload_bytes, record.stops, record.skips =
+    payload - marks.payload, self.wants_stop and 1 or 0, run.skipped and 1 or 0
   if test then
     record.tested, record.test_hits, record.test_loss = test.count, test.hits, test.loss
   end
-  self.record = { logged = {} } --[[@as ddprt.StepRecord]]
+  self.record = new_record()
   self.report:add(record, meetings > marks.meetings)
   marks.payload, marks.meetings = payload, meetings
 end
@@ -211,7 +238,7 @@ return function(options)
     flag = tensor.empty({}, "i32"),
     state = {},
     optimizer_buckets = {},
-    record = { logged = {} },
+    record = new_record(),
     marks = { run = 0, step = 0, payload = payload, meetings = meetings },
     is_stopped = false,
     wants_stop = false,

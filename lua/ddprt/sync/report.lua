@@ -39,7 +39,8 @@ local function send(self)
       rows[index][column] = record[name] or 0
     end
   end
-  self.handle = comm.overhead_allreduce(comm.world(), "the end of the step", values.from_lists(rows, "f64", "cpu"), "sum", true)
+  self.handle =
+    comm.overhead_allreduce(comm.world(), "the end of the step", values.from_lists(rows, "f64", "cpu"), "sum", true)
   self.in_flight, self.unsent = self.unsent, {}
 end
 

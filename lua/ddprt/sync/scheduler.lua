@@ -110,7 +110,7 @@ local function resume(self, may_suspend)
   if yielded == IDLE or yielded == suspend.WAITING then return end
   local task, site = self.task, self.paused.site
   self.task, self.paused, self.is_ready = nil, IDLE, {}
-  if coroutine.status(task) == "dead" then error(yielded, 0) end
+  if coroutine.status(assert(task)) == "dead" then error(yielded, 0) end
   blame.raise_at(site, "a hook must not call coroutine.yield: collectives suspend it by themselves")
 end
 

@@ -18,7 +18,9 @@ local BATCH_SIZE = 256
 ---@return number
 local function hits_of(output, labels)
   local logits = value.is(output) and value.data(output)
-  if not logits or #logits:shape() ~= 2 or #labels:shape() ~= 1 or tensor.is_float(labels) or logits:shape(2) < 2 then return 0 / 0 end
+  if not logits or #logits:shape() ~= 2 or #labels:shape() ~= 1 or tensor.is_float(labels) or logits:shape(2) < 2 then
+    return 0 / 0
+  end
   return select(3, training.cross_entropy(logits, labels)):sum()
 end
 

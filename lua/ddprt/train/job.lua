@@ -110,7 +110,9 @@ function job.read(given, required)
   if full.data then
     full.data = dataset.kind.test(full.data) and { train = full.data }
       or job.at_key(site, "data", check.options, "the job's data", full.data, DATA)
-    if not full.data.train then blame.raise_at(site_of_key(site, "data"), "the job's data needs a data set under 'train'") end
+    if not full.data.train then
+      blame.raise_at(site_of_key(site, "data"), "the job's data needs a data set under 'train'")
+    end
   end
   full.lr = full.lr or rates[full.optimizer]
   if not full.lr then

@@ -47,7 +47,8 @@ local function show_status(self, line, parameters)
   }
   for _, name in ipairs(check.sorted_keys(self.logged)) do
     local logged = self.logged[name]
-    parts[#parts + 1] = show.plain(name .. " " .. (type(logged) == "number" and ("%.4g"):format(logged) or tostring(logged)))
+    parts[#parts + 1] =
+      show.plain(name .. " " .. (type(logged) == "number" and ("%.4g"):format(logged) or tostring(logged)))
   end
   local text = table.concat(parts, "  ")
   if self.columns == 0 then return print_line(self, text) end
@@ -75,7 +76,10 @@ function Progress:add(line, logged, parameters)
   end
   if line.skipped and not self.has_warned then
     self.has_warned = true
-    print_line(self, ("ddprt: warning: step %d had a gradient that is inf or NaN, so its update was skipped"):format(line.step))
+    print_line(
+      self,
+      ("ddprt: warning: step %d had a gradient that is inf or NaN, so its update was skipped"):format(line.step)
+    )
   end
   if line.test_loss then print_line(self, ("epoch %d: %s"):format(line.epoch, test_result(line))) end
   if line.step == 1 or job.seconds() - self.shown_at >= (self.columns > 0 and REDRAW_SECONDS or LINE_SECONDS) then
@@ -90,13 +94,32 @@ function Progress:finish(summary)
   local format = "%d steps%s on %s in %s: %.4g ms a step, of which %.4g ms went to synchronising; %s"
   local ranks = ("%d rank%s"):format(summary.ranks, summary.ranks == 1 and "" or "s")
   local sent = traffic(summary.payload_bytes, summary.steps, summary.parameters)
-  print_line(self, format:format(summary.steps, skipped, ranks, show.duration(summary.seconds), summary.step_ms, summary.exposed_sync_ms, sent))
+  print_line(
+    self,
+    format:format(
+      summary.steps,
+      skipped,
+      ranks,
+      show.duration(summary.seconds),
+      summary.step_ms,
+      summary.exposed_sync_ms,
+      sent
+    )
+  )
   if summary.test_loss then print_line(self, test_result(summary)) end
 end
 
 ---@param steps integer
 ---@return ddprt.Progress
 return function(steps)
-  local fields = { steps = steps, columns = job.terminal_columns(), shown_at = 0, payload_bytes = 0, losses = { sum = 0, count = 0 }, logged = {}, has_warned = false }
+  local fields = {
+    steps = steps,
+    columns = job.terminal_columns(),
+    shown_at = 0,
+    payload_bytes = 0,
+    losses = { sum = 0, count = 0 },
+    logged = {},
+    has_warned = false,
+  }
   return setmetatable(fields, Progress)
 end

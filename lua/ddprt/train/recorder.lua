@@ -52,7 +52,10 @@ function Recorder:add(record)
     median:add(record[name])
     line[name] = rounded(record[name])
   end
-  for _, more in ipairs { record.logged, record.tested > 0 and evaluate.result(record.tested, record.test_hits, record.test_loss) or {} } do
+  for _, more in ipairs {
+    record.logged,
+    record.tested > 0 and evaluate.result(record.tested, record.test_hits, record.test_loss) or {},
+  } do
     for name, logged in pairs(more) do
       line[name] = logged
     end
@@ -99,7 +102,15 @@ end
 ---@return ddprt.Recorder
 return function(parameters, out, progress)
   local world = comm.world()
-  local summary = { steps = 0, ranks = world.size, device = device.default, threads = device.threads(), parameters = 0, seconds = 0, skipped_steps = 0 }
+  local summary = {
+    steps = 0,
+    ranks = world.size,
+    device = device.default,
+    threads = device.threads(),
+    parameters = 0,
+    seconds = 0,
+    skipped_steps = 0,
+  }
   for _, parameter in ipairs(parameters) do
     summary.parameters = summary.parameters + tensor.count_of(parameter.shape)
   end

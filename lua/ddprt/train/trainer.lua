@@ -34,7 +34,13 @@ local function lr_at(job, step)
   if type(schedule) == "number" then return schedule end
   local lr = assert(schedule)(step)
   if not check.not_negative.test(lr) then
-    blame.raise_at(blame.origin(schedule), "lr must return %s, but at step %d it returned %s", check.not_negative.expected, step, check.show(lr))
+    blame.raise_at(
+      blame.origin(schedule),
+      "lr must return %s, but at step %d it returned %s",
+      check.not_negative.expected,
+      step,
+      check.show(lr)
+    )
   end
   return lr
 end
@@ -49,7 +55,8 @@ local function place_parameters(self)
   for index, contents in ipairs(self._engine.contents) do
     for place, name in ipairs(contents.names) do
       local parameter = by_name[name]
-      local first = value.data(parameter, generator.with_key("shared", generator.key_of(self._job.seed, "weights", name)))
+      local first =
+        value.data(parameter, generator.with_key("shared", generator.key_of(self._job.seed, "weights", name)))
       parameter._data, parameter._gradient = contents.parameters[place]:copy(first), contents.gradients[place]
       self._bucket_of[parameter] = index
     end
@@ -151,7 +158,15 @@ function trainer.of_full_job(job, facts, progress)
       recorder:add(record)
     end,
   }
-  local fields = { run = engine.run, _job = job, _engine = engine, _recorder = recorder, _parameters = parameters, _values = {}, _bucket_of = {} }
+  local fields = {
+    run = engine.run,
+    _job = job,
+    _engine = engine,
+    _recorder = recorder,
+    _parameters = parameters,
+    _values = {},
+    _bucket_of = {},
+  }
   local self = setmetatable(fields, Trainer)
   place_parameters(self)
   engine:start(lr_at(job, 1))

@@ -1,0 +1,28 @@
+# For tools/lint: copies the compile database FROM into the folder TO, with one command for each C and C++ file, and
+# lists those files. Of a kernel's paths it keeps AVX2, or else the first.
+cmake_minimum_required(VERSION 3.19)
+file(READ ${FROM} commands)
+string(JSON count LENGTH "${commands}")
+math(EXPR last "${count} - 1")
+get_filename_component(root ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)
+
+set(files)
+foreach(index RANGE ${last})
+  string(JSON entry GET "${commands}" ${index})
+  string(JSON file GET "${entry}" file)
+  file(RELATIVE_PATH name ${root} ${file})
+  if(name MATCHES "^(runtime|kernels|examples|spec)/.*\\.(c|cpp)$" AND (NOT DEFINED kept_${name} OR entry MATCHES "PATH=avx2"))
+    set(kept_${name} "${entry}")
+    list(APPEND files ${name})
+  endif()
+endforeach()
+list(REMOVE_DUPLICATES files)
+
+set(text "")
+foreach(name IN LISTS files)
+  string(APPEND text ",${kept_${name}}")
+endforeach()
+string(SUBSTRING "${text}" 1 -1 text)
+file(WRITE ${TO}/compile_commands.json "[${text}]")
+list(JOIN files "\n" listed)
+file(WRITE ${TO}/files "${listed}\n")
