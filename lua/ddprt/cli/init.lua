@@ -22,6 +22,7 @@ local COMMANDS = {
   require "ddprt.cli.train",
   require "ddprt.cli.run",
   require "ddprt.cli.bench",
+  require "ddprt.cli.doctor",
 }
 
 ---@param flags table
