@@ -80,7 +80,8 @@ static ddprt_status expect_buffers(const ddprt_call *call, const ddprt_tensor *r
         return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
     if (received && sent && received != sent) {
         if (received->device != sent->device)
-            return ddprt_fail(DDPRT_EINVAL, "the tensors are on different devices");
+            return ddprt_fail(DDPRT_EINVAL, "the tensors are on different devices, %s and %s: move one with `to`",
+                              ddprt_device_name(sent->device), ddprt_device_name(received->device));
         if (call->kind != DDPRT_CALL_SENDRECV)
             DDPRT_TRY(ddprt_tensor_expect_dtype(received, sent->dtype, "the result"));
         if (ddprt_tensor_overlaps(received, sent))
@@ -109,15 +110,43 @@ static ddprt_status hold_tensors(ddprt_work *work, const ddprt_tensor *received,
         call->received_dtype = received->dtype;
         DDPRT_TRY(ddprt_tensor_view(&work->received, received, NULL));
     }
-    if (carried_flag && call->kind != DDPRT_CALL_SENDRECV)
-        DDPRT_TRY(ddprt_tensor_view(&work->flag, carried_flag, NULL));
     return DDPRT_OK;
+}
+
+static ddprt_device *device_with_link(const ddprt_tensor *tensor) {
+    return tensor && tensor->device->backend.link ? tensor->device : NULL;
+}
+
+static ddprt_device *device_of_data(const ddprt_work *work) {
+    return device_with_link(work->sent ? work->sent : work->received);
+}
+
+/* Fetching a device's flag for a collective on the host means waiting for the device, so the runtime's own do not. */
+static ddprt_status hold_flag(ddprt_work *work, bool is_overhead) {
+    if (!carried_flag || work->call.kind == DDPRT_CALL_SENDRECV ||
+        (is_overhead && device_with_link(carried_flag) && !device_of_data(work)))
+        return DDPRT_OK;
+    return ddprt_tensor_view(&work->flag, carried_flag, NULL);
+}
+
+/* The link's stream will wait for what the caller's lane holds now, and for nothing that it is given later. */
+static ddprt_status mark_lane(ddprt_work *work) {
+    static bool has_used_a_link;
+    work->device = device_of_data(work) ? device_of_data(work) : device_with_link(work->flag);
+    if (!work->device)
+        return DDPRT_OK;
+    if (!has_used_a_link)
+        ddprt_job_leave_first();
+    has_used_a_link = true;
+    work->call.link = work->device->backend.link;
+    return work->call.link->mark(&work->ready, ddprt_device_stream(work->device));
 }
 
 static void label_work(ddprt_work *work, const ddprt_label *announced) {
     const ddprt_call *call = &work->call;
     work->label = *announced;
     work->label.call = *call;
+    work->label.device = device_of_data(work) ? ddprt_device_name(device_of_data(work)) : NULL;
     work->label.position = *ddprt_watchdog_position();
     work->call.label = &work->label;
     const size_t *agreed = call->kind == DDPRT_CALL_ALLGATHER        ? call->received_counts
@@ -148,12 +177,15 @@ static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *re
     made->call = call;
     made->call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
     made->call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
-    made->transport = &ddprt_mpi_transport;
-    made->is_all_computing = call.kind != DDPRT_CALL_SENDRECV && ddprt_job_shares_memory();
     ddprt_status status = hold_tensors(made, received, sent);
+    if (status == DDPRT_OK)
+        status = hold_flag(made, announced.is_overhead);
     made->done = size == 1 || (call.kind == DDPRT_CALL_SENDRECV && call.to == call.comm->rank);
     if (status == DDPRT_OK && made->done && received && received != sent)
         status = ddprt_tensor_transfer(received, sent);
+    if (status == DDPRT_OK && !made->done)
+        status = mark_lane(made);
+    made->is_all_computing = call.kind != DDPRT_CALL_SENDRECV && !made->device && ddprt_job_shares_memory();
     if (status != DDPRT_OK) {
         ddprt_tensor_free(made->sent);
         ddprt_tensor_free(made->received);

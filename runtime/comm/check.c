@@ -1,58 +1,8 @@
-/* The cross-rank check that comes before every collective, and the words for a call in messages. */
-#include <inttypes.h>
-#include <stdio.h>
-
+/* Starting a collective: the cross-rank check, the carried flag, and the choice of a transport. */
 #include "comm/comm.h"
 #include "comm/watchdog.h"
 #include "comm/work.h"
 #include "tensor/tensor.h"
-
-void ddprt_position_describe(char *text, size_t nbytes, const ddprt_position *position) {
-    if (position->bucket)
-        snprintf(text, nbytes, " (step %" PRId64 ", bucket %d)", position->step, position->bucket);
-    else if (position->step)
-        snprintf(text, nbytes, " (step %" PRId64 ")", position->step);
-    else
-        text[0] = '\0';
-}
-
-static void describe_call(char *text, size_t nbytes, const ddprt_call *call) {
-    static const char *const reductions[] = {"sum", "mean", "product", "min", "max"};
-    const char *op = reductions[call->op], *dtype = ddprt_dtype_name(call->sent_dtype);
-    size_t count = call->sent_count;
-    switch (call->kind) {
-    case DDPRT_CALL_BARRIER: snprintf(text, nbytes, "barrier"); break;
-    case DDPRT_CALL_ALLREDUCE: snprintf(text, nbytes, "allreduce (%s) of %zu %s", op, count, dtype); break;
-    case DDPRT_CALL_REDUCE:
-        snprintf(text, nbytes, "reduce (%s) of %zu %s to rank %d", op, count, dtype, call->root);
-        break;
-    case DDPRT_CALL_BROADCAST:
-        snprintf(text, nbytes, "broadcast of %zu %s from rank %d", count, dtype, call->root);
-        break;
-    case DDPRT_CALL_ALLGATHER: snprintf(text, nbytes, "allgather of %zu %s", count, dtype); break;
-    case DDPRT_CALL_REDUCE_SCATTER: snprintf(text, nbytes, "reduce_scatter (%s) of %zu %s", op, count, dtype); break;
-    case DDPRT_CALL_ALLTOALL: snprintf(text, nbytes, "alltoall of %zu %s", count, dtype); break;
-    case DDPRT_CALL_SPLIT: snprintf(text, nbytes, "the making of a group"); break;
-    case DDPRT_CALL_LEAVE: snprintf(text, nbytes, "the end of the program"); break;
-    case DDPRT_CALL_SENDRECV: {
-        size_t used =
-            call->to == DDPRT_NO_RANK ? 0 : snprintf(text, nbytes, "send of %zu %s to rank %d", count, dtype, call->to);
-        if (call->from != DDPRT_NO_RANK)
-            snprintf(text + used, nbytes - used, "%srecv of %zu %s from rank %d", used ? " and " : "",
-                     call->received_count, ddprt_dtype_name(call->received_dtype), call->from);
-    }
-    }
-}
-
-void ddprt_label_describe(char text[DDPRT_TEXT_NBYTES], const ddprt_label *label) {
-    char call[160], when[64];
-    describe_call(call, sizeof call, &label->call);
-    ddprt_position_describe(when, sizeof when, &label->position);
-    const char *site = label->position.site;
-    /* Users know a call that has a subject by that, and not by the collective that it comes down to. */
-    snprintf(text, DDPRT_TEXT_NBYTES, "%s%s%s%s%s%s", *label->subject ? label->subject : call,
-             label->device ? " on " : "", label->device ? label->device : "", *site ? " at " : "", site, when);
-}
 
 uint64_t ddprt_hash_in(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9E3779B97F4A7C15U;
@@ -89,25 +39,87 @@ static ddprt_status split(ddprt_work *work) {
     return DDPRT_OK;
 }
 
+/* A rank's word in the check. Under OR, a bit that is set in both the signature and its complement is one that some
+ * ranks have and others lack. */
+typedef struct {
+    uint64_t signature, complement, flag;
+} vote;
+
+typedef struct {
+    vote mine, all;
+    MPI_Request request;
+} ballot;
+
+static ddprt_status cast(ballot *box, const ddprt_work *work, bool flag) {
+    uint64_t signature = signature_of(&work->label);
+    box->mine = (vote){signature, ~signature, flag};
+    DDPRT_MPI(MPI_Iallreduce(&box->mine, &box->all, 3, MPI_UINT64_T, MPI_BOR, work->call.comm->mpi, &box->request));
+    return DDPRT_OK;
+}
+
+static ddprt_status count(ballot *box, const ddprt_work *work) {
+    DDPRT_TRY(ddprt_mpi_wait(1, &box->request, MPI_STATUSES_IGNORE));
+    if (work->compared && (box->all.signature & box->all.complement))
+        ddprt_watchdog_end_job(DDPRT_TROUBLE_MISMATCH, "");
+    return DDPRT_OK;
+}
+
+static ddprt_status compare(const ddprt_work *work) {
+    ballot box;
+    DDPRT_TRY(cast(&box, work, false));
+    return count(&box, work);
+}
+
+static ddprt_status choose_transport(ddprt_work *work) {
+    ddprt_comm *comm = work->call.comm;
+    /* On NCCL's stream a send would hold up everything after it until its receive had been reached. */
+    if (!work->label.device || work->call.kind == DDPRT_CALL_SENDRECV) {
+        work->transport = work->label.device ? &ddprt_staged_transport : &ddprt_mpi_transport;
+        return DDPRT_OK;
+    }
+    if (!comm->device_transport) {
+        if (work->compared) /* a rank that is at another call would not take part in the choice */
+            DDPRT_TRY(compare(work));
+        DDPRT_TRY(ddprt_comm_choose_device_transport(comm, work->call.link));
+    }
+    work->transport = comm->device_transport;
+    return DDPRT_OK;
+}
+
 static ddprt_status start_call(ddprt_work *work) {
     return work->call.kind == DDPRT_CALL_SPLIT ? split(work) : work->transport->start(&work->call);
 }
 
-ddprt_status ddprt_work_start(ddprt_work *work) {
-    if (work->call.kind == DDPRT_CALL_SENDRECV || (!work->compared && !work->flag))
-        return start_call(work);
-    int32_t *flag = work->flag ? (int32_t *)work->flag->data : NULL;
-    /* Under OR, a bit that is set in both the first two words is one that some ranks have and others lack. */
-    uint64_t signature = signature_of(&work->label);
-    uint64_t mine[3] = {signature, ~signature, flag && __atomic_load_n(flag, __ATOMIC_RELAXED)}, all[3];
-    MPI_Request request;
-    DDPRT_MPI(MPI_Iallreduce(mine, all, 3, MPI_UINT64_T, MPI_BOR, work->call.comm->mpi, &request));
+static ddprt_status start_with_flag_in_check(ddprt_work *work) {
+    int32_t *flag = (int32_t *)work->flag->data, is_up;
+    bool is_on_host = work->flag->device->backend.is_host;
+    if (is_on_host)
+        is_up = __atomic_load_n(flag, __ATOMIC_RELAXED);
+    else
+        DDPRT_TRY(ddprt_staged_read_flag(&is_up, work->call.link, flag));
+    ballot box;
+    DDPRT_TRY(cast(&box, work, is_up));
     if (!work->compared) /* the flag then travels beside the data, and adds no wait */
         DDPRT_TRY(start_call(work));
-    DDPRT_TRY(ddprt_mpi_wait(1, &request, MPI_STATUSES_IGNORE));
-    if (work->compared && (all[0] & all[1]))
-        ddprt_watchdog_end_job(DDPRT_TROUBLE_MISMATCH, "");
-    if (flag && all[2])
+    DDPRT_TRY(count(&box, work));
+    if (box.all.flag && is_on_host)
         __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
+    else if (box.all.flag)
+        DDPRT_TRY(ddprt_staged_raise_flag(work->call.link, flag));
     return work->compared ? start_call(work) : DDPRT_OK;
+}
+
+ddprt_status ddprt_work_start(ddprt_work *work) {
+    if (work->ready) {
+        DDPRT_TRY(work->call.link->follow(work->ready));
+        work->call.link->forget(work->ready);
+    }
+    DDPRT_TRY(choose_transport(work));
+    if (work->flag && work->transport == &ddprt_direct_transport && !work->flag->device->backend.is_host)
+        work->call.device_flag = (int32_t *)work->flag->data;
+    else if (work->flag)
+        return start_with_flag_in_check(work);
+    if (work->compared && work->call.kind != DDPRT_CALL_SENDRECV)
+        DDPRT_TRY(compare(work));
+    return start_call(work);
 }

@@ -4,12 +4,16 @@
 #include <mpi.h>
 
 #include "comm/transport.h"
+#include "device/link.h"
 #include "error.h"
 
 struct ddprt_comm {
     MPI_Comm mpi; /* unused with one rank, which needs no MPI */
     int rank, size;
     struct ddprt_shared *shared; /* set by the first large reduction */
+    /* Set by the first collective of device memory. */
+    const ddprt_transport *device_transport;
+    ddprt_peers *peers;
 };
 
 enum { DDPRT_TAG_COLLECTIVE, DDPRT_TAG_LABEL, DDPRT_TAG_MESSAGE };
@@ -28,11 +32,6 @@ ddprt_status ddprt_mpi_failure(int code, const char *call);
 /* Unlike MPI_Waitall, it leaves the core to backward. `statuses` may be MPI_STATUSES_IGNORE. */
 ddprt_status ddprt_mpi_wait(int count, MPI_Request *requests, MPI_Status *statuses);
 
-typedef struct {
-    char *data;
-    size_t nbytes;
-} ddprt_span;
-
 /* Sends sent[r] to each rank r and receives received[r] from it, this rank included. */
 ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, const ddprt_span *sent);
 ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
@@ -43,10 +42,12 @@ bool ddprt_shared_is_allowed(void);
 /* Sets `done` to false, and does nothing, unless the ranks can share memory. */
 ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call);
 
-extern const ddprt_transport ddprt_mpi_transport;
+/* All of its ranks call it. */
+ddprt_status ddprt_comm_choose_device_transport(ddprt_comm *comm, const ddprt_link *link);
+/* For a flag in device memory. These wait for the link's stream. */
+ddprt_status ddprt_staged_read_flag(int32_t *value, const ddprt_link *link, int32_t *flag);
+ddprt_status ddprt_staged_raise_flag(const ddprt_link *link, int32_t *flag);
 
-static inline size_t ddprt_least(size_t a, size_t b) {
-    return a < b ? a : b;
-}
+extern const ddprt_transport ddprt_mpi_transport, ddprt_staged_transport, ddprt_direct_transport;
 
 #endif

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "comm/comm.h"
+#include "comm/flights.h"
 #include "comm/queue.h"
 #include "comm/watchdog.h"
 #include "cpu/cpu.h"
@@ -88,8 +89,10 @@ static ddprt_status join_others(MPI_Comm *control) {
 }
 
 static void leave(int exit_code, void *unused) {
-    if (getpid() != joined_by)
+    static bool has_left;
+    if (getpid() != joined_by || has_left)
         return;
+    has_left = true;
     if (exit_code != 0) {
         ddprt_set_error("the program exited with status %d", exit_code);
         ddprt_job_abort(ddprt_last_error());
@@ -101,12 +104,21 @@ static void leave(int exit_code, void *unused) {
     ddprt_job_set_subject("", false);
     ddprt_job_carry_flag(NULL);
     /* Its own sends and receives first: once all have left, nobody would hear an alarm about those. */
-    if (ddprt_queue_wait_for_all() != DDPRT_OK || ddprt_comm_leave(&everyone) != DDPRT_OK)
+    if (ddprt_queue_wait_for_all() != DDPRT_OK)
+        ddprt_job_abort(ddprt_last_error());
+    ddprt_flights_wait();
+    if (ddprt_comm_leave(&everyone) != DDPRT_OK)
         ddprt_job_abort(ddprt_last_error());
     ddprt_queue_close();
+    ddprt_job_watch("the closing of its device's connections");
+    ddprt_flights_close();
     ddprt_watchdog_stop();
     if (started_mpi)
         MPI_Finalize();
+}
+
+void ddprt_job_leave_first(void) {
+    on_exit(leave, NULL);
 }
 
 static ddprt_status join(void) {
@@ -117,7 +129,7 @@ static ddprt_status join(void) {
     if (ddprt_job_is_launched()) {
         DDPRT_TRY(join_others(&control));
         joined_by = getpid();
-        on_exit(leave, NULL);
+        ddprt_job_leave_first();
     } else {
         ddprt_threads_share(1, 1);
     }

@@ -71,20 +71,10 @@ static ddprt_status reduce_in_rounds(const reduction *of) {
 
 static ddprt_status reduce_scatter(const reduction *of) {
     const ddprt_call *call = of->call;
-    for (size_t offset = 0;; offset += of->slice_nbytes) {
-        bool any = false;
-        char *share = (char *)call->sent;
-        for (int rank = 0; rank < call->comm->size; rank++) {
-            size_t nbytes = call->sent_counts[rank] * of->element_nbytes, done = ddprt_least(offset, nbytes);
-            of->slices[rank] = (ddprt_span){share + done, ddprt_least(of->slice_nbytes, nbytes - done)};
-            any = any || done < nbytes;
-            share += nbytes;
-        }
-        if (!any)
-            return DDPRT_OK;
-        DDPRT_TRY(combine_slices(of, (char *)call->received +
-                                         ddprt_least(offset, call->received_count * of->element_nbytes)));
-    }
+    size_t most = of->slice_nbytes, own_nbytes = ddprt_call_received_nbytes(call);
+    for (size_t offset = 0; ddprt_call_slice_shares(of->slices, call, call->comm->size, offset, most); offset += most)
+        DDPRT_TRY(combine_slices(of, (char *)call->received + ddprt_least(offset, own_nbytes)));
+    return DDPRT_OK;
 }
 
 /* Only the queue's runner comes here, so one workspace serves all. */

@@ -72,23 +72,12 @@ ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, co
     return status;
 }
 
-/* Each rank's share of the data, or all of it for every rank if there are no counts. */
-static void lay_out(ddprt_span *spans, int size, const void *data, size_t count, const size_t *counts, size_t nbytes) {
-    char *next = (char *)data;
-    for (int rank = 0; rank < size; rank++) {
-        spans[rank] = (ddprt_span){next, (counts ? counts[rank] : count) * nbytes};
-        next += counts ? spans[rank].nbytes : 0;
-    }
-}
-
 static ddprt_status exchange_shares(const ddprt_call *call) {
     int size = call->comm->size;
     ddprt_span *spans = malloc(sizeof *spans * 2 * size);
     if (!spans)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
-    size_t nbytes = ddprt_dtype_nbytes(call->sent_dtype);
-    lay_out(spans, size, call->received, call->received_count, call->received_counts, nbytes);
-    lay_out(spans + size, size, call->sent, call->sent_count, call->sent_counts, nbytes);
+    ddprt_call_lay_out(spans, spans + size, call, size);
     ddprt_status status = ddprt_mpi_exchange(call->comm, spans, spans + size);
     free(spans);
     return status;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "comm/flights.h"
 #include "device/threads.h"
 #include "tensor/tensor.h"
 
@@ -39,22 +40,13 @@ void ddprt_queue_note_progress(void) {
     atomic_store_explicit(&last_progress, ddprt_seconds(), memory_order_relaxed);
 }
 
-static void end_job_unless_ok(ddprt_status status, const ddprt_work *work) {
-    if (status == DDPRT_OK)
-        return;
-    char call[DDPRT_TEXT_NBYTES];
-    ddprt_label_describe(call, &work->label);
-    ddprt_set_error("%s: %s", call, ddprt_last_error());
-    ddprt_job_abort(ddprt_last_error());
-}
-
 static void poll_unfinished(void) {
     ddprt_work *work = unfinished.first;
     unfinished.first = NULL;
     for (ddprt_work *next; work; work = next) {
         next = work->next_in_queue;
         bool done = false;
-        end_job_unless_ok(work->transport->poll(&done, &work->call), work);
+        ddprt_label_end_job_unless_ok(work->transport->poll(&done, &work->call), &work->label);
         if (!done) {
             append(&unfinished, work);
             continue;
@@ -99,7 +91,7 @@ static void run_once(void) {
     }
     pthread_mutex_unlock(&lock);
     if (work) {
-        end_job_unless_ok(ddprt_work_start(work), work);
+        ddprt_label_end_job_unless_ok(ddprt_work_start(work), &work->label);
         append(&unfinished, work);
         pthread_mutex_lock(&lock);
         starting = NULL;
@@ -179,11 +171,41 @@ static void let_go(ddprt_tensor **tensor) {
     *tensor = NULL;
 }
 
+/* Has the caller's lane wait for the work's flight. From then on the work counts as that lane's, in the allocator too:
+ * whoever gets its memory next is ordered after the lane, and so after the link's stream. */
+static ddprt_status follow(ddprt_work *work) {
+    ddprt_flight *flight = work->call.flight;
+    if (!flight || flight->has_landed)
+        return DDPRT_OK;
+    DDPRT_TRY(flight->link->hold_lane(ddprt_device_stream(work->device), flight->end));
+    ddprt_tensor *tensors[] = {work->sent, work->received, work->flag};
+    for (int i = 0; i < 3; i++)
+        if (tensors[i] && tensors[i]->device == work->device && tensors[i]->storage->block)
+            tensors[i]->storage->block->lanes |= 1U << work->device->lane;
+    work->is_followed = true;
+    return DDPRT_OK;
+}
+
+static ddprt_status finish(ddprt_work *work) {
+    if (!work->done)
+        run_until_done(work);
+    return follow(work);
+}
+
+static bool needs_its_tensors(const ddprt_work *work) {
+    return !work->done || (work->call.flight && !work->is_followed && !work->call.flight->has_landed);
+}
+
+static void destroy(ddprt_work *work) {
+    ddprt_flight_release(work->call.flight);
+    free(work);
+}
+
 /* Releases the tensors of finished work, on the program's thread, to which the allocator belongs. */
 static void reap(void) {
     for (ddprt_work **link = &held; *link;) {
         ddprt_work *work = *link;
-        if (!work->done) {
+        if (needs_its_tensors(work)) {
             link = &work->next_held;
             continue;
         }
@@ -193,7 +215,7 @@ static void reap(void) {
         let_go(&work->received);
         let_go(&work->flag);
         if (work->abandoned)
-            free(work);
+            destroy(work);
     }
 }
 
@@ -228,8 +250,7 @@ bool ddprt_work_poll(ddprt_work *work) {
 }
 
 ddprt_status ddprt_work_wait(ddprt_work *work) {
-    if (!work->done)
-        run_until_done(work);
+    DDPRT_TRY(finish(work));
     reap();
     return DDPRT_OK;
 }
@@ -237,8 +258,8 @@ ddprt_status ddprt_work_wait(ddprt_work *work) {
 void ddprt_work_free(ddprt_work *work) {
     if (work && work->is_held)
         work->abandoned = true;
-    else
-        free(work);
+    else if (work)
+        destroy(work);
 }
 
 static bool touches(const ddprt_tensor *in_flight, const ddprt_tensor *tensor) {
@@ -248,9 +269,9 @@ static bool touches(const ddprt_tensor *in_flight, const ddprt_tensor *tensor) {
 /* With a NULL tensor, waits for everything. */
 ddprt_status ddprt_queue_wait_for_tensor(const ddprt_tensor *tensor, bool writing) {
     for (ddprt_work *work = held; work; work = work->next_held)
-        if (!work->done && (!tensor || touches(work->received, tensor) || touches(work->flag, tensor) ||
-                            (writing && touches(work->sent, tensor))))
-            run_until_done(work);
+        if (needs_its_tensors(work) && (!tensor || touches(work->received, tensor) || touches(work->flag, tensor) ||
+                                        (writing && touches(work->sent, tensor))))
+            DDPRT_TRY(finish(work));
     reap();
     return DDPRT_OK;
 }
@@ -269,5 +290,10 @@ ddprt_queue_state ddprt_queue_inspect(void) {
     if (queued.first && !has_runner && ddprt_seconds() - last_progress > NEGLECTED_SECONDS)
         pthread_cond_signal(&has_work);
     pthread_mutex_unlock(&lock);
+    ddprt_label flying;
+    double since;
+    if (ddprt_flights_oldest(&flying, &since) && (!state.is_waiting || since < state.waiting_since))
+        state = (ddprt_queue_state){
+            .is_waiting = true, .is_on_device = true, .has_label = true, .waiting_since = since, .label = flying};
     return state;
 }

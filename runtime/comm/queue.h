@@ -21,6 +21,7 @@ void ddprt_queue_note_progress(void);
 
 typedef struct {
     bool is_waiting, has_label; /* the label is of what it waits for, or else of the last call */
+    bool is_on_device;          /* that call has been launched, and the device has not finished it */
     double waiting_since;
     ddprt_label label;
 } ddprt_queue_state;

@@ -32,7 +32,10 @@ typedef struct {
     /* Each rank's share of `sent` and of `received`, where those are split; otherwise NULL. */
     const size_t *sent_counts, *received_counts;
     const struct ddprt_label *label;
-    void *progress; /* the transport's, from `start` until `poll` says done */
+    void *progress;                /* the transport's, from `start` until `poll` says done */
+    const struct ddprt_link *link; /* NULL unless the tensors or the carried flag are in device memory */
+    int32_t *device_flag;          /* the carried flag, if the transport is to pass it round */
+    struct ddprt_flight *flight;   /* set by a transport that is done before the device is */
 } ddprt_call;
 
 /* One thread at a time runs these, in the order of the calls. A failure ends the job. */
@@ -40,5 +43,50 @@ typedef struct {
     ddprt_status (*start)(ddprt_call *call); /* may wait for the other ranks, except in a sendrecv */
     ddprt_status (*poll)(bool *done, ddprt_call *call);
 } ddprt_transport;
+
+typedef struct {
+    char *data;
+    size_t nbytes;
+} ddprt_span;
+
+static inline size_t ddprt_least(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static inline size_t ddprt_call_sent_nbytes(const ddprt_call *call) {
+    return call->sent_count * ddprt_dtype_nbytes(call->sent_dtype);
+}
+
+static inline size_t ddprt_call_received_nbytes(const ddprt_call *call) {
+    return call->received_count * ddprt_dtype_nbytes(call->received_dtype);
+}
+
+/* What an allgather or an alltoall receives from each of `size` ranks, and sends to it. */
+static inline void ddprt_call_lay_out(ddprt_span *received, ddprt_span *sent, const ddprt_call *call, int size) {
+    size_t element_nbytes = ddprt_dtype_nbytes(call->sent_dtype);
+    char *in = (char *)call->received, *out = (char *)call->sent;
+    for (int rank = 0; rank < size; rank++) {
+        received[rank] = (ddprt_span){in, call->received_counts[rank] * element_nbytes};
+        sent[rank] =
+            (ddprt_span){out, (call->sent_counts ? call->sent_counts[rank] : call->sent_count) * element_nbytes};
+        in += received[rank].nbytes;
+        out += call->sent_counts ? sent[rank].nbytes : 0;
+    }
+}
+
+/* Up to `most` bytes, from `offset` on, of each rank's share of what is sent. Returns whether there are any. */
+static inline bool ddprt_call_slice_shares(ddprt_span *slices, const ddprt_call *call, int size, size_t offset,
+                                           size_t most) {
+    bool any = false;
+    char *share = (char *)call->sent;
+    for (int rank = 0; rank < size; rank++) {
+        size_t nbytes = call->sent_counts[rank] * ddprt_dtype_nbytes(call->sent_dtype),
+               done = ddprt_least(offset, nbytes);
+        slices[rank] = (ddprt_span){share + done, ddprt_least(most, nbytes - done)};
+        any = any || done < nbytes;
+        share += nbytes;
+    }
+    return any;
+}
 
 #endif

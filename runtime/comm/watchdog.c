@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "comm/flights.h"
 #include "comm/queue.h"
 #include "error.h"
 
@@ -82,7 +83,8 @@ static ddprt_testimony testify(void) {
     ddprt_testimony testimony = own;
     ddprt_position_describe(when, sizeof when, &position);
     if (own.trouble != DDPRT_TROUBLE_ERROR && queue.is_waiting)
-        snprintf(testimony.text, sizeof testimony.text, "is at %s", call);
+        snprintf(testimony.text, sizeof testimony.text, "%s %s",
+                 queue.is_on_device ? "its GPU has not finished" : "is at", call);
     else if (own.trouble != DDPRT_TROUBLE_ERROR)
         snprintf(testimony.text, sizeof testimony.text, "is %s%s%s%s%s",
                  *activity ? "still in " : "not in a collective", activity, when,
@@ -128,6 +130,7 @@ _Noreturn static void hear_and_abort(const ddprt_testimony *mine) {
         all[my_rank] = *mine;
     ddprt_report_failure(all ? all : mine, all ? rank_count : 1);
     if (rank_count > 1) {
+        ddprt_flights_abort();
         sleep_for(0.05); /* for mpirun to pass the message on */
         MPI_Abort(MPI_COMM_WORLD, 1);
     }

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "comm/transport.h"
+#include "device/link.h"
 
 enum { DDPRT_SITE_NBYTES = 256, DDPRT_TEXT_NBYTES = 640 };
 
@@ -28,19 +28,22 @@ typedef struct ddprt_label {
 struct ddprt_work {
     ddprt_call call;
     ddprt_label label;
-    const ddprt_transport *transport;
+    const ddprt_transport *transport;     /* chosen when it starts */
+    ddprt_device *device;                 /* whose link the call has, if any */
+    ddprt_mark *ready;                    /* the end of the caller's lane at the time of the call */
     ddprt_tensor *sent, *received, *flag; /* views, held until it is waited for or reaped */
     int color, key;                       /* of a split, whose result goes to `part` */
     ddprt_comm *part;
     bool compared, is_all_computing;
     atomic_bool done;
-    bool is_held, abandoned;
+    bool is_held, is_followed, abandoned; /* followed: a lane waits for its flight */
     struct ddprt_work *next_in_queue, *next_held;
     size_t counts[]; /* what the call's lists point into */
 };
 
 uint64_t ddprt_hash_in(uint64_t hash, uint64_t value);
 void ddprt_label_describe(char text[DDPRT_TEXT_NBYTES], const ddprt_label *label);
+void ddprt_label_end_job_unless_ok(ddprt_status status, const ddprt_label *label);
 void ddprt_position_describe(char *text, size_t nbytes, const ddprt_position *position);
 
 /* Compares the call across ranks and passes the flag round, then starts it. It does not return from a mismatch. */

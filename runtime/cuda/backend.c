@@ -4,6 +4,7 @@
 #include "blas.h"
 #include "device/device.h"
 #include "failure.h"
+#include "link.h"
 #include "staging.h"
 
 typedef struct {
@@ -46,6 +47,7 @@ static void release(void *data, size_t nbytes) {
 }
 
 static ddprt_status check(void) {
+    ddprt_cuda_halt_if_aborted();
     for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++) {
         cudaError_t failure = lanes[lane].queue.failure;
         lanes[lane].queue.failure = cudaSuccess;
@@ -142,6 +144,8 @@ ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
     ddprt_status status = DDPRT_OK;
     for (int lane = 0; lane < DDPRT_LANE_COUNT && status == DDPRT_OK; lane++)
         status = open_lane(&backend->streams[lane], &lanes[lane], lane == DDPRT_LANE_HOOKS ? highest : lowest);
+    if (status == DDPRT_OK)
+        status = ddprt_cuda_link_open(&backend->link, gpu, highest);
     if (status != DDPRT_OK) {
         for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
             close_lane(&lanes[lane]);

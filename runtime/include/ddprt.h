@@ -221,7 +221,8 @@ void ddprt_job_watch(const char *activity);
  *
  * Every rank of `comm` makes the same calls in the same order; a mismatch or a timeout ends the job. A call queues
  * its work, which keeps its tensors alive; the caller frees `*work`. Using one of the tensors waits for the work.
- * Tensors are contiguous. Sums are made in rank order, in f32 or wider, and every rank gets the same bits. */
+ * Tensors are contiguous. Every rank gets the same bits. Sums are made in f32 or wider, in rank order except where
+ * NCCL sums f32. On a device, waiting for work orders the current lane after it, and need not wait for the device. */
 
 typedef struct ddprt_work ddprt_work;
 typedef enum { DDPRT_SUM, DDPRT_MEAN, DDPRT_PRODUCT, DDPRT_MIN, DDPRT_MAX } ddprt_reduction;

@@ -5,7 +5,7 @@
 #   libcuda_emulation.so           the runtime and cuBLAS; `int ddprt_emulation_count(const char *name)` counts
 #                                  "launches", "mallocs", "host_waits", "gemms" and "nccl_calls"
 #   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY
-#   mutants/NAME/libddprt_cuda.so  the device with one fault put in: barrier, event_wait or gemm_sizes
+#   mutants/NAME/libddprt_cuda.so  the device with one fault put in; the add_mutant lines list them
 #   selftest                       shows that the emulation is strict; spec/cuda_emulation_spec.lua runs it
 #
 # Switches, read once in each process:
@@ -94,6 +94,8 @@ endfunction()
 add_mutant(barrier kernels/cuda/backproject.cu "__syncthreads()" "(void)0")
 # The arguments stay, as a comma expression whose value is the flags: 0, which is success.
 add_mutant(event_wait runtime/cuda/backend.c "cudaStreamWaitEvent(" "(")
+add_mutant(early_collective runtime/cuda/link.c "cudaStreamWaitEvent(queue.stream" "(0")
+add_mutant(early_lane runtime/cuda/link.c "cudaStreamWaitEvent(stream_of(lane)" "(0")
 add_mutant(gemm_sizes kernels/cuda/matmul.cu "n, m, k," "m, n, k,")
 
 file(GLOB sources CONFIGURE_DEPENDS selftest/*.cpp)

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <map>
 #include <random>
+#include <string_view>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,6 +23,7 @@ constexpr char id_prefix[] = "/ddprt-emulated-nccl-";
 struct Roll {
     std::atomic<int> arrived, size;
     std::atomic<int> device_after[most_ranks]; // each rank's device plus 1
+    std::atomic<size_t> host[most_ranks];      // a hash of each rank's NCCL_HOSTID
     std::atomic<bool> is_inconsistent;
 };
 
@@ -49,6 +51,8 @@ ncclResult_t call_roll(const ncclComm &comm) {
     int size = roll.size.exchange(comm.size);
     if ((size && size != comm.size) || roll.device_after[comm.rank].exchange(comm.device + 1))
         roll.is_inconsistent = true;
+    const char *host = getenv("NCCL_HOSTID");
+    roll.host[comm.rank] = std::hash<std::string_view>()(host ? host : "");
     roll.arrived++;
     auto deadline = std::chrono::steady_clock::now() + longest_start;
     while (roll.arrived < comm.size && !roll.is_inconsistent) {
@@ -60,7 +64,7 @@ ncclResult_t call_roll(const ncclComm &comm) {
         return refuse(ncclInvalidUsage, "the ranks disagree on their number, or two claim the same rank");
     for (int a = 0; a < comm.size; a++)
         for (int b = a + 1; b < comm.size; b++)
-            if (roll.device_after[a] == roll.device_after[b])
+            if (roll.device_after[a] == roll.device_after[b] && roll.host[a] == roll.host[b])
                 return refuse(ncclInvalidUsage, "duplicate GPU: ranks %d and %d are both on device %d", a, b,
                               roll.device_after[a] - 1);
     return ncclSuccess;

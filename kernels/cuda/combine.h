@@ -1,0 +1,28 @@
+/* The kernels of collectives, which only the CUDA module calls. */
+#ifndef DDPRT_CUDA_COMBINE_H
+#define DDPRT_CUDA_COMBINE_H
+
+#include "kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* One array of `count` values from each rank: this rank's at `own`, and rank r's at inbox + r * stride_nbytes. */
+typedef struct {
+    const void *own;
+    const char *inbox;
+    size_t stride_nbytes, count;
+    int rank, size;
+    ddprt_dtype dtype;
+} ddprt_contributions;
+
+/* Reduces in rank order, in f64 or i64, and rounds once, as the CPU does. `result` may be `own`. */
+void ddprt_cuda_combine(void *result, ddprt_contributions from, ddprt_reduction op, ddprt_stream *stream);
+/* It never writes a 0, so a screen on another stream may raise the flag at the same time. */
+void ddprt_cuda_raise_if(int32_t *flag, const int32_t *condition, ddprt_stream *stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

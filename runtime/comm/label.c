@@ -1,0 +1,62 @@
+/* The words for a call in messages. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "comm/work.h"
+#include "error.h"
+
+void ddprt_position_describe(char *text, size_t nbytes, const ddprt_position *position) {
+    if (position->bucket)
+        snprintf(text, nbytes, " (step %" PRId64 ", bucket %d)", position->step, position->bucket);
+    else if (position->step)
+        snprintf(text, nbytes, " (step %" PRId64 ")", position->step);
+    else
+        text[0] = '\0';
+}
+
+static void describe_call(char *text, size_t nbytes, const ddprt_call *call) {
+    static const char *const reductions[] = {"sum", "mean", "product", "min", "max"};
+    const char *op = reductions[call->op], *dtype = ddprt_dtype_name(call->sent_dtype);
+    size_t count = call->sent_count;
+    switch (call->kind) {
+    case DDPRT_CALL_BARRIER: snprintf(text, nbytes, "barrier"); break;
+    case DDPRT_CALL_ALLREDUCE: snprintf(text, nbytes, "allreduce (%s) of %zu %s", op, count, dtype); break;
+    case DDPRT_CALL_REDUCE:
+        snprintf(text, nbytes, "reduce (%s) of %zu %s to rank %d", op, count, dtype, call->root);
+        break;
+    case DDPRT_CALL_BROADCAST:
+        snprintf(text, nbytes, "broadcast of %zu %s from rank %d", count, dtype, call->root);
+        break;
+    case DDPRT_CALL_ALLGATHER: snprintf(text, nbytes, "allgather of %zu %s", count, dtype); break;
+    case DDPRT_CALL_REDUCE_SCATTER: snprintf(text, nbytes, "reduce_scatter (%s) of %zu %s", op, count, dtype); break;
+    case DDPRT_CALL_ALLTOALL: snprintf(text, nbytes, "alltoall of %zu %s", count, dtype); break;
+    case DDPRT_CALL_SPLIT: snprintf(text, nbytes, "the making of a group"); break;
+    case DDPRT_CALL_LEAVE: snprintf(text, nbytes, "the end of the program"); break;
+    case DDPRT_CALL_SENDRECV: {
+        size_t used =
+            call->to == DDPRT_NO_RANK ? 0 : snprintf(text, nbytes, "send of %zu %s to rank %d", count, dtype, call->to);
+        if (call->from != DDPRT_NO_RANK)
+            snprintf(text + used, nbytes - used, "%srecv of %zu %s from rank %d", used ? " and " : "",
+                     call->received_count, ddprt_dtype_name(call->received_dtype), call->from);
+    }
+    }
+}
+
+void ddprt_label_describe(char text[DDPRT_TEXT_NBYTES], const ddprt_label *label) {
+    char call[160], when[64];
+    describe_call(call, sizeof call, &label->call);
+    ddprt_position_describe(when, sizeof when, &label->position);
+    const char *site = label->position.site;
+    /* Users know a call that has a subject by that, and not by the collective that it comes down to. */
+    snprintf(text, DDPRT_TEXT_NBYTES, "%s%s%s%s%s%s", *label->subject ? label->subject : call,
+             label->device ? " on " : "", label->device ? label->device : "", *site ? " at " : "", site, when);
+}
+
+void ddprt_label_end_job_unless_ok(ddprt_status status, const ddprt_label *label) {
+    if (status == DDPRT_OK)
+        return;
+    char call[DDPRT_TEXT_NBYTES];
+    ddprt_label_describe(call, label);
+    ddprt_set_error("%s: %s", call, ddprt_last_error());
+    ddprt_job_abort(ddprt_last_error());
+}

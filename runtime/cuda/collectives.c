@@ -1,0 +1,110 @@
+/* Collectives as NCCL calls. All but f32 sums move plain bytes. */
+#include "cuda/combine.h"
+#include "failure.h"
+#include "peers.h"
+
+static cudaStream_t stream_of(const ddprt_peers *peers) {
+    return ddprt_peers_queue(peers)->stream;
+}
+
+/* The flag joins a collective's first group. A failure inside a group leaves it open, but it also ends the job. */
+static ddprt_status begin_group(ddprt_peers *peers) {
+    const int32_t *flag = peers->flag_to_send;
+    peers->flag_to_send = NULL;
+    DDPRT_NCCL_TRY(ddprt_nccl.GroupStart(), "ncclGroupStart");
+    if (flag)
+        DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(flag, peers->flag_received, 1, DDPRT_NCCL_I32, DDPRT_NCCL_MAX, peers->nccl,
+                                            stream_of(peers)),
+                       "ncclAllReduce");
+    return DDPRT_OK;
+}
+
+static ddprt_status end_group(void) {
+    return ddprt_nccl_status(ddprt_nccl.GroupEnd(), "ncclGroupEnd");
+}
+
+ddprt_status ddprt_peers_exchange(ddprt_peers *peers) {
+    DDPRT_TRY(begin_group(peers));
+    for (int peer = 0; peer < peers->size; peer++) {
+        ddprt_span out = peers->sent[peer], in = peers->received[peer];
+        if (peer != peers->rank && out.nbytes)
+            DDPRT_NCCL_TRY(ddprt_nccl.Send(out.data, out.nbytes, DDPRT_NCCL_U8, peer, peers->nccl, stream_of(peers)),
+                           "ncclSend");
+        if (peer != peers->rank && in.nbytes)
+            DDPRT_NCCL_TRY(ddprt_nccl.Recv(in.data, in.nbytes, DDPRT_NCCL_U8, peer, peers->nccl, stream_of(peers)),
+                           "ncclRecv");
+    }
+    return end_group();
+}
+
+/* NCCL rounds 16-bit sums at each hop, drops NaN from a minimum, and for a mean multiplies by a rounded 1 / size. */
+static bool suits_nccl(const ddprt_peers *peers, const ddprt_call *call) {
+    bool is_power_of_two = (peers->size & (peers->size - 1)) == 0;
+    return call->sent_dtype == DDPRT_F32 && (call->op == DDPRT_SUM || (call->op == DDPRT_MEAN && is_power_of_two));
+}
+
+static ddprt_status allreduce(ddprt_peers *peers, const ddprt_call *call) {
+    if (!suits_nccl(peers, call))
+        return ddprt_peers_reduce_in_slices(peers, call);
+    DDPRT_TRY(begin_group(peers));
+    DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(call->sent, call->received, call->sent_count, DDPRT_NCCL_F32,
+                                        call->op == DDPRT_SUM ? DDPRT_NCCL_SUM : DDPRT_NCCL_AVERAGE, peers->nccl,
+                                        stream_of(peers)),
+                   "ncclAllReduce");
+    return end_group();
+}
+
+static ddprt_status broadcast(ddprt_peers *peers, const ddprt_call *call) {
+    DDPRT_TRY(begin_group(peers));
+    DDPRT_NCCL_TRY(ddprt_nccl.Broadcast(call->sent, call->received, ddprt_call_sent_nbytes(call), DDPRT_NCCL_U8,
+                                        call->root, peers->nccl, stream_of(peers)),
+                   "ncclBroadcast");
+    return end_group();
+}
+
+static ddprt_status exchange_shares(ddprt_peers *peers, const ddprt_call *call) {
+    ddprt_call_lay_out(peers->received, peers->sent, call, peers->size);
+    ddprt_span own = peers->sent[peers->rank];
+    if (own.nbytes)
+        DDPRT_CUDA_TRY(cudaMemcpyAsync(peers->received[peers->rank].data, own.data, own.nbytes,
+                                       cudaMemcpyDeviceToDevice, stream_of(peers)),
+                       "copying this rank's share");
+    return ddprt_peers_exchange(peers);
+}
+
+static ddprt_status allgather(ddprt_peers *peers, const ddprt_call *call) {
+    for (int rank = 0; rank < peers->size; rank++)
+        if (call->received_counts[rank] != call->sent_count)
+            return exchange_shares(peers, call);
+    DDPRT_TRY(begin_group(peers));
+    DDPRT_NCCL_TRY(ddprt_nccl.AllGather(call->sent, call->received, ddprt_call_sent_nbytes(call), DDPRT_NCCL_U8,
+                                        peers->nccl, stream_of(peers)),
+                   "ncclAllGather");
+    return end_group();
+}
+
+static ddprt_status move_data(ddprt_peers *peers, const ddprt_call *call) {
+    switch (call->kind) {
+    case DDPRT_CALL_ALLREDUCE: return allreduce(peers, call);
+    case DDPRT_CALL_BROADCAST: return broadcast(peers, call);
+    case DDPRT_CALL_ALLGATHER: return allgather(peers, call);
+    case DDPRT_CALL_ALLTOALL: return exchange_shares(peers, call);
+    default: return ddprt_peers_reduce_in_slices(peers, call);
+    }
+}
+
+/* The ranks' flags are not reduced in place, which could write a 0 over what a later bucket's screen has just raised.
+ */
+ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag) {
+    peers->flag_to_send = flag;
+    /* Only in an alltoall can one rank have nothing to move while others have. */
+    if (call->sent_count || call->received_count || call->kind == DDPRT_CALL_ALLTOALL)
+        DDPRT_TRY(move_data(peers, call));
+    if (peers->flag_to_send) {
+        DDPRT_TRY(begin_group(peers));
+        DDPRT_TRY(end_group());
+    }
+    if (flag)
+        ddprt_cuda_raise_if(flag, peers->flag_received, peers->stream);
+    return ddprt_cuda_status(ddprt_peers_queue(peers)->failure, "a collective's kernel");
+}

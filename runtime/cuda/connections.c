@@ -1,0 +1,135 @@
+/* NCCL's communicators: whether to have them, making them, watching them and ending them. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "failure.h"
+#include "link.h"
+#include "peers.h"
+
+static bool is_turned_off, is_forced;
+static ddprt_stream *link_stream;
+static atomic_bool is_aborted;
+
+/* NCCL allows one thread at a time on a communicator. The list is oldest first, an order that all ranks share. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static ddprt_peers *connected;
+
+/* NCCL refuses two ranks on one GPU of one host, so each claims to be a host, and they talk through sockets. */
+static void pose_as_own_host(void) {
+    char name[32];
+    snprintf(name, sizeof name, "ddprt-%ld", (long)getpid());
+    setenv("NCCL_HOSTID", name, 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    setenv("NCCL_IB_DISABLE", "1", 0);
+    setenv("NCCL_RAS_ENABLE", "0", 0);
+}
+
+static ddprt_status read_setting(void) {
+    const char *setting = getenv("DDPRT_NCCL");
+    if (!setting || !*setting || strcmp(setting, "1") == 0)
+        return DDPRT_OK;
+    is_turned_off = strcmp(setting, "0") == 0;
+    is_forced = strcmp(setting, "force") == 0;
+    if (!is_turned_off && !is_forced)
+        return ddprt_fail(DDPRT_EINVAL, "DDPRT_NCCL is '%s', but must be 0, 1 or force", setting);
+    if (is_forced)
+        pose_as_own_host();
+    return DDPRT_OK;
+}
+
+static ddprt_status introduce(ddprt_introduction *introduction) {
+    int gpu;
+    struct cudaDeviceProp properties;
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    DDPRT_CUDA_TRY(cudaGetDevice(&gpu), "identifying the GPU");
+    DDPRT_CUDA_TRY(cudaGetDeviceProperties(&properties, gpu), "identifying the GPU");
+    *introduction = (ddprt_introduction){.may_share_device = is_forced};
+    memcpy(introduction->device_id, properties.uuid.bytes, sizeof introduction->device_id);
+    ddprt_status status = is_turned_off ? ddprt_fail(DDPRT_EDEVICE, "DDPRT_NCCL is 0") : ddprt_nccl_load();
+    if (status != DDPRT_OK)
+        snprintf(introduction->obstacle, sizeof introduction->obstacle, "%s", ddprt_last_error());
+    return is_forced ? status : DDPRT_OK;
+}
+
+static ddprt_status pick_meeting_place(ddprt_meeting_place *place) {
+    return ddprt_nccl_status(ddprt_nccl.GetUniqueId(place), "ncclGetUniqueId");
+}
+
+static ddprt_status join(ddprt_peers *peers, const ddprt_meeting_place *place) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    DDPRT_CUDA_TRY(cudaMalloc((void **)&peers->flag_received, sizeof(int32_t)), "allocating device memory");
+    return ddprt_nccl_status(ddprt_nccl.CommInitRank(&peers->nccl, peers->size, *place, peers->rank),
+                             "ncclCommInitRank");
+}
+
+static ddprt_status connect_peers(ddprt_peers **made, const ddprt_meeting_place *place, int rank, int size) {
+    ddprt_peers *peers = malloc(sizeof *peers + sizeof(ddprt_span) * 2 * size);
+    if (!peers)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    *peers = (ddprt_peers){
+        .rank = rank, .size = size, .stream = link_stream, .received = peers->spans, .sent = peers->spans + size};
+    ddprt_status status = join(peers, place);
+    if (status != DDPRT_OK) {
+        free(peers);
+        return status;
+    }
+    pthread_mutex_lock(&lock);
+    ddprt_peers **end = &connected;
+    while (*end)
+        end = &(*end)->next;
+    *made = *end = peers;
+    pthread_mutex_unlock(&lock);
+    return DDPRT_OK;
+}
+
+static ddprt_status launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    pthread_mutex_lock(&lock);
+    ddprt_cuda_halt_if_aborted();
+    ddprt_status status = ddprt_peers_launch(peers, call, flag);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static ddprt_status check(void) {
+    if (pthread_mutex_trylock(&lock) != 0)
+        return DDPRT_OK;
+    int error = 0;
+    for (ddprt_peers *peers = connected; peers && !error; peers = peers->next) {
+        int result = ddprt_nccl.CommGetAsyncError(peers->nccl, &error);
+        error = result ? result : error;
+    }
+    pthread_mutex_unlock(&lock);
+    return ddprt_nccl_status(error, "queued work");
+}
+
+static void disconnect(bool aborting) {
+    if (ddprt_cuda_link_enter() != DDPRT_OK)
+        return;
+    pthread_mutex_lock(&lock);
+    is_aborted = aborting;
+    for (; connected; connected = connected->next)
+        (aborting ? ddprt_nccl.CommAbort : ddprt_nccl.CommDestroy)(connected->nccl);
+    pthread_mutex_unlock(&lock);
+}
+
+void ddprt_cuda_halt_if_aborted(void) {
+    while (is_aborted)
+        pause();
+}
+
+ddprt_status ddprt_cuda_connections_open(ddprt_link *link, ddprt_stream *stream) {
+    link_stream = stream;
+    link->introduce = introduce;
+    link->pick_meeting_place = pick_meeting_place;
+    link->connect = connect_peers;
+    link->launch = launch;
+    link->check = check;
+    link->disconnect = disconnect;
+    return read_setting();
+}

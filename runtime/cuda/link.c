@@ -1,0 +1,94 @@
+/* The communication stream: its order against the lanes, and its copies to and from pinned memory. */
+#include "link.h"
+
+#include "cuda/queue.h"
+#include "failure.h"
+
+static int own_gpu;
+static ddprt_cuda_queue queue;
+
+static cudaStream_t stream_of(ddprt_stream *lane) {
+    return lane ? ((ddprt_cuda_queue *)lane->native)->stream : queue.stream;
+}
+
+ddprt_status ddprt_cuda_link_enter(void) {
+    static _Thread_local bool has_entered;
+    if (!has_entered)
+        DDPRT_CUDA_TRY(cudaSetDevice(own_gpu), "opening the GPU");
+    has_entered = true;
+    return DDPRT_OK;
+}
+
+static ddprt_status mark(ddprt_mark **made, ddprt_stream *lane) {
+    cudaEvent_t event;
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    DDPRT_CUDA_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    cudaError_t error = cudaEventRecord(event, stream_of(lane));
+    if (error == cudaSuccess)
+        *made = (ddprt_mark *)event;
+    else
+        cudaEventDestroy(event);
+    return ddprt_cuda_status(error, "recording an event");
+}
+
+/* Streams that wait for the event go on doing so. */
+static void forget(ddprt_mark *event) {
+    if (ddprt_cuda_link_enter() == DDPRT_OK)
+        cudaEventDestroy((cudaEvent_t)event);
+}
+
+static ddprt_status is_reached(bool *reached, ddprt_mark *event) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    cudaError_t state = cudaEventQuery((cudaEvent_t)event);
+    ddprt_cuda_halt_if_aborted();
+    *reached = state == cudaSuccess;
+    return ddprt_cuda_status(state == cudaErrorNotReady ? cudaSuccess : state, "queued work");
+}
+
+static ddprt_status follow(ddprt_mark *event) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    return ddprt_cuda_status(cudaStreamWaitEvent(queue.stream, (cudaEvent_t)event, 0), "ordering two streams");
+}
+
+static ddprt_status hold_lane(ddprt_stream *lane, ddprt_mark *event) {
+    return ddprt_cuda_status(cudaStreamWaitEvent(stream_of(lane), (cudaEvent_t)event, 0), "ordering two streams");
+}
+
+static ddprt_status allocate_pinned(void **data, size_t nbytes) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    cudaError_t error = cudaHostAlloc(data, nbytes, cudaHostAllocDefault);
+    if (error != cudaErrorMemoryAllocation)
+        return ddprt_cuda_status(error, "pinning host memory");
+    cudaGetLastError();
+    return ddprt_fail(DDPRT_ENOMEM, "cuda: cannot pin %zu MiB of host memory to stage it. Send it in smaller parts",
+                      nbytes >> 20);
+}
+
+static void free_pinned(void *data, size_t nbytes) {
+    (void)nbytes;
+    cudaFreeHost(data);
+}
+
+static ddprt_status copy(void *dst, const void *src, size_t nbytes) {
+    DDPRT_TRY(ddprt_cuda_link_enter());
+    return ddprt_cuda_status(cudaMemcpyAsync(dst, src, nbytes, cudaMemcpyDefault, queue.stream), "staging");
+}
+
+ddprt_status ddprt_cuda_link_open(const ddprt_link **link, int gpu, int priority) {
+    static ddprt_stream stream = {.native = &queue};
+    static ddprt_link entries = {.mark = mark,
+                                 .forget = forget,
+                                 .is_reached = is_reached,
+                                 .follow = follow,
+                                 .hold_lane = hold_lane,
+                                 .allocate_pinned = allocate_pinned,
+                                 .free_pinned = free_pinned,
+                                 .copy = copy};
+    own_gpu = gpu;
+    *link = &entries;
+    DDPRT_TRY(ddprt_cuda_connections_open(&entries, &stream));
+    DDPRT_CUDA_TRY(cudaDeviceGetAttribute(&queue.multiprocessors, cudaDevAttrMultiProcessorCount, gpu),
+                   "counting multiprocessors");
+    return ddprt_cuda_status(cudaStreamCreateWithPriority(&queue.stream, cudaStreamNonBlocking, priority),
+                             "creating a stream");
+}
