@@ -33,20 +33,28 @@ inline unsigned __umulhi(unsigned x, unsigned y) {
     return unsigned((unsigned long long)x * y >> 32);
 }
 
+namespace emulated {
+template <class To, class From> inline To same_bits(From from) {
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+} // namespace emulated
+
 inline unsigned __float_as_uint(float x) {
-    return __builtin_bit_cast(unsigned, x);
+    return emulated::same_bits<unsigned>(x);
 }
 
 inline float __uint_as_float(unsigned x) {
-    return __builtin_bit_cast(float, x);
+    return emulated::same_bits<float>(x);
 }
 
 inline int __float_as_int(float x) {
-    return __builtin_bit_cast(int, x);
+    return emulated::same_bits<int>(x);
 }
 
 inline float __int_as_float(int x) {
-    return __builtin_bit_cast(float, x);
+    return emulated::same_bits<float>(x);
 }
 
 inline float __fadd_rn(float x, float y) {
