@@ -1,20 +1,44 @@
---- JSON whose objects have their keys sorted, so that the same data is the same text. NaN and infinity become null.
+--- JSON. Objects are written with their keys sorted, so that the same data is the same text; NaN and infinity as null.
 local check = require "ddprt.ffi.check"
 local dkjson = require "dkjson"
 
 local json = {}
 
+local OBJECT, ARRAY = {}, {}
+
 ---@param value any
 ---@return string
 function json.encode(value)
-  if type(value) ~= "table" or #value > 0 or not next(value) then
-    return dkjson.encode(value) --[[@as string]]
-  end
-  local fields = {}
+  if type(value) ~= "table" then return tostring(dkjson.encode(value)) end
+  local is_list, fields = #value > 0 or not next(value), {}
   for index, key in ipairs(check.sorted_keys(value)) do
-    fields[index] = dkjson.quotestring(key) .. ":" .. json.encode(value[key])
+    fields[index] = (is_list and "" or dkjson.quotestring(key) .. ":") .. json.encode(value[key])
   end
-  return "{" .. table.concat(fields, ",") .. "}"
+  return (is_list and "[%s]" or "{%s}"):format(table.concat(fields, ","))
+end
+
+--- Returns nil and the reason unless the text is one JSON value. null becomes false.
+---@param text string
+---@return any
+---@return string? problem
+function json.decode(text)
+  local ok, value, after, problem = pcall(dkjson.decode, text, 1, false, OBJECT, ARRAY)
+  if not ok then return nil, "it is damaged, or nested too deeply" end
+  if problem then return nil, problem end
+  if text:find("%S", after) then return nil, "more follows its end" end
+  return value
+end
+
+---@param decoded any
+---@return boolean
+function json.is_object(decoded)
+  return getmetatable(decoded) == OBJECT
+end
+
+---@param decoded any
+---@return boolean
+function json.is_array(decoded)
+  return getmetatable(decoded) == ARRAY
 end
 
 return json

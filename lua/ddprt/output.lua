@@ -4,50 +4,59 @@ local blame = require "ddprt.ffi.blame"
 local output = {}
 
 ---@class ddprt.Output
----@field package file file*
+---@field package file file*?
 ---@field package path string
+---@field package partial string? where it lies until it is closed
 local Output = {}
 Output.__index = Output
 
----@param path string
+---@param self ddprt.Output
 ---@param ok any
 ---@param problem string?
-local function expect(path, ok, problem)
-  if not ok then blame.raise_at(nil, "cannot write %s: %s", path, (tostring(problem):gsub("^.*: ", ""))) end
+local function expect(self, ok, problem)
+  if ok then return end
+  if self.partial then os.remove(self.partial) end
+  blame.raise_at(nil, "cannot write %s: %s", self.path, (tostring(problem):gsub("^.*: ", "")))
 end
 
 --- Flushed at once, so that others can follow the file and a crash loses nothing.
 ---@param text string
 function Output:write(text)
-  expect(self.path, self.file:write(text))
-  expect(self.path, self.file:flush())
+  expect(self, self.file:write(text))
+  expect(self, self.file:flush())
+end
+
+---@param offset integer
+function Output:seek(offset)
+  expect(self, self.file:seek("set", offset))
 end
 
 function Output:close()
-  expect(self.path, self.file:close())
+  expect(self, self.file:close())
+  if self.partial then expect(self, os.rename(self.partial, self.path)) end
+end
+
+---@param path string
+---@param partial string?
+---@return ddprt.Output
+local function open(path, partial)
+  local file, problem = io.open(partial or path, "wb")
+  local self = setmetatable({ file = file, path = path, partial = file and partial }, Output)
+  expect(self, file, problem)
+  return self
 end
 
 ---@param path string
 ---@return ddprt.Output
 function output.open(path)
-  local file, problem = io.open(path, "wb")
-  expect(path, file, problem)
-  return setmetatable({ file = file, path = path }, Output)
+  return open(path, nil)
 end
 
---- The file appears whole or not at all, and an older one of that name stays until then.
+--- The file appears whole, when it is closed, or not at all. An older one of that name stays until then.
 ---@param path string
----@param fill fun(file: ddprt.Output)
-function output.write_whole(path, fill)
-  local partial = output.open(path .. ".partial")
-  local ok, problem = pcall(function()
-    fill(partial)
-    partial:close()
-    expect(path, os.rename(partial.path, path))
-  end)
-  if ok then return end
-  os.remove(partial.path)
-  error(problem, 0)
+---@return ddprt.Output
+function output.open_whole(path)
+  return open(path, path .. ".partial")
 end
 
 return output

@@ -20,6 +20,36 @@ function show.duration(seconds)
   return ("%d h %02d min"):format(math.floor(whole / 3600), math.floor(whole / 60) % 60)
 end
 
+--- "1 rank", "2 ranks"
+---@param count integer
+---@param noun string
+---@return string
+function show.counted(count, noun)
+  return ("%d %s%s"):format(count, noun, count == 1 and "" or "s")
+end
+
+--- Columns that line up: the first on the left, and the others on the right unless `all_left`.
+---@param rows string[][]
+---@param all_left boolean?
+---@return string
+function show.table(rows, all_left)
+  local widths, lines = {}, {}
+  for _, row in ipairs(rows) do
+    for column, cell in ipairs(row) do
+      widths[column] = math.max(widths[column] or 0, #cell)
+    end
+  end
+  for index, row in ipairs(rows) do
+    local cells = {}
+    for column, cell in ipairs(row) do
+      local padding = (" "):rep(widths[column] - #cell)
+      cells[column] = (all_left or column == 1) and cell .. padding or padding .. cell
+    end
+    lines[index] = table.concat(cells, "  "):gsub(" +$", "")
+  end
+  return table.concat(lines, "\n")
+end
+
 --- Users' text, with nothing in it that a terminal would obey.
 ---@param text string
 ---@return string

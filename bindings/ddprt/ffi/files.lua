@@ -6,6 +6,7 @@ local tensor = require "ddprt.ffi.tensor"
 local C, try = library.C, library.try
 
 ffi.cdef [[
+char *realpath(const char *path, char *resolved);
 int dup(int descriptor);
 int dup2(int descriptor, int replaced);
 ]]
@@ -55,6 +56,36 @@ end
 
 function Reader:close()
   C.ddprt_reader_free(ffi.gc(self.handle, nil))
+end
+
+--- Fills a contiguous CPU tensor from an open file, and returns whether there was enough.
+---@param into ddprt.Tensor
+---@param file file*
+---@return boolean
+function files.fill_from(into, file)
+  local bytes = file:read(tensor.nbytes(into)) or ""
+  ffi.copy(into:pointer(), bytes, #bytes)
+  return #bytes == tensor.nbytes(into)
+end
+
+---@param path string
+---@return string?
+local function resolved(path)
+  local buffer = library.new "char[4096]"
+  return ffi.C.realpath(path, buffer) ~= nil and ffi.string(buffer) or nil
+end
+
+---@param path string
+---@return boolean
+function files.exists(path)
+  return resolved(path) ~= nil
+end
+
+---@param a string
+---@param b string
+---@return boolean
+function files.is_same(a, b)
+  return files.exists(a) and resolved(a) == resolved(b)
 end
 
 ---@param path string

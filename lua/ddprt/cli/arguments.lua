@@ -38,17 +38,18 @@ end
 
 --- The flags of every command that runs on ranks.
 ---@param parser any
-function shared.ranks(parser)
+---@param options? { several_hooks: boolean }
+function shared.ranks(parser, options)
   local value = shared.value
+  local help = "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
+  local hook = value(parser, "--hook", "X", shared.text, help)
+  if options and options.several_hooks then
+    hook:count("*"):target("hooks"):description(help .. " Repeat it to compare.")
+  end
   parser:group(
     "Synchronisation",
-    value(
-      parser,
-      "--hook",
-      "X",
-      shared.text,
-      "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
-    ),
+    hook,
+    value(parser, "--measure-error", "N", check.count, "Compare the hook's result with the exact mean every N steps."),
     value(parser, "--policy", "X", shared.text, "When, and what, is averaged: a .lua file or an expression."),
     value(parser, "--bucket-mb", "MB", check.positive, "A bucket's size in MiB (default 25).")
   )

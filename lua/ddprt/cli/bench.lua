@@ -1,7 +1,6 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
-local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local jobs = require "ddprt.train.job"
 local known_shapes = require "ddprt.cli.shapes"
@@ -53,7 +52,7 @@ end
 ---@param engine ddprt.Engine
 ---@param steps integer
 local function time_steps(engine, steps)
-  local sources, noise, nothing = {}, generator.new "per_rank", tensor.empty(0, "f32", "cpu")
+  local sources, noise = {}, generator.new "per_rank"
   for index, contents in ipairs(engine.contents) do
     sources[index] = noise:normal(tensor.empty_like(contents.buffer), 0, GRADIENT_SIZE)
   end
@@ -62,14 +61,7 @@ local function time_steps(engine, steps)
     for index, contents in ipairs(engine.contents) do
       contents.buffer:copy(sources[index])
     end
-    device.synchronize()
-    comm.overhead_allreduce(comm.world(), "the start of the step", nothing, "sum")
-    engine:begin_step(1, 1)
-    for index = 1, #engine.contents do
-      engine.scheduler:mark_ready(index)
-    end
-    engine:update()
-    engine:end_step()
+    engine:step_filled(1)
     if engine.is_stopped then break end
   end
   engine:flush()
@@ -96,17 +88,23 @@ return {
   run = function(flags)
     local options = subject_of(flags.shapes or "resnet18")
     local recorder = new_recorder(options.parameters)
+    options.measure_error = flags.measure_error
     function options.listener(record)
       recorder:add(record)
     end
     local engine = new_engine(options)
     time_steps(engine, flags.steps or STEPS)
     local summary = recorder:finish { buckets = #engine.contents }
-    summary.loss = nil
     if comm.world().rank == 0 and not flags.json then
       local per_step = summary.payload_bytes / summary.steps
       local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
-      print(("%d values in %d buckets on %d ranks"):format(summary.parameters, #engine.contents, summary.ranks))
+      print(
+        ("%d values in %s on %s"):format(
+          summary.parameters,
+          show.counted(#engine.contents, "bucket"),
+          show.counted(summary.ranks, "rank")
+        )
+      )
       print(
         ("%.4g ms a step (the median of %d); %s sent a step%s"):format(
           summary.sync_ms,
@@ -115,6 +113,7 @@ return {
           ratio
         )
       )
+      if summary.compression_error then print(("relative error %.3g"):format(summary.compression_error)) end
     end
     return summary
   end,

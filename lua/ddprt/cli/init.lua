@@ -15,13 +15,16 @@ local cli = {}
 ---@class ddprt.Command
 ---@field name string
 ---@field declare fun(parser: any, shared: ddprt.SharedFlags) adds its own arguments and help
+---@field ranks? fun(flags: table): integer how many ranks to start, where that is not for -n to say
 ---@field run fun(flags: table): table? on every rank; returns what `--json` prints
 
 ---@type ddprt.Command[]
 local COMMANDS = {
   require "ddprt.cli.train",
   require "ddprt.cli.run",
+  require "ddprt.cli.replay",
   require "ddprt.cli.bench",
+  require "ddprt.cli.list",
   require "ddprt.cli.doctor",
 }
 
@@ -30,11 +33,7 @@ local function apply(flags)
   if flags.timeout then job.set_timeout(flags.timeout) end
   local world = comm.world()
   if flags.ranks and flags.ranks ~= world.size then
-    blame.raise(
-      "-n is %d, but the launcher started %d ranks: leave -n out under mpirun or srun",
-      flags.ranks,
-      world.size
-    )
+    blame.raise("%d ranks are asked for, by -n or by the trace, but mpirun or srun started %d", flags.ranks, world.size)
   end
   job.set_checked(not flags.no_check)
   if flags.threads then device.set_threads(flags.threads) end
@@ -45,7 +44,7 @@ local function apply(flags)
     settings.unread[setting.name] = setting.value
   end
   _G.ddprt = require "ddprt"
-  for _, key in ipairs { "steps", "epochs", "seed", "out", "bucket_mb" } do
+  for _, key in ipairs { "steps", "epochs", "seed", "out", "bucket_mb", "record", "measure_error" } do
     settings.overrides[key] = flags[key]
   end
   settings.overrides.hook = flags.hook and scripts.hook(flags.hook)
@@ -75,6 +74,7 @@ end
 ---@return integer
 function cli.main(executable, words)
   local command, flags = parse(COMMANDS, words)
+  flags.ranks = command.ranks and command.ranks(flags) or flags.ranks
   if (flags.ranks or 1) > 1 and not job.is_launched() then
     return job.launch(flags.ranks, { executable, unpack(words) })
   end

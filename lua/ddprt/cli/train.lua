@@ -27,6 +27,13 @@ return {
     shared.value(parser, "--epochs", "N", check.count, "Train for this many epochs.")
     shared.value(parser, "--steps", "N", check.count, "Train for this many steps.")
     shared.value(parser, "--out", "DIR", shared.text, "Write metrics.jsonl, summary.json and model.safetensors there.")
+    shared.value(
+      parser,
+      "--record",
+      "N",
+      check.count,
+      "Keep the first N steps' gradients in DIR/trace, for `ddprt replay`."
+    )
     shared.json(parser)
     shared.ranks(parser)
   end,

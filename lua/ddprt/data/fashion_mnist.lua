@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local dataset = require "ddprt.data.dataset"
+local files = require "ddprt.ffi.files"
 local read_idx = require "ddprt.data.idx"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -20,14 +21,10 @@ end
 ---@return string
 local function find(folder, name)
   for _, path in ipairs { folder .. "/" .. name, folder .. "/" .. name .. ".gz" } do
-    local file = io.open(path, "rb")
-    if file then
-      file:close()
-      return path
-    end
+    if files.exists(path) then return path end
   end
   local remedy = "install the package dataset-fashion-mnist, or give fashion_mnist the `folder` with the four IDX files"
-  return blame.raise("there is no %s or %s.gz to read in %s: %s", name, name, folder, remedy) --[[@as string]]
+  return blame.raise("there is no %s or %s.gz in %s: %s", name, name, folder, remedy) --[[@as string]]
 end
 
 ---@param folder string

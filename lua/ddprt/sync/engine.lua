@@ -1,29 +1,17 @@
 --- A step's synchronisation, whatever makes the gradients: screening, the policy and its hook, and the optimizer.
 local agreement = require "ddprt.sync.agreement"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local lay_out = require "ddprt.sync.layout"
 local new_bucket = require "ddprt.sync.bucket"
+local new_error_meter = require "ddprt.sync.error_meter"
 local new_report = require "ddprt.sync.report"
+local new_run = require "ddprt.sync.run"
 local scheduler = require "ddprt.sync.scheduler"
+local suspend = require "ddprt.ffi.suspend"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
-
---- What a policy sees of the run.
----@class ddprt.Run
----@field step integer
----@field epoch integer
----@field lr number
----@field seconds number since the start, on this rank
----@field loss number this rank's
----@field skipped boolean whether this step's optimizer was
----@field comm ddprt.Comm
----@field buckets ddprt.Bucket[]
----@field log fun(name: string, value: number|string|boolean) adds to this step's metrics
----@field stop fun() ends the run soon, at the same step on every rank
 
 ---@class ddprt.StepRecord
 ---@field step integer
@@ -35,6 +23,7 @@ local training = require "ddprt.ffi.training"
 ---@field exposed_sync_ms number
 ---@field payload_bytes integer
 ---@field logged table<string, any>
+---@field compression_error? number
 ---@field loss number this field and those below are sums over the ranks
 ---@field stops integer
 ---@field skips integer
@@ -49,6 +38,7 @@ local training = require "ddprt.ffi.training"
 ---@field optimizer ddprt.Optimizer?
 ---@field bucket_mb number
 ---@field bucket_of? fun(name: string): any
+---@field measure_error integer? compare with the exact mean every so many steps
 ---@field facts string[]? more that the ranks must agree on
 ---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
 
@@ -57,6 +47,9 @@ local training = require "ddprt.ffi.training"
 ---@field contents ddprt.Contents[]
 ---@field scheduler ddprt.Scheduler
 ---@field is_stopped boolean the same on all ranks
+---@field observers { filled: fun(index: integer)?, reduced: fun()? } called outside the times
+---@field package error_meter ddprt.ErrorMeter
+---@field package seconds_untimed number this step
 ---@field package options ddprt.EngineOptions
 ---@field package report ddprt.Report
 ---@field package state table the policy's
@@ -68,46 +61,10 @@ local training = require "ddprt.ffi.training"
 local Engine = {}
 Engine.__index = Engine
 
-local LOGGED = check.either(check.number, check.either(check.string, check.boolean))
-local METRICS = {
-  step = true,
-  epoch = true,
-  lr = true,
-  seconds = true,
-  loss = true,
-  skipped = true,
-  step_ms = true,
-  sync_ms = true,
-  exposed_sync_ms = true,
-  payload_bytes = true,
-  test_accuracy = true,
-  test_loss = true,
-}
-
 --- The step fills in the rest.
 ---@return table
 local function new_record()
   return { logged = {} }
-end
-
----@param self ddprt.Engine
----@return ddprt.Run
-local function new_run(self)
-  local run =
-    { step = 0, epoch = 0, lr = 0, seconds = 0, loss = 0 / 0, skipped = false, comm = comm.world(), buckets = {} }
-  function run.log(name, value, with_colon)
-    if name == run then
-      name, value = value, with_colon
-    end
-    if METRICS[check.value("log: the name", name, check.string)] then
-      blame.raise("log: '%s' is one of ddprt's own metrics", name)
-    end
-    self.record.logged[name] = check.value("log: the value", value, LOGGED)
-  end
-  function run.stop()
-    self.wants_stop = true
-  end
-  return check.strict("the run", run)
 end
 
 ---@param self ddprt.Engine
@@ -133,6 +90,17 @@ local function tell_policy(self, name)
   if callee then scheduler.call("policy's " .. name, callee, self.run, self.state) end
 end
 
+--- Runs something that only looks on, so that the step's times leave it out.
+---@param self ddprt.Engine
+---@param action fun(...: any)
+---@param ... any
+local function untimed(self, action, ...)
+  local task, started = suspend.task, job.seconds()
+  suspend.task = nil -- or the time that backward then took would be left out too
+  action(...)
+  suspend.task, self.seconds_untimed = task, self.seconds_untimed + job.seconds() - started
+end
+
 --- Call it once the weights are in their buckets.
 ---@param lr number the first step's
 function Engine:start(lr)
@@ -147,7 +115,7 @@ end
 function Engine:begin_step(epoch, lr, started)
   local run = self.run
   run.step, run.epoch, run.lr, run.skipped = run.step + 1, epoch, lr, false
-  self.marks.step = started or job.seconds()
+  self.marks.step, self.seconds_untimed = started or job.seconds(), 0
   job.set_position(run.step, 0)
   self.flag:fill(0)
   self.scheduler:begin_step()
@@ -169,6 +137,7 @@ function Engine:update()
   device.order_compute_after_hooks()
   run.skipped = self.flag:item() ~= 0 -- this also waits for the collectives that hooks left in flight
   self:protect_weights(nil)
+  if self.observers.reduced then untimed(self, self.observers.reduced) end
   local waited = job.seconds() - drained
   for index, bucket in ipairs(options.optimizer and not run.skipped and self.optimizer_buckets or {}) do
     job.set_position(run.step, index)
@@ -182,10 +151,24 @@ function Engine:update()
   job.set_position(run.step, 0)
   tell_policy(self, "on_step")
   local record, now = self.record, job.seconds()
-  waited = waited + now - optimized
+  waited = waited + now - optimized - self.seconds_untimed
   record.sync_ms = 1e3 * (scheduled.seconds_running + waited)
   record.exposed_sync_ms = 1e3 * (scheduled.seconds_exposed + waited)
-  record.step_ms = 1e3 * (now - self.marks.step)
+  record.step_ms = 1e3 * (now - self.marks.step - self.seconds_untimed)
+  record.compression_error = self.error_meter:take()
+end
+
+--- A whole step on gradients that are in the buckets already. The ranks start it together, so that it can be timed.
+---@param lr number
+function Engine:step_filled(lr)
+  device.synchronize()
+  comm.overhead_allreduce(self.run.comm, "the start of the step", tensor.empty(0, "f32", "cpu"), "sum")
+  self:begin_step(1, lr)
+  for index = 1, #self.contents do
+    self.scheduler:mark_ready(index)
+  end
+  self:update()
+  self:end_step()
 end
 
 --- Closes the step's record.
@@ -228,6 +211,26 @@ local function reduce(bucket)
   bucket:reduce()
 end
 
+---@param self ddprt.Engine
+---@param hook ddprt.Hook
+---@param every integer
+---@return ddprt.Hook
+local function measured(self, hook, every)
+  return function(bucket, state)
+    local outer, returned = scheduler.enter("hook", hook), nil
+    local function call()
+      returned = hook(bucket, state)
+    end
+    if self.run.step % every == 0 then
+      self.error_meter:around(bucket:buffer(), bucket:comm(), call)
+    else
+      call()
+    end
+    scheduler.leave(outer)
+    return returned
+  end
+end
+
 ---@param options ddprt.EngineOptions
 ---@return ddprt.Engine
 return function(options)
@@ -237,6 +240,8 @@ return function(options)
     contents = lay_out(options.parameters, options.bucket_mb, options.bucket_of),
     flag = tensor.empty({}, "i32"),
     state = {},
+    observers = {},
+    seconds_untimed = 0,
     optimizer_buckets = {},
     record = new_record(),
     marks = { run = 0, step = 0, payload = payload, meetings = meetings },
@@ -244,12 +249,21 @@ return function(options)
     wants_stop = false,
   }, Engine)
   agree_on_job(self)
-  self.run = new_run(self)
+  self.run = new_run(function(name, value)
+    self.record.logged[name] = value
+  end, function()
+    self.wants_stop = true
+  end)
+  self.error_meter = new_error_meter(function(action)
+    untimed(self, action)
+  end)
+  local hook = options.measure_error and measured(self, options.hook, options.measure_error) or options.hook
   for index, contents in ipairs(self.contents) do
-    local place = { index = index, is_last = index == #self.contents, run = self.run, hook = options.hook }
+    local place = { index = index, is_last = index == #self.contents, run = self.run, hook = hook }
     self.run.buckets[index], self.optimizer_buckets[index] = new_bucket(place, contents), new_bucket(place, contents)
   end
   self.scheduler = scheduler.new(function(index)
+    if self.observers.filled then untimed(self, self.observers.filled, index) end
     training.screen(self.contents[index].buffer, self.flag)
     scheduler.call("policy's on_gradients", options.policy.on_gradients or reduce, self.run.buckets[index], self.state)
   end, self.flag)

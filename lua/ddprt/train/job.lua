@@ -28,6 +28,8 @@ local job = {}
 ---@field bucket_mb? number
 ---@field bucket_of? fun(name: string): string|integer
 ---@field out? string
+---@field record? integer steps of gradients to keep in `out`
+---@field measure_error? integer
 
 job.BUCKET_MB = 25
 
@@ -49,6 +51,8 @@ local KEYS = {
   bucket_mb = { kind = check.positive, default = job.BUCKET_MB },
   bucket_of = { kind = check.callable },
   out = { kind = check.string },
+  record = { kind = check.count },
+  measure_error = { kind = check.count },
 }
 local DATA = { train = { kind = dataset.kind }, test = { kind = dataset.kind } }
 
@@ -118,6 +122,7 @@ function job.read(given, required)
   if not full.lr then
     blame.raise_at(site_of_key(site, "optimizer"), "there is no learning rate: give lr to the optimizer, or to the job")
   end
+  if full.record and not full.out then blame.raise_at(nil, "--record needs --out, the folder for its trace") end
   full.seed = full.seed or generator.seed
   generator.seed = full.seed
   return full, site

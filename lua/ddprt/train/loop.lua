@@ -16,6 +16,7 @@ return function(given)
   local train, test = job.data.train, job.data.test
   local sampler = jobs.at_key(site, "batch_size", new_sampler, train.count, job.batch_size, { seed = job.seed })
   local steps = math.min(job.steps or math.huge, (job.epochs or math.huge) * sampler.steps_per_epoch)
+  job.record = job.record and math.min(job.record, steps)
   local trainer = trainers.of_full_job(job, {
     ("%d steps"):format(steps),
     ("the seed %d"):format(job.seed),

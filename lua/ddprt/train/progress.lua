@@ -92,7 +92,7 @@ end
 function Progress:finish(summary)
   local skipped = summary.skipped_steps > 0 and (", %d skipped"):format(summary.skipped_steps) or ""
   local format = "%d steps%s on %s in %s: %.4g ms a step, of which %.4g ms went to synchronising; %s"
-  local ranks = ("%d rank%s"):format(summary.ranks, summary.ranks == 1 and "" or "s")
+  local ranks = show.counted(summary.ranks, "rank")
   local sent = traffic(summary.payload_bytes, summary.steps, summary.parameters)
   print_line(
     self,
@@ -106,6 +106,7 @@ function Progress:finish(summary)
       sent
     )
   )
+  if summary.compression_error then print_line(self, ("compression error %.3g"):format(summary.compression_error)) end
   if summary.test_loss then print_line(self, test_result(summary)) end
 end
 

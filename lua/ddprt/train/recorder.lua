@@ -23,6 +23,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field payload_bytes integer
 ---@field skipped_steps integer
 ---@field peak_memory_bytes integer?
+---@field compression_error number? the mean over the steps that were measured
 ---@field loss number? the last step's, as a mean over the ranks
 ---@field test_accuracy number?
 ---@field test_loss number?
@@ -30,6 +31,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@class ddprt.Recorder
 ---@field package summary ddprt.Summary
 ---@field package medians table<string, ddprt.Median>
+---@field package errors { sum: number, count: integer }
 ---@field package payload_before integer
 ---@field package out string?
 ---@field package metrics ddprt.Output?
@@ -60,7 +62,13 @@ function Recorder:add(record)
       line[name] = logged
     end
   end
-  summary.steps, summary.loss, summary.seconds = record.step, line.loss, line.seconds
+  if record.compression_error and not line.skipped then
+    local errors = self.errors
+    errors.sum, errors.count = errors.sum + record.compression_error, errors.count + 1
+    line.compression_error, summary.compression_error = record.compression_error, errors.sum / errors.count
+  end
+  summary.steps, summary.seconds = record.step, line.seconds
+  summary.loss = line.loss == line.loss and line.loss or nil
   summary.skipped_steps = summary.skipped_steps + (line.skipped and 1 or 0)
   if self.metrics then self.metrics:write(json.encode(line) .. "\n") end
   if self.progress then self.progress:add(line, record.logged, summary.parameters) end
@@ -88,9 +96,9 @@ function Recorder:finish(more)
   end
   if self.metrics then
     self.metrics:close()
-    output.write_whole(self.out .. "/summary.json", function(file)
-      file:write(json.encode(summary) .. "\n")
-    end)
+    local file = output.open_whole(self.out .. "/summary.json")
+    file:write(json.encode(summary) .. "\n")
+    file:close()
   end
   if self.progress then self.progress:finish(summary) end
   return summary
@@ -117,6 +125,7 @@ return function(parameters, out, progress)
   local self = setmetatable({
     summary = summary,
     medians = { step_ms = new_median(), sync_ms = new_median(), exposed_sync_ms = new_median() },
+    errors = { sum = 0, count = 0 },
     payload_before = job.traffic(),
     out = out,
     progress = world.rank == 0 and progress or nil,

@@ -9,17 +9,22 @@ local module = require "ddprt.nn.module"
 local new_engine = require "ddprt.sync.engine"
 local new_recorder = require "ddprt.train.recorder"
 local read_job = require("ddprt.train.job").read
-local safetensors = require "ddprt.safetensors"
+local safetensors = require "ddprt.safetensors.writer"
 local tape = require "ddprt.nn.tape"
+local trace = require "ddprt.trace"
 local value = require "ddprt.nn.value"
 
 local trainer = {}
+
+local MOST_SKIPS_IN_A_ROW = 50
+local DIVERGED = "the run has diverged: %s. Try a lower learning rate, a warm-up, or less compression"
 
 ---@class ddprt.Trainer
 ---@field run ddprt.Run
 ---@field _job ddprt.Job
 ---@field _engine ddprt.Engine
 ---@field package _recorder ddprt.Recorder
+---@field package _trace ddprt.TensorWriter|false
 ---@field package _parameters ddprt.NamedParameter[]
 ---@field package _values ddprt.Value[]
 ---@field package _bucket_of table<ddprt.Value, integer>
@@ -63,6 +68,36 @@ local function place_parameters(self)
     comm.overhead_broadcast(comm.world(), "the broadcast of the first weights", contents.weights)
   end
   collectgarbage()
+end
+
+--- Keeps the first steps' gradients as backward leaves them.
+---@param self ddprt.Trainer
+---@param steps integer
+local function start_trace(self, steps)
+  local engine = self._engine
+  local file = trace.create(self._job.out .. "/trace", self._parameters, engine.contents, steps, false)
+  self._trace = file
+  function engine.observers.filled(index)
+    file:advance(#engine.contents[index].names)
+    if self.run.step < steps or index < #engine.contents then return end
+    file:close()
+    engine.observers.filled, self._trace = nil, false
+  end
+end
+
+--- Returns a listener that raises once the run is past saving.
+---@return fun(record: ddprt.StepRecord)
+local function watch_for_divergence()
+  local in_a_row = 0
+  return function(record)
+    in_a_row = record.skips > 0 and in_a_row + 1 or 0
+    if in_a_row < MOST_SKIPS_IN_A_ROW then return end
+    local since = ("every step from %d to %d had gradients that are inf or NaN"):format(
+      record.step - in_a_row + 1,
+      record.step
+    )
+    blame.raise_at(nil, DIVERGED, since)
+  end
 end
 
 --- Everything in a step but closing its record.
@@ -127,7 +162,14 @@ end
 function Trainer:finish()
   check.self(self, Trainer, "finish")
   local job = self._job
+  if self._trace then self._trace:close() end
   self._engine:finish()
+  for _, parameter in ipairs(self._parameters) do
+    local largest = value.data(parameter.value):norm(math.huge)
+    if largest ~= largest or largest == math.huge then
+      blame.raise_at(nil, DIVERGED, ("'%s' holds inf or NaN"):format(parameter.name))
+    end
+  end
   if job.out and comm.world().rank == 0 then
     local weights = {}
     for index, parameter in ipairs(self._parameters) do
@@ -145,7 +187,7 @@ end
 function trainer.of_full_job(job, facts, progress)
   local parameters = module.parameters(job.model)
   if #parameters == 0 then blame.raise "the model has no parameters" end
-  local recorder = new_recorder(parameters, job.out, progress)
+  local recorder, watch = new_recorder(parameters, job.out, progress), watch_for_divergence()
   local engine = new_engine {
     parameters = parameters,
     hook = job.hook,
@@ -153,9 +195,11 @@ function trainer.of_full_job(job, facts, progress)
     optimizer = job.optimizer,
     bucket_mb = job.bucket_mb,
     bucket_of = job.bucket_of,
+    measure_error = job.measure_error,
     facts = facts,
     listener = function(record)
       recorder:add(record)
+      watch(record)
     end,
   }
   local fields = {
@@ -164,11 +208,13 @@ function trainer.of_full_job(job, facts, progress)
     _engine = engine,
     _recorder = recorder,
     _parameters = parameters,
+    _trace = false,
     _values = {},
     _bucket_of = {},
   }
   local self = setmetatable(fields, Trainer)
   place_parameters(self)
+  if job.record then start_trace(self, job.record) end
   engine:start(lr_at(job, 1))
   return self
 end

@@ -1,0 +1,57 @@
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local show = require "ddprt.show"
+
+--- By their name in `ddprt`, with how to pick one.
+local GROUPS =
+  { { "hooks", "Hooks (--hook)" }, { "policies", "Policies (--policy)" }, { "optim", "Optimizers (ddprt.optim)" } }
+
+--- Made from the declarations that check the options, so it cannot drift from them.
+---@param constructors table<string, function>
+---@return table[]
+local function describe(constructors)
+  local described = {}
+  for index, name in ipairs(check.sorted_keys(constructors)) do
+    local declaration, options = builtin.declarations[constructors[name]], {}
+    for place, key in ipairs(check.sorted_keys(declaration.options or {})) do
+      local option = declaration.options[key]
+      options[place] = { name = key, default = option.default, expected = option.kind.expected, help = option.help }
+    end
+    described[index] = { name = name, help = declaration.help, arguments = declaration.arguments, options = options }
+  end
+  return described
+end
+
+---@param title string
+---@param described table[]
+local function print_group(title, described)
+  print(title)
+  for _, entry in ipairs(described) do
+    print(("  %s%s: %s"):format(entry.name, entry.arguments or (#entry.options > 0 and "{...}" or ""), entry.help))
+    local rows = {}
+    for index, option in ipairs(entry.options) do
+      local default = option.default == nil and "" or " = " .. check.show(option.default)
+      rows[index] = { "      " .. option.name .. default, ("%s (%s)"):format(option.help, option.expected) }
+    end
+    if #rows > 0 then print(show.table(rows, true)) end
+  end
+  print()
+end
+
+---@type ddprt.Command
+return {
+  name = "list",
+  declare = function(parser, shared)
+    parser:summary("List the built-in hooks, policies and optimizers."):usage "Usage: ddprt list [--json]"
+    parser:description "Lists the built-in hooks, policies and optimizers, with their options and defaults."
+    shared.json(parser)
+  end,
+  run = function(flags)
+    local all = {}
+    for _, group in ipairs(GROUPS) do
+      all[group[1]] = describe(require("ddprt." .. group[1]))
+      if not flags.json then print_group(group[2], all[group[1]]) end
+    end
+    return all
+  end,
+}

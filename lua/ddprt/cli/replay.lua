@@ -1,0 +1,119 @@
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local comm = require "ddprt.ffi.comm"
+local files = require "ddprt.ffi.files"
+local jobs = require "ddprt.train.job"
+local new_engine = require "ddprt.sync.engine"
+local new_recorder = require "ddprt.train.recorder"
+local scripts = require "ddprt.cli.scripts"
+local sgd = require "ddprt.optim.sgd"
+local show = require "ddprt.show"
+local trace = require "ddprt.trace"
+
+local EPILOG = [[
+Examples:
+  ddprt train -n 2 examples/mlp.lua --steps 20 --record 20 --out run
+  ddprt replay run/trace --hook my_hook.lua --hook 'powersgd{rank=2}' --hook allreduce
+
+The error is the distance from the ranks' exact mean, relative to that mean, averaged over the steps.]]
+
+---@param recorded ddprt.Trace
+---@param hook string
+---@param flags table
+---@return ddprt.Summary
+local function replay(recorded, hook, flags)
+  local recorder, lr = new_recorder(recorded.parameters), flags.lr or 1
+  local options = {
+    parameters = recorded.parameters,
+    hook = scripts.hook(hook),
+    policy = flags.policy and scripts.policy(flags.policy) or {},
+    optimizer = sgd(),
+    bucket_mb = flags.bucket_mb or jobs.BUCKET_MB,
+    measure_error = flags.measure_error or 1,
+    facts = { ("%d steps"):format(recorded.steps) },
+    listener = function(record)
+      recorder:add(record)
+    end,
+  }
+  blame.fallback = recorded.path
+  local engine = new_engine(options)
+  blame.fallback = nil
+  local results = flags.out and trace.create(flags.out, recorded.parameters, engine.contents, recorded.steps, true)
+  local function write_results()
+    if results then results:advance(#recorded.parameters) end
+  end
+  engine.observers.reduced = write_results
+  engine:start(lr)
+  for step = 1, recorded.steps do
+    for _, contents in ipairs(engine.contents) do
+      for place, name in ipairs(contents.names) do
+        recorded.read(step, name, contents.gradients[place])
+      end
+    end
+    engine:step_filled(lr)
+    write_results()
+    if engine.is_stopped then break end
+  end
+  engine:flush()
+  if results then results:close() end
+  return recorder:finish { hook = hook }
+end
+
+---@param summaries table[]
+local function print_table(summaries)
+  local rows = { { "hook", "sent a step", "less by", "ms a step", "error", "skipped" } }
+  for _, summary in ipairs(summaries) do
+    local per_step = summary.payload_bytes / summary.steps
+    table.insert(rows, {
+      show.plain(summary.hook),
+      show.bytes(per_step),
+      per_step > 0 and ("%.1fx"):format(4 * summary.parameters / per_step) or "-",
+      ("%.3g"):format(summary.sync_ms),
+      summary.compression_error and ("%.3g"):format(summary.compression_error) or "-",
+      tostring(summary.skipped_steps),
+    })
+  end
+  local first = summaries[1]
+  print(("%d steps of %d values on %s"):format(first.steps, first.parameters, show.counted(first.ranks, "rank")))
+  print(show.table(rows))
+end
+
+---@type ddprt.Command
+return {
+  name = "replay",
+  declare = function(parser, shared)
+    parser:summary("Try hooks on recorded gradients."):usage "Usage: ddprt replay TRACE [OPTION...]"
+    parser:description "Runs hooks and a policy over recorded gradients. Weights start at zero, under plain SGD."
+    parser:epilog(EPILOG)
+    parser:argument("trace", "A folder with rank0.safetensors, rank1.safetensors, ...: a rank is started for each.")
+    shared.value(parser, "--lr", "RATE", check.not_negative, "The learning rate (default 1).")
+    shared.value(
+      parser,
+      "--out",
+      "DIR",
+      shared.text,
+      "Write each step's reduced gradients and weights there, as a trace."
+    )
+    shared.json(parser)
+    shared.ranks(parser, { several_hooks = true })
+  end,
+  ranks = function(flags)
+    local count = trace.rank_count(flags.trace)
+    if (flags.ranks or count) ~= count then
+      blame.raise("-n is %d, but %s has %s", flags.ranks, flags.trace, show.counted(count, "rank"))
+    end
+    if flags.out and #flags.hooks > 1 then blame.raise "--out holds one hook's results: give one --hook" end
+    if flags.out and files.is_same(flags.out, flags.trace) then
+      blame.raise "--out would overwrite the trace: use another folder"
+    end
+    return count
+  end,
+  run = function(flags)
+    local recorded, summaries = trace.open(flags.trace), {}
+    for index, hook in ipairs(#flags.hooks > 0 and flags.hooks or { "allreduce" }) do
+      summaries[index] = replay(recorded, hook, flags)
+    end
+    if comm.world().rank == 0 and not flags.json then print_table(summaries) end
+    return #summaries == 1 and summaries[1] or { runs = summaries }
+  end,
+}

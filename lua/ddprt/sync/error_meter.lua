@@ -1,0 +1,41 @@
+--- How far a step's reductions are from the ranks' exact mean.
+local comm = require "ddprt.ffi.comm"
+
+---@class ddprt.ErrorMeter
+---@field package untimed fun(action: fun())
+---@field package missed number this and `size` are sums of squares
+---@field package size number
+---@field package count integer
+local ErrorMeter = {}
+ErrorMeter.__index = ErrorMeter
+
+--- Calls `reduce`, which replaces the buffer with an estimate of its mean over `communicator`.
+---@param buffer ddprt.Tensor
+---@param communicator ddprt.Comm
+---@param reduce fun()
+function ErrorMeter:around(buffer, communicator, reduce)
+  local exact
+  self.untimed(function()
+    exact = comm.overhead_allreduce(communicator, "the exact mean for --measure-error", buffer:to "f32", "mean")
+  end)
+  reduce()
+  self.untimed(function()
+    self.size = self.size + exact:norm() ^ 2
+    self.missed, self.count = self.missed + exact:sub(buffer):norm() ^ 2, self.count + 1
+    exact:close()
+  end)
+end
+
+--- The error's norm over the mean's, for all that was measured since the last call; nil if that is not a number.
+---@return number?
+function ErrorMeter:take()
+  local ratio = self.count > 0 and (self.missed == 0 and 0 or math.sqrt(self.missed / self.size))
+  self.missed, self.size, self.count = 0, 0, 0
+  return ratio and ratio < math.huge and ratio or nil
+end
+
+---@param untimed fun(action: fun()) runs something outside the step's times
+---@return ddprt.ErrorMeter
+return function(untimed)
+  return setmetatable({ untimed = untimed, missed = 0, size = 0, count = 0 }, ErrorMeter)
+end

@@ -1,0 +1,154 @@
+--- A trace: a folder of rank0.safetensors, rank1.safetensors, ..., each with a rank's `gradients/STEP/NAME`. The
+--- metadata entry `parameters` is a JSON list of the names in model order; without it they are sorted.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local comm = require "ddprt.ffi.comm"
+local files = require "ddprt.ffi.files"
+local json = require "ddprt.json"
+local open_reader = require "ddprt.safetensors.reader"
+local tensor = require "ddprt.ffi.tensor"
+local writer = require "ddprt.safetensors.writer"
+
+local trace = {}
+
+--- How far past the last rank's file to look for one that follows a gap.
+local WIDEST_GAP = 1024
+
+---@param folder string
+---@param rank integer
+---@return string
+local function path_of(folder, rank)
+  return ("%s/rank%d.safetensors"):format(folder, rank)
+end
+
+---@param folder string
+---@return integer
+function trace.rank_count(folder)
+  local count = 0
+  while files.exists(path_of(folder, count)) do
+    count = count + 1
+  end
+  for rank = count + 1, count + WIDEST_GAP do
+    if files.exists(path_of(folder, rank)) then
+      blame.raise_at(nil, "%s is missing, though rank %d has a file", path_of(folder, count), rank)
+    end
+  end
+  if count == 0 then blame.raise_at(nil, "%s is not a trace: there is no %s", folder, path_of(folder, 0)) end
+  return count
+end
+
+--- Returns how many steps there are, and the set of all names.
+---@param file ddprt.TensorReader
+---@return integer
+---@return table<string, boolean>
+local function survey(file)
+  local steps, names = 0, {}
+  for _, key in ipairs(check.sorted_keys(file.entries)) do
+    local kind, step, name = key:match "^(%l+)/([1-9]%d*)/(.+)$"
+    if kind == "gradients" then
+      steps, names[name] = math.max(steps, tonumber(step) or 0), true
+    elseif kind ~= "weights" then -- which a replay writes beside them
+      blame.raise_at(file.path, "the key %s is not gradients/STEP/NAME, with STEP counted from 1", check.show(key))
+    end
+  end
+  if steps == 0 then blame.raise_at(file.path, "it holds no gradients") end
+  return steps, names
+end
+
+---@param file ddprt.TensorReader
+---@param names table<string, boolean>
+---@return string[]
+local function in_model_order(file, names)
+  if not file.metadata.parameters then return check.sorted_keys(names) end
+  local listed, seen = json.decode(file.metadata.parameters), {}
+  if not json.is_array(listed) then
+    blame.raise_at(file.path, "the metadata 'parameters' must be a JSON list of names")
+  end
+  for _, name in ipairs(listed) do
+    if not names[name] or seen[name] then
+      blame.raise_at(
+        file.path,
+        "the metadata 'parameters' lists %s, which %s",
+        check.show(name),
+        seen[name] and "it has listed before" or "has no gradients"
+      )
+    end
+    seen[name] = true
+  end
+  for _, name in ipairs(check.sorted_keys(names)) do
+    if not seen[name] then blame.raise_at(file.path, "the metadata 'parameters' leaves out %s", check.show(name)) end
+  end
+  return listed
+end
+
+---@class ddprt.Trace
+---@field path string
+---@field steps integer
+---@field parameters ddprt.NamedShape[] in model order
+---@field read fun(step: integer, name: string, into: ddprt.Tensor)
+
+--- This rank's part of a trace.
+---@param folder string
+---@return ddprt.Trace
+function trace.open(folder)
+  local file = open_reader(path_of(folder, comm.world().rank))
+  local steps, names = survey(file)
+  local parameters = {}
+  for index, name in ipairs(in_model_order(file, names)) do
+    for step = 1, steps do
+      local key = ("gradients/%d/%s"):format(step, name)
+      local entry = file.entries[key]
+      if not entry then
+        blame.raise_at(file.path, "the key %s is missing, though the steps go to %.0f", check.show(key), steps)
+      end
+      if not entry.dtype:find "f" then
+        blame.raise_at(file.path, "%s is %s, but gradients are floats", check.show(key), entry.dtype)
+      end
+      parameters[index] = parameters[index] or { name = name, shape = entry.shape }
+      local shape, first_shape = tensor.show_shape(entry.shape), tensor.show_shape(parameters[index].shape)
+      if shape ~= first_shape then
+        blame.raise_at(file.path, "%s has shape %s, but step 1 has %s", check.show(key), shape, first_shape)
+      end
+    end
+  end
+  local function read(step, name, into)
+    file:read(("gradients/%d/%s"):format(step, name), into)
+  end
+  return { path = file.path, steps = steps, parameters = parameters, read = read }
+end
+
+--- Starts this rank's file. Each step has every bucket's gradients in turn, and then, `with_weights`, their weights.
+---@param folder string
+---@param parameters ddprt.NamedShape[] in model order
+---@param buckets ddprt.Contents[]
+---@param steps integer at most
+---@param with_weights boolean
+---@return ddprt.TensorWriter
+function trace.create(folder, parameters, buckets, steps, with_weights)
+  local entries, names = {}, {}
+  for step = 1, steps do
+    for _, kind in ipairs { "gradients", with_weights and "weights" or nil } do
+      for _, bucket in ipairs(buckets) do
+        for place, name in ipairs(bucket.names) do
+          local values = (kind == "gradients" and bucket.gradients or bucket.parameters)[place]
+          entries[#entries + 1] = { name = ("%s/%d/%s"):format(kind, step, name), tensor = values }
+        end
+      end
+    end
+  end
+  for index, parameter in ipairs(parameters) do
+    names[index] = parameter.name
+  end
+  files.make_folder(folder)
+  local surplus = path_of(folder, comm.world().size)
+  if files.exists(surplus) then
+    blame.raise_at(
+      nil,
+      "%s is of a trace with more ranks, and would be mixed into this one: use another folder",
+      surplus
+    )
+  end
+  return writer.open(path_of(folder, comm.world().rank), entries, { parameters = json.encode(names) })
+end
+
+return trace
