@@ -28,7 +28,9 @@ return function(given)
   local inputs, labels
   local function forward()
     blame.fallback = site
-    return job.loss(job.model(inputs), labels)
+    local output = job.model(inputs)
+    blame.fallback = blame.origin(job.loss) or site
+    return job.loss(output, labels)
   end
   for step = 1, steps do
     local started = seconds()

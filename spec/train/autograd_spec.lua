@@ -1,0 +1,108 @@
+local devices = require "spec.support.devices"
+local expect = require "spec.support.expect"
+local process = require "spec.support.process"
+
+--- For each model: its gradients by backward, and by central differences of its loss.
+local function differentiate_both_ways(ddprt)
+  -- With this seed no ReLU's input is within a step of 0, where a difference is no slope.
+  local nn, draw = ddprt.nn, ddprt.generator("shared", 4)
+  local function normal(shape)
+    return draw:normal(ddprt.zeros(shape))
+  end
+  local x, labels = normal { 5, 2, 3 }, ddprt.tensor({ 0, 2, 1, 1, 3 }, { dtype = "i32" })
+  local rows, shared = x:view(5, 6), nn.linear(4, 4)
+  local models = {
+    layers = nn.sequential { nn.flatten(), nn.linear(6, 7), nn.relu(), nn.linear(7, 4, { bias = false }) },
+    shared = nn.sequential { nn.flatten(), nn.linear(6, 4), shared, nn.relu(), shared },
+    last_dimension = nn.sequential { nn.linear(3, 2), nn.flatten() },
+    branches = nn.module {
+      left = nn.linear(6, 4),
+      right = { nn.linear(6, 4), nn.linear(6, 4) },
+      unused = nn.linear(2, 2),
+      dead_end = nn.linear(6, 1),
+      forward = function(self)
+        self.dead_end(rows)
+        local left = self.left(rows)
+        return (left:shape(1) == 5 and self.right[2] or self.right[1])(rows) * left - left:relu() / 3 + 1
+      end,
+    },
+    operators = nn.module {
+      matrix = nn.parameter(normal { 6, 4 }),
+      gain = nn.parameter(ddprt.tensor(0.7)),
+      inputs = nn.parameter(rows),
+      forward = function(self)
+        local product = self.inputs:matmul(self.matrix)
+        return -(self.gain * product)
+          + product:mean() * self.gain
+          + (2 - (self.matrix * self.matrix):sum() / 9) * product / 4
+      end,
+    },
+  }
+  local results = {}
+  for _, name in ipairs { "layers", "shared", "last_dimension", "branches", "operators" } do
+    local model = models[name]
+    local function forward()
+      return nn.cross_entropy(model(x), labels)
+    end
+    local gradients = nn.gradients(model, forward)
+    results[name] = { backward = {}, differences = {} }
+    for _, parameter in ipairs(nn.parameters(model)) do
+      local flat, slopes = parameter.tensor:view(-1), {}
+      for index = 1, flat:numel() do
+        local one = flat:narrow(1, index - 1, 1)
+        local was = one:item()
+        one:fill(was + 1e-3)
+        local above = forward():item()
+        one:fill(was - 1e-3)
+        slopes[index] = (above - forward():item()) / 2e-3
+        one:fill(was)
+      end
+      results[name].differences[parameter.name] = slopes
+      results[name].backward[parameter.name] = gradients[parameter.name]:view(-1):totable()
+    end
+  end
+  return results
+end
+
+local function largest(lists)
+  local most = 0
+  for _, list in pairs(lists) do
+    most = math.max(most, math.abs(math.max(unpack(list))), math.abs(math.min(unpack(list))))
+  end
+  return most
+end
+
+devices.describe("backward", function(device)
+  local results
+  setup(function()
+    results = process.ranks(1, differentiate_both_ways, device)[1]
+  end)
+
+  for _, name in ipairs { "layers", "shared", "last_dimension", "branches", "operators" } do
+    it("agrees with finite differences for the model of " .. name, function()
+      assert.is_true(largest(results[name].differences) > 0.05)
+      -- An f32 loss near 2 is good to 2e-7, which over a step of 2e-3 is 1e-4.
+      expect.near(results[name].differences, results[name].backward, 5e-4)
+    end)
+  end
+
+  it("names parameters as PyTorch does, a shared one once, and gives unused ones zeros", function()
+    assert.is_table(results.shared.backward["2.weight"])
+    assert.is_nil(results.shared.backward["4.weight"])
+    assert.are.same({ 0, 0 }, results.branches.backward["unused.bias"])
+    assert.are.same({ 0 }, results.branches.backward["dead_end.bias"])
+    assert.are.same({ 0, 0, 0, 0 }, results.branches.backward["right.0.bias"])
+  end)
+
+  it("gives the loss by its definition, for logits that overflow exp too", function()
+    local losses = process.ranks(1, function(ddprt)
+      local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })
+      return {
+        ddprt.nn.cross_entropy(ddprt.tensor { { 1, 2, 3 }, { 0, 0, 0 } }, labels):item(),
+        ddprt.nn.cross_entropy(ddprt.tensor { { 1000, 0, 990 }, { 500, -500, 0 } }, labels):item(),
+      }
+    end, device)[1]
+    local first = math.log(math.exp(1) + math.exp(2) + math.exp(3)) - 3
+    expect.near({ (first + math.log(3)) / 2, (10 + math.log(1 + math.exp(-10))) / 2 }, losses, 1e-6)
+  end)
+end)
