@@ -27,7 +27,6 @@ void ddprt_flight_release(ddprt_flight *flight) {
 static bool has_landed(const ddprt_flight *flight) {
     bool reached = false;
     ddprt_status status = flight->link->is_reached(&reached, flight->end);
-    /* NCCL's kernels also end when they fail. */
     ddprt_label_end_job_unless_ok(status == DDPRT_OK ? flight->link->check() : status, &flight->label);
     return reached;
 }

@@ -8,6 +8,7 @@
 
 #include "comm/comm.h"
 #include "comm/flights.h"
+#include "comm/logbook.h"
 #include "comm/queue.h"
 #include "comm/watchdog.h"
 #include "cpu/cpu.h"
@@ -80,6 +81,7 @@ static ddprt_status join_others(MPI_Comm *control) {
     if (announced_size() > everyone.size)
         return ddprt_fail(DDPRT_ECOMM, "%d ranks were started, but MPI joined only %d: with srun, add --mpi=pmix",
                           announced_size(), everyone.size);
+    ddprt_logbook_open(everyone.rank, everyone.size);
     /* Paths round differently, and after a hook all ranks must hold the same bits. */
     int path = ddprt_cpu_path_index();
     DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &path, 1, MPI_INT, MPI_MIN, everyone.mpi));
@@ -94,7 +96,9 @@ static void leave(int exit_code, void *unused) {
         return;
     has_left = true;
     if (exit_code != 0) {
-        ddprt_set_error("the program exited with status %d", exit_code);
+        const char *site = ddprt_watchdog_position()->site;
+        ddprt_set_error("the program exited with status %d%s%s", exit_code,
+                        *site ? "; its last collective was at " : "", site);
         ddprt_job_abort(ddprt_last_error());
     }
     fflush(stdout);

@@ -10,6 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "comm/logbook.h"
+#include "comm/relay.h"
 #include "error.h"
 
 static volatile sig_atomic_t mpirun_pid, stopped_by;
@@ -73,25 +75,6 @@ static void pass_on_signal(int number) {
     stopped_by = number;
 }
 
-/* Copies mpirun's stderr to ours. After a rank has explained a failure, mpirun's own notices are only noise. */
-static void relay(int errors) {
-    char text[1 << 16];
-    bool explained = false, muted = false;
-    for (ssize_t got; (got = read(errors, text, sizeof text - 1)) != 0;) {
-        if (got < 0 && errno == EINTR)
-            continue;
-        if (got < 0)
-            return;
-        text[got] = '\0';
-        const char *from = explained ? text : memmem(text, got, "ddprt: error: ", 14);
-        explained = from != NULL;
-        const char *notice = from ? strstr(from, "----------------------------------------") : NULL;
-        if (!muted)
-            fwrite(text, 1, notice ? notice - text : got, stderr);
-        muted = muted || notice;
-    }
-}
-
 ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv) {
     int errors[2], status;
     if (ranks < 1)
@@ -99,6 +82,7 @@ ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv
     fflush(NULL);
     if (pipe2(errors, O_CLOEXEC) != 0)
         return ddprt_fail(DDPRT_ECOMM, "cannot start mpirun: %s", strerror(errno));
+    ddprt_logbook_create(ranks);
     mpirun_pid = fork();
     if (mpirun_pid == 0)
         become_mpirun(ranks, argv, errors[1]);
@@ -112,7 +96,7 @@ ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv
     for (int i = 0; i < 3; i++)
         if (sigaction(signals[i], NULL, &before[i]) == 0 && before[i].sa_handler != SIG_IGN) /* as under nohup */
             sigaction(signals[i], &forward, NULL);
-    relay(errors[0]);
+    ddprt_relay_errors(errors[0], ranks, &stopped_by);
     close(errors[0]);
     pid_t waited = waitpid(mpirun_pid, &status, 0);
     for (int i = 0; i < 3; i++)

@@ -37,35 +37,42 @@ static void print_ranks(FILE *out, const ddprt_testimony *all, int size, int fir
     }
 }
 
-static void print_failure(FILE *out, const ddprt_testimony *all, int size) {
-    const ddprt_testimony *worst = all;
-    for (int rank = 0; rank < size; rank++)
-        worst = all[rank].trouble > worst->trouble ? &all[rank] : worst;
-    bool errors_only = worst->trouble == DDPRT_TROUBLE_ERROR;
+/* With no cause, the ranks' own errors are the message, and what the others were doing is left out. */
+static void print_failure(FILE *out, const char *cause, const ddprt_testimony *all, int size) {
     fprintf(out, "%sddprt: error: ", ddprt_job_terminal_columns() ? "\r\033[K" : ""); /* over the progress bar */
-    if (worst->trouble == DDPRT_TROUBLE_MISMATCH)
-        fputs("the ranks disagree about a collective; all must make the same calls in the same order\n", out);
-    else if (worst->trouble == DDPRT_TROUBLE_TIMEOUT)
-        fprintf(out, "no progress for %g seconds (the limit is --timeout)\n", worst->timeout);
-    else if (!errors_only)
-        fputs("a rank raised the alarm and then fell silent\n", out);
+    if (cause)
+        fprintf(out, "%s\n", cause);
     for (int rank = 0, lines = 0; rank < size && lines < MOST_LINES; rank++) {
-        if ((errors_only && all[rank].trouble != DDPRT_TROUBLE_ERROR) || !is_first_to_say_it(all, rank))
+        if ((!cause && all[rank].trouble != DDPRT_TROUBLE_ERROR) || !is_first_to_say_it(all, rank))
             continue;
-        fputs(errors_only && lines == 0 ? "" : "  ", out);
+        fputs(!cause && lines == 0 ? "" : "  ", out);
         print_ranks(out, all, size, rank);
         fprintf(out, ": %s\n", all[rank].answered ? all[rank].text : "does not answer; it is stopped, or cut off");
         lines++;
     }
 }
 
-void ddprt_report_failure(const ddprt_testimony *testimonies, int size) {
+void ddprt_report_cause(const char *cause, const ddprt_testimony *testimonies, int size) {
     /* One write, past stdio, whose lock the stuck thread may hold. */
     char *text = NULL;
     size_t nbytes = 0;
     FILE *out = open_memstream(&text, &nbytes);
-    print_failure(out ? out : stderr, testimonies, size);
+    print_failure(out ? out : stderr, cause, testimonies, size);
     if (out && fclose(out) == 0 && write(STDERR_FILENO, text, nbytes) < 0)
         perror("ddprt");
     free(text);
+}
+
+void ddprt_report_failure(const ddprt_testimony *testimonies, int size) {
+    const ddprt_testimony *worst = testimonies;
+    for (int rank = 0; rank < size; rank++)
+        worst = testimonies[rank].trouble > worst->trouble ? &testimonies[rank] : worst;
+    char stalled[96];
+    snprintf(stalled, sizeof stalled, "no progress for %g seconds (the limit is --timeout)", worst->timeout);
+    const char *causes[] = {[DDPRT_TROUBLE_NONE] = "a rank raised the alarm and then fell silent",
+                            [DDPRT_TROUBLE_TIMEOUT] = stalled,
+                            [DDPRT_TROUBLE_MISMATCH] =
+                                "the ranks disagree about a collective; all must make the same calls in the same order",
+                            [DDPRT_TROUBLE_ERROR] = NULL};
+    ddprt_report_cause(causes[worst->trouble], testimonies, size);
 }

@@ -2,6 +2,7 @@
  * aborts. If that has not happened in time, rank 0 is itself gone, and they turn to rank 1, and so on. */
 #include "comm/watchdog.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #include "comm/flights.h"
+#include "comm/logbook.h"
 #include "comm/queue.h"
 #include "error.h"
 
@@ -56,6 +58,7 @@ static void keep_text(char kept[DDPRT_SITE_NBYTES], const char *text) {
 
 void ddprt_job_set_site(const char *file_and_line) {
     keep_text(position.site, file_and_line);
+    ddprt_logbook_write(position.site);
 }
 
 const ddprt_position *ddprt_watchdog_position(void) {
@@ -117,6 +120,14 @@ static void keep_polling(double seconds) {
         has_arrived(TAG_ALARM, NULL);
 }
 
+/* Open MPI 4 follows an abort with a notice that buries the message. Its setting for that would also hide why MPI
+ * could not start, and cannot be changed later through MPI. */
+static void silence_mpi(void) {
+    bool *is_quiet = dlsym(RTLD_DEFAULT, "orte_execute_quiet");
+    if (is_quiet)
+        *is_quiet = true;
+}
+
 _Noreturn static void hear_and_abort(const ddprt_testimony *mine) {
     ddprt_testimony *all = calloc(rank_count, sizeof *all);
     double end = ddprt_seconds() + HEARING;
@@ -132,6 +143,7 @@ _Noreturn static void hear_and_abort(const ddprt_testimony *mine) {
     if (rank_count > 1) {
         ddprt_flights_abort();
         sleep_for(0.05); /* for mpirun to pass the message on */
+        silence_mpi();
         MPI_Abort(MPI_COMM_WORLD, 1);
     }
     _exit(1);

@@ -25,5 +25,7 @@ const ddprt_position *ddprt_watchdog_position(void);
 
 /* Prints what went wrong, given every rank's testimony. */
 void ddprt_report_failure(const ddprt_testimony *testimonies, int size);
+/* The same, where the cause is known from elsewhere. */
+void ddprt_report_cause(const char *cause, const ddprt_testimony *testimonies, int size);
 
 #endif

@@ -1,0 +1,67 @@
+--- Communicators of some of the ranks.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local collective = require "ddprt.ffi.collective"
+local communicator = require "ddprt.ffi.communicator"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+local values = require "ddprt.ffi.values"
+
+---@class ddprt.Comm
+local Comm = communicator.methods
+
+local C, try = library.C, library.try
+
+local part_slot = library.new "ddprt_comm *[1]"
+
+--- Trades each rank's colour and key, and returns them by rank. Equal answers give the same communicators again, so a
+--- hook may ask for its group at every step.
+---@param self ddprt.Comm
+---@param what string
+---@param color integer
+---@param key integer
+---@return ddprt.Comm?
+---@return integer[][] choices
+local function split(self, what, color, key)
+  local table_of_choices = tensor.empty({ self.size, 2 }, "i64", "cpu"):fill(0)
+  table_of_choices:narrow(1, self.rank, 1):copy(values.from_lists({ color, key }, "i64", "cpu"))
+  local plan = values.to_bytes(communicator.overhead_allreduce(self, what, table_of_choices, "sum"))
+  if self.parts[plan] == nil then
+    collective.announce { text = what, is_overhead = true }
+    try(what, C.ddprt_comm_split(part_slot, self.handle, color, key))
+    self.parts[plan] = part_slot[0] ~= nil and communicator.wrap(part_slot[0])
+  end
+  return self.parts[plan] or nil, table_of_choices:totable()
+end
+
+--- Returns the communicator of the ranks that gave the same `color`, in their order here; nil for nil.
+---@param color integer?
+---@return ddprt.Comm?
+function Comm:split(color)
+  check.self(self, Comm, "split")
+  if color ~= nil then check.value("split: the color", color, check.whole_between(0, 2 ^ 31 - 1)) end
+  return (split(self, "split", color or -1, self.rank))
+end
+
+--- Returns the communicator of `ranks`, in that order; nil on the others. Every rank calls it, each member of a group
+--- with the same list.
+---@param ranks integer[]
+---@return ddprt.Comm?
+function Comm:group(ranks)
+  check.self(self, Comm, "group")
+  local places = {}
+  for index = 1, #check.value("group: the ranks", ranks, check.table) do
+    local rank = check.value("group: each rank", ranks[index], check.whole_between(0, self.size - 1))
+    if places[rank] then blame.raise("group: rank %d is listed twice", rank) end
+    places[rank] = index
+  end
+  if #ranks == 0 then blame.raise "group needs a list of ranks" end
+  local part, choices = split(self, "group", places[self.rank] and ranks[1] or -1, places[self.rank] or 0)
+  for rank = 0, part and self.size - 1 or -1 do
+    local color, place = unpack(choices[rank + 1])
+    if (color == ranks[1] and place or nil) ~= places[rank] then
+      blame.raise("group: this rank listed {%s}, but rank %d listed another group", table.concat(ranks, ", "), rank)
+    end
+  end
+  return part
+end

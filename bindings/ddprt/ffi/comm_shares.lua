@@ -1,0 +1,137 @@
+--- The collectives in which each rank has a share of a whole: allgather, reduce_scatter and alltoall.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local collective = require "ddprt.ffi.collective"
+local communicator = require "ddprt.ffi.communicator"
+local flat = require "ddprt.ffi.flat"
+local library = require "ddprt.ffi.library"
+local tensor = require "ddprt.ffi.tensor"
+
+---@class ddprt.Comm
+local Comm = communicator.methods
+
+local C = library.C
+local start, deliver = collective.start, collective.deliver
+local begin, reduction = communicator.begin, communicator.reduction
+
+--- Tells rank r - 1 the shape `shapes[r]`, and returns what each rank told this one.
+---@param self ddprt.Comm
+---@param subject string
+---@param shapes integer[][]
+---@return integer[][]
+local function trade_shapes(self, subject, shapes)
+  local width = C.DDPRT_MAX_DIMS + 1
+  local told, heard = tensor.empty({ self.size, width }, "i64", "cpu"), tensor.empty({ self.size, width }, "i64", "cpu")
+  local fields, counts = tensor.address(told:fill(0)), library.new("size_t[?]", self.size, width)
+  for index, shape in ipairs(shapes) do
+    fields[(index - 1) * width] = #shape
+    for dim, size in ipairs(shape) do
+      fields[(index - 1) * width + dim] = size
+    end
+  end
+  start(
+    subject,
+    { text = subject, is_overhead = true },
+    C.ddprt_comm_alltoall,
+    self.handle,
+    heard,
+    counts,
+    told,
+    counts
+  ):wait()
+  local result = heard:totable()
+  for index, row in ipairs(result) do
+    result[index] = { unpack(row, 2, row[1] + 1) }
+  end
+  return result
+end
+
+local GATHER = { async = collective.options.async, exact = collective.options.exact, equal = { kind = check.boolean } }
+
+--- Returns a list of every rank's tensor, rank 0's first. They may differ in shape, and be empty. `equal` promises that
+--- they do not, which saves a round trip.
+---@param t ddprt.Tensor
+---@param options? { async: boolean?, exact: boolean?, equal: boolean? }
+---@return any
+function Comm:allgather(t, options)
+  begin("allgather", self, t)
+  local chosen, shapes = check.options("allgather", options, GATHER), {}
+  for index = 1, self.size do
+    shapes[index] = shapes[1] or t:shape()
+  end
+  if not chosen.equal then shapes = trade_shapes(self, "allgather of " .. t:dtype(), shapes) end
+  local counts, total = flat.counts_of(shapes)
+  local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
+  local handle = start("allgather", nil, C.ddprt_comm_allgather, self.handle, all, flat.contiguous(t), counts)
+  return deliver(handle, chosen.async, flat.split(all, shapes))
+end
+
+--- The shapes of `t` cut along its first dimension into a block a rank; the first ranks get any extra rows.
+---@param what string
+---@param self ddprt.Comm
+---@param t ddprt.Tensor
+---@return integer[][]
+local function blocks_of(what, self, t)
+  local shapes = {}
+  for index = 1, self.size do
+    local shape = t:shape()
+    if #shape == 0 then blame.raise("%s: the tensor has no dimension to split", what) end
+    shape[1] = math.floor(shape[1] / self.size) + (index <= shape[1] % self.size and 1 or 0)
+    shapes[index] = shape
+  end
+  return shapes
+end
+
+--- Reduces `t`, and returns a new tensor of this rank's block of the result's first dimension.
+---@param t ddprt.Tensor
+---@param op ddprt.Reduction
+---@param options ddprt.CollectiveOptions?
+---@return any
+function Comm:reduce_scatter(t, op, options)
+  local async, number = begin("reduce_scatter", self, t, options), reduction("reduce_scatter", op)
+  local shapes = blocks_of("reduce_scatter", self, t)
+  local mine, counts = tensor.empty(shapes[self.rank + 1], t:dtype(), t:device()), flat.counts_of(shapes)
+  local handle =
+    start("reduce_scatter", nil, C.ddprt_comm_reduce_scatter, self.handle, mine, flat.contiguous(t), counts, number)
+  return deliver(handle, async, mine)
+end
+
+---@param self ddprt.Comm
+---@param parts ddprt.Tensor[]
+---@param options ddprt.CollectiveOptions?
+---@return any
+local function alltoall_of_list(self, parts, options)
+  local async = begin("alltoall", self, parts[1], options)
+  if #parts ~= self.size then blame.raise("alltoall needs a tensor for each of %d ranks, not %d", self.size, #parts) end
+  for index = 2, #parts do
+    begin("alltoall", self, parts[index])
+    if parts[index]:dtype() ~= parts[1]:dtype() then blame.raise "alltoall: the tensors must have one dtype" end
+  end
+  local sent, sent_shapes = flat.join(parts, parts[1]:dtype(), parts[1]:device())
+  local shapes = trade_shapes(self, "alltoall of a list of " .. sent:dtype(), sent_shapes)
+  local counts, total = flat.counts_of(shapes)
+  local received = tensor.empty(total, sent:dtype(), sent:device(), "alltoall")
+  local handle =
+    start("alltoall", nil, C.ddprt_comm_alltoall, self.handle, received, counts, sent, (flat.counts_of(sent_shapes)))
+  return deliver(handle, async, flat.split(received, shapes))
+end
+
+--- Sends each rank its block of `t`'s first dimension, and returns a new tensor of the blocks that they sent this one.
+--- Given a list with a tensor of any shape for each rank, it returns such a list.
+---@param t ddprt.Tensor|ddprt.Tensor[]
+---@param options ddprt.CollectiveOptions?
+---@return any
+function Comm:alltoall(t, options)
+  if type(t) == "table" then return alltoall_of_list(self, t, options) end
+  local async = begin("alltoall", self, t, options)
+  local counts = flat.counts_of(blocks_of("alltoall", self, t))
+  if t:shape(1) % self.size ~= 0 then
+    blame.raise("alltoall: %d rows do not split evenly among %d ranks: give a list of tensors", t:shape(1), self.size)
+  end
+  local received, subject = tensor.empty_like(t), { text = ("alltoall of %d %s"):format(t:numel(), t:dtype()) }
+  return deliver(
+    start("alltoall", subject, C.ddprt_comm_alltoall, self.handle, received, counts, flat.contiguous(t), counts),
+    async,
+    received
+  )
+end
