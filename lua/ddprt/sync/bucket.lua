@@ -10,6 +10,7 @@ local tensor = require "ddprt.ffi.tensor"
 --- All that one hook keeps for one bucket. Wrappers and channels make a tree of these, of plain values and tensors.
 ---@class ddprt.Memory
 ---@field round integer
+---@field names string[]? of the parameters that the hook last had
 ---@field state table
 ---@field inner table<string|number, ddprt.Memory>
 
@@ -219,6 +220,7 @@ end
 local function run_hook(self, key, hook, contents, communicator, on_sent)
   local memory = self._memory.inner[key] or { round = 0, state = {}, inner = {} }
   self._memory.inner[key], memory.round = memory, memory.round + 1
+  memory.names = contents.names
   local outer = scheduler.enter("hook", hook)
   local returned = hook(new(self._place, contents, communicator or self._comm, memory, true, on_sent), memory.state)
   if collective.is_handle(returned) then returned = returned:wait() end
@@ -261,40 +263,22 @@ function Bucket:call(key, inner, options)
   end
 end
 
-local REDUCE = { comm = CALL.comm, hook = { kind = check.callable }, channel = { kind = KEY } }
-
---- For policies: runs the job's hook on the gradients, or on `t`, a tensor of the bucket's size.
----@param t ddprt.Tensor?
----@param options? { comm: ddprt.Comm?, hook: ddprt.Hook?, channel: string? }
----@return ddprt.Tensor reduced
----@overload fun(self: ddprt.Bucket, options: table): ddprt.Tensor
-function Bucket:reduce(t, options)
-  check.self(self, Bucket, "reduce")
-  if self._in_hook then
-    blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call"
-  end
-  if type(t) == "table" and options == nil then
-    t, options = nil, t
-  end
-  local contents = self._contents
-  if t == nil and options == nil then
-    run_hook(self, "gradients", self._place.hook, contents, nil, false)
-    return contents.buffer
-  end
-  local chosen = check.options("reduce", options, REDUCE)
-  if t ~= nil then
-    expect_floats("reduce: the tensor", t, contents.buffer:numel())
-    contents = with_buffer(contents, t)
-  end
-  local hook = chosen.hook and builtin.as_hook("reduce: the hook", chosen.hook) or self._place.hook
-  run_hook(self, chosen.channel or (t and "deltas" or "gradients"), hook, contents, chosen.comm, false)
-  return t or contents.buffer
+---@param self ddprt.Bucket
+---@return ddprt.BucketPlace
+---@return ddprt.Contents
+---@return ddprt.Memory
+---@return boolean in_hook
+local function insides(self)
+  return self._place, self._contents, self._memory, self._in_hook
 end
 
---- A bucket for a policy or an optimizer, with a state of its own.
----@param place ddprt.BucketPlace
----@param contents ddprt.Contents
----@return ddprt.Bucket
-return function(place, contents)
-  return new(place, contents, comm.world(), { round = 0, state = {}, inner = {} }, false, false)
-end
+--- For the modules that add the methods of policies.
+return {
+  methods = Bucket,
+  KEY = KEY,
+  new = new,
+  insides = insides,
+  expect_floats = expect_floats,
+  with_buffer = with_buffer,
+  run_hook = run_hook,
+}
