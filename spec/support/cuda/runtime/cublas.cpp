@@ -1,5 +1,6 @@
 // cuBLAS's matrix products, with every operand checked against its allocation.
 #include <cublas_v2.h>
+#include <sys/mman.h>
 
 #include <set>
 #include <vector>
@@ -152,6 +153,11 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace, size_t
     return handle_call(handle, [&] {
         if (uintptr_t(workspace) % 256 || (nbytes && !is_on_device({workspace, nbytes}, handle->device)))
             return EMULATED_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLAS: a workspace is device memory, aligned to 256");
+        // Its contents are cuBLAS's now, and each resident page slows every opening of device memory.
+        constexpr uintptr_t granule = 64 << 10;
+        uintptr_t first = (uintptr_t(workspace) / granule + 1) * granule, end = uintptr_t(workspace) + nbytes;
+        if (first < end)
+            madvise(reinterpret_cast<void *>(first), (end - first) / granule * granule, MADV_DONTNEED);
         handle->workspace = workspace;
         handle->workspace_nbytes = nbytes;
         return CUBLAS_STATUS_SUCCESS;
