@@ -42,7 +42,9 @@ end
 ---@param positions ddprt.Tensor
 ---@return ddprt.Tensor
 local function rows_of(all, positions)
-  local rows = all:gather(positions:device() == all:device() and positions or positions:to(all:device()), { dim = 1 })
+  local beside = positions:device() == all:device() and positions:view() or positions:to(all:device())
+  local rows = all:gather(beside, { dim = 1 })
+  beside:close()
   return rows:device() == device.default and rows or rows:to(device.default)
 end
 
@@ -57,6 +59,7 @@ function Dataset:batch(positions)
   if self.transform and not tensor.is(transformed) then
     blame.raise_at(blame.origin(self.transform), "transform must return a tensor, not %s", check.show(transformed))
   end
+  if transformed and transformed ~= inputs then inputs:close() end
   return transformed or inputs, rows_of(self.labels, positions)
 end
 

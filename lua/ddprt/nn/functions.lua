@@ -68,8 +68,12 @@ end
 ---@return ddprt.Value
 function functions.cross_entropy(logits, labels)
   logits = value.of("cross_entropy: the logits", logits)
-  local losses, slopes = training.cross_entropy(data(logits), data(value.of("cross_entropy: the labels", labels)))
-  return record(losses:mean { out = tensor.empty {} }, { logits }, function(gradient)
+  labels = data(value.of("cross_entropy: the labels", labels))
+  local losses, slopes, hits = training.cross_entropy(data(logits), labels)
+  local mean = losses:mean { out = tensor.empty {} }
+  losses:close()
+  hits:close()
+  return record(mean, { logits }, function(gradient)
     add_gradient(logits, slopes:mul(gradient), 1 / losses:numel())
     slopes:close()
   end)
@@ -92,7 +96,9 @@ end
 function Value:view(...)
   check.self(self, Value, "view")
   return record(data(self):view(...), { self }, function(gradient)
-    add_gradient(self, gradient:view(-1))
+    local flat = gradient:view(-1)
+    add_gradient(self, flat)
+    flat:close()
   end, true)
 end
 

@@ -38,6 +38,7 @@ return function(given)
     inputs, labels = train:batch(positions)
     trainers.update(trainer, forward, epoch, started)
     inputs:close()
+    labels:close()
     local ends_epoch = step % sampler.steps_per_epoch == 0 and step < steps
     trainer._engine:end_step(test and ends_epoch and evaluate.own_part(job, test) or nil)
     if trainer:is_stopped() then break end
