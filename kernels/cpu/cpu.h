@@ -18,7 +18,9 @@ extern ddprt_cpu_table ddprt_cpu;
 void ddprt_cpu_use_path(int index);
 int ddprt_cpu_path_index(void);
 
-/* `count` distinct values from [0, population), in random order. `pool` has room for the population. */
+/* Puts `count` distinct values from [0, population), in random order, at the start of `pool`, which has room for
+ * ddprt_cpu_sample_room values. */
+size_t ddprt_cpu_sample_room(size_t count, size_t population);
 void ddprt_cpu_sample(int32_t *pool, size_t count, size_t population, uint64_t key, uint64_t draw);
 
 #endif

@@ -111,7 +111,7 @@ ddprt_status ddprt_tensor_sample(ddprt_tensor *x, int64_t population, uint64_t k
     ddprt_device *cpu;
     ddprt_tensor *pool;
     DDPRT_TRY(ddprt_device_open(&cpu, "cpu"));
-    DDPRT_TRY(ddprt_tensor_new_flat(&pool, cpu, DDPRT_I32, population));
+    DDPRT_TRY(ddprt_tensor_new_flat(&pool, cpu, DDPRT_I32, ddprt_cpu_sample_room(x->count, population)));
     ddprt_cpu_sample((int32_t *)pool->data, x->count, population, key, draw);
     ddprt_status status = ddprt_tensor_write(x, pool->data, DDPRT_I32);
     ddprt_tensor_free(pool);
