@@ -89,8 +89,10 @@ void ON_PATH(binary)(void *x, ddprt_dtype dtype, ddprt_binary op, ddprt_operand 
     operand y = read_operand(other, dtype);
     if (op == DDPRT_DIV && dtype != DDPRT_F32)
         for (size_t i = 0; i < (y.each ? count : 1); i++)
-            if (integer_at(y, y.each, dtype, i) == 0)
+            if (integer_at(y, y.each, dtype, i) == 0) {
                 note_fault(stream, DDPRT_FAULT_DIVISION, 0, 0);
+                return;
+            }
     THREADED(count)
     for (size_t first = 0; first < count; first += CHUNK)
         binary_chunk(x, dtype, op, y, first, least(first + CHUNK, count));

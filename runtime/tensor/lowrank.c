@@ -156,8 +156,9 @@ ddprt_status ddprt_tensor_orthonormalize(ddprt_tensor *x, uint64_t seed) {
     if (last < 1 || x->shape.sizes[last] > x->shape.sizes[last - 1])
         return ddprt_fail(DDPRT_EINVAL, "it needs matrices with no more columns than rows, not shape %s",
                           DDPRT_SHAPE_OF(x));
+    DDPRT_TRY(ddprt_tensor_claim(x, true)); /* before the plan, which for an expanded view could be huge */
     if (x->count == 0)
-        return ddprt_tensor_claim(x, true);
+        return DDPRT_OK;
     ddprt_tensor transposed = ddprt_tensor_with_dim_last(x, last - 1);
     return orthonormalize_transposed(&transposed, x->shape.sizes[last - 1], x->shape.sizes[last], seed);
 }

@@ -7,6 +7,7 @@ ddprt_status ddprt_tensor_statistic(ddprt_tensor *out, ddprt_statistic statistic
                                     const ddprt_tensor *y, double p) {
     ddprt_dtype dtype;
     DDPRT_TRY(ddprt_arithmetic_dtype(&dtype, x));
+    DDPRT_TRY(ddprt_tensor_expect_open(x));
     if (out->count != 1)
         return ddprt_fail(DDPRT_EINVAL, "`out` must have one element, but has shape %s", DDPRT_SHAPE_OF(out));
     if (statistic == DDPRT_STAT_NORM && !(p >= 0))

@@ -64,7 +64,7 @@ for name, op in pairs {
   Tensor[name] = function(self, operand, scale)
     expect_self(self, name)
     if scale ~= nil and not takes_scale then blame.raise("%s takes one operand: it works in place", name) end
-    if scale ~= nil then check.value(name .. ": the scale", scale, check.number) end
+    if type(scale) ~= "nil" then check.value(name .. ": the scale", scale, check.number) end
     try(name, C.ddprt_tensor_binary(self, op, split(name, operand, scale or 1)))
     return self
   end
@@ -79,6 +79,18 @@ for name, op in pairs(library.constants { "eq", "ne", "lt", "le", "gt", "ge" }) 
   end
 end
 
+--- The upper bound of two, checked and copied: applying the lower one must not come before an error, nor change it.
+---@param self ddprt.Tensor
+---@param high any
+---@return ddprt.Operand
+local function settled_bound(self, high)
+  if type(high) == "number" and tensor.is_float(self) then return high end
+  local shape = tensor.is(high) and high:numel() ~= 1 and self:shape() or {}
+  local bound = tensor.empty(shape, self:dtype(), self:device(), "clamp")
+  try("clamp", C.ddprt_tensor_binary(bound, C.DDPRT_ASSIGN, split("clamp", high, 1)))
+  return bound
+end
+
 --- Either bound may be nil.
 ---@param low ddprt.Operand?
 ---@param high ddprt.Operand?
@@ -89,7 +101,7 @@ function Tensor:clamp(low, high)
   if type(low) == "number" and type(high) == "number" and low > high then
     blame.raise("clamp: the lower bound, %s, is over the upper one, %s", low, high)
   end
-  if high ~= nil then split("clamp", high, 1) end
+  if low ~= nil and high ~= nil then high = settled_bound(self, high) end
   if low ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MAXIMUM, split("clamp", low, 1))) end
   if high ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MINIMUM, split("clamp", high, 1))) end
   return self
@@ -157,8 +169,8 @@ end
 ---@return any
 function Tensor:norm(p, options)
   expect_self(self, "norm")
-  check.value("norm: p", p == nil and 2 or p, check.number)
-  return statistic("norm", self, C.DDPRT_STAT_NORM, check.options("norm", options, INTO).out, nil, p or 2)
+  p = check.value("norm: p", p == nil and 2 or p, check.number)
+  return statistic("norm", self, C.DDPRT_STAT_NORM, check.options("norm", options, INTO).out, nil, p)
 end
 
 ---@param other ddprt.Tensor

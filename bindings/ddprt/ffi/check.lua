@@ -1,5 +1,6 @@
 --- Checks of arguments and options, with messages that say what was expected and suggest what was meant.
 local blame = require "ddprt.ffi.blame"
+local ffi = require "ffi"
 
 local check = {}
 
@@ -16,7 +17,7 @@ local check = {}
 ---@return string
 function check.show(value)
   if type(value) == "string" then return ("'%s'"):format(#value > 60 and value:sub(1, 60) .. "..." or value) end
-  if type(value) == "cdata" then return (tostring(value):match "^tensor[^:]*") and "a tensor" or tostring(value) end
+  if type(value) == "cdata" and tostring(ffi.typeof(value)):find "ddprt_tensor" then return "a tensor" end
   if type(value) == "table" or type(value) == "function" then return "a " .. type(value) end
   return tostring(value)
 end
@@ -148,6 +149,19 @@ end
 
 check.number, check.string, check.table = of_type "number", of_type "string", of_type "table"
 check.boolean, check.callable = of_type("boolean", "true or false"), of_type "function"
+
+--- Raises unless the table's keys are 1 to its length: an option put inside a list would otherwise be ignored.
+---@param owner string
+---@param what string
+---@param list table
+function check.only_list(owner, what, list)
+  local length = #list
+  for key in pairs(list) do
+    if type(key) ~= "number" or key < 1 or key > length or key % 1 ~= 0 then
+      blame.raise("%s: %s must be a plain list, without the key %s", owner, what, check.show(key))
+    end
+  end
+end
 
 ---@generic T
 ---@param what string such as "narrow: the offset"

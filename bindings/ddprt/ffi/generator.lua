@@ -73,12 +73,12 @@ function generator.new(kind, seed)
   return generator.with_key(kind, generator.key_of(generator.seed, job.step, place, made[place]))
 end
 
+--- The caller counts the draw once it has been made, so that a refused call leaves the generator as it was.
 ---@param self ddprt.Generator
 ---@return integer key
 ---@return integer draw
 local function next_draw(self)
-  self.draws = self.draws + 1
-  return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws
+  return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws + 1
 end
 
 ---@class ddprt.Generator
@@ -92,6 +92,7 @@ for name, distribution in pairs(library.constants { "uniform", "normal" }) do
       check.value(name .. ": a parameter", a or 0, check.number),
       check.value(name .. ": a parameter", b or 1, check.number)
     try(name, C.ddprt_tensor_random(filled, distribution, a, b, next_draw(self)))
+    self.draws = self.draws + 1
     return filled
   end
 end
@@ -108,6 +109,7 @@ function Generator:sample(population, count, options)
   local on = check.options("sample", options, { device = tensor.options.device }).device
   local positions = tensor.empty(count, "i32", on, "sample")
   try("sample", C.ddprt_tensor_sample(positions, population, next_draw(self)))
+  self.draws = self.draws + 1
   return positions
 end
 

@@ -96,9 +96,10 @@ end
 ---@param options? { device: string? }
 ---@return ddprt.LowRank
 return function(parts, options)
-  local listed = library.new("ddprt_lowrank_part[?]", #check.value("low_rank: the parts", parts, check.table))
+  check.only_list("low_rank", "the parts", check.value("low_rank: the parts", parts, check.table))
+  local listed = library.new("ddprt_lowrank_part[?]", #parts)
   for index = 1, #parts do
-    local part = check.options("low_rank", parts[index], PART)
+    local part = check.options("low_rank", check.value("low_rank: each part", parts[index], check.table), PART)
     if not (part.rows and part.columns and part.rank) then
       blame.raise "low_rank: each part needs rows, columns and rank"
     end

@@ -93,7 +93,7 @@ function tensor.c_shape(what, shape, count, into)
     blame.raise("%s: the shape must be a list of sizes, not %s", what, check.show(shape))
   end
   if #shape > C.DDPRT_MAX_DIMS then blame.raise("%s: a tensor has at most %d dimensions", what, C.DDPRT_MAX_DIMS) end
-  if #shape == 0 and next(shape) then blame.raise("%s: the shape must be a list of sizes", what) end
+  check.only_list(what, "the shape", shape)
   local open, known = nil, 1
   for dim = 1, #shape do
     local size = shape[dim]
@@ -247,18 +247,29 @@ function tensor.c_dim(what, self, dim)
   return dim > 0 and dim - 1 or #shape + dim
 end
 
+--- Sizes or dimensions, given as one list or one by one.
+---@param what string
+---@param ... any
+---@return any
+local function as_one_list(what, ...)
+  local count = select("#", ...)
+  if count <= 1 then return (...) end
+  local list = { ... }
+  for index = 1, count do
+    if type(list[index]) ~= "number" then
+      blame.raise("%s takes one list or several numbers, but argument %d is %s", what, index, check.show(list[index]))
+    end
+  end
+  return list
+end
+
 --- The same elements in another shape, of which one size may be -1. With no shape, in the same one.
 ---@param shape ddprt.Shape?
 ---@param ... integer the rest of the sizes, if they are not given as a list
 ---@return ddprt.Tensor
 function Tensor:view(shape, ...)
   expect_self(self, "view")
-  if select("#", ...) > 0 then
-    return self:view {
-      shape --[[@as integer]],
-      ...,
-    }
-  end
+  shape = as_one_list("view", shape, ...)
   local c_shape = shape ~= nil and tensor.c_shape("view", shape, self:numel()) or nil
   return tensor.make("view", C.ddprt_tensor_view, self, c_shape)
 end
@@ -285,7 +296,8 @@ local order_slot = library.new("int[?]", C.DDPRT_MAX_DIMS)
 ---@return ddprt.Tensor
 function Tensor:permute(order, ...)
   expect_self(self, "permute")
-  if type(order) ~= "table" then order = { order, ... } end
+  order = as_one_list("permute", order, ...)
+  if type(order) ~= "table" then order = { order } end
   local shape = self:shape()
   if #order ~= #shape then
     blame.raise("permute: the order must name each dimension of %s once", tensor.show_shape(shape))
@@ -313,9 +325,11 @@ end
 
 --- A read-only view that repeats missing leading dimensions, and those of size 1.
 ---@param shape ddprt.Shape
+---@param ... integer the rest of the sizes, if they are not given as a list
 ---@return ddprt.Tensor
-function Tensor:expand(shape)
+function Tensor:expand(shape, ...)
   expect_self(self, "expand")
+  shape = as_one_list("expand", shape, ...)
   return tensor.make("expand", C.ddprt_tensor_expand, self, tensor.c_shape("expand", shape))
 end
 
@@ -343,8 +357,9 @@ end
 --- A new copy with another dtype or device: `t:to "f16"`, `t:to "cpu"`, `t:to { dtype = "f16", device = "cpu" }`.
 ---@param target ddprt.Dtype|"cpu"|"cuda"|ddprt.TensorOptions
 ---@return ddprt.Tensor
-function Tensor:to(target)
+function Tensor:to(target, ...)
   expect_self(self, "to")
+  if ... ~= nil then blame.raise "to takes one argument: for both, write t:to { dtype = ..., device = ... }" end
   local given = target --[[@as table]]
   if type(target) ~= "table" then
     check.value("to: the argument", target, check.either(tensor.dtype_kind, device.kind))
@@ -378,6 +393,15 @@ end
 
 ffi.metatype("struct ddprt_tensor", {
   __index = check.strict("a tensor", Tensor),
+  __newindex = function()
+    blame.raise "a tensor has no fields to assign"
+  end,
+  __len = function()
+    blame.raise "tensors have no operators: use t:numel() or t:shape(1)"
+  end,
+  __unm = function()
+    blame.raise "tensors have no operators: use t:mul(-1), which works in place"
+  end,
   __add = refuse_operator "add",
   __sub = refuse_operator "sub",
   __mul = refuse_operator "mul",

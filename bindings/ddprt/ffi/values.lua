@@ -1,4 +1,5 @@
 --- Between tensors and Lua's own values: numbers, nested lists and strings.
+local bit = require "bit"
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local device = require "ddprt.ffi.device"
@@ -21,6 +22,19 @@ local INTEGERS = {
 
 --- Lua's lists and strings have limits that tensors do not.
 local MOST_LISTED = 2 ^ 26
+
+local WORDS, HIGH_WORD = ffi.typeof "const int32_t *", ffi.abi "le" and 1 or 0
+
+--- LuaJIT keeps its other types in the spare bits of NaN, and takes a double from C as it comes. A NaN with such bits
+--- set, as a GPU's are, would turn into nil or a wild pointer; so it is recognised before it is loaded.
+---@param numbers any
+---@param index integer
+---@return number
+local function number_at(numbers, index)
+  local high = ffi.cast(WORDS, numbers)[2 * index + HIGH_WORD]
+  if bit.band(high, 0x7fffffff) > 0x7ff00000 then return 0 / 0 end
+  return numbers[index]
+end
 
 ---@param nested any
 ---@return integer[]
@@ -45,9 +59,10 @@ function values.from_lists(nested, dtype, on)
   local function flatten(entry, dim)
     if dim > #shape then
       numbers[filled], filled = check.value("tensor: each value", entry, kind), filled + 1
-    elseif type(entry) ~= "table" or #entry ~= shape[dim] or (#entry == 0 and next(entry)) then
+    elseif type(entry) ~= "table" or #entry ~= shape[dim] then
       blame.raise("tensor: the lists are ragged: each at depth %d must be a list of %d", dim, shape[dim])
     else
+      check.only_list("tensor", "the values", entry)
       for index = 1, #entry do
         flatten(entry[index], dim + 1)
       end
@@ -99,7 +114,7 @@ function Tensor:totable()
   local function nest(dim)
     if dim > #shape then
       taken = taken + 1
-      return numbers[taken - 1]
+      return number_at(numbers, taken - 1)
     end
     local list = {}
     for index = 1, shape[dim] do
@@ -123,7 +138,7 @@ function Tensor:item()
   end
   device.let_hook_wait(C.ddprt_tensor_device(self))
   try("item", C.ddprt_tensor_read(number_slot, C.DDPRT_F64, self))
-  return number_slot[0]
+  return number_at(number_slot, 0)
 end
 
 --- What `tostring` gives.
@@ -131,12 +146,12 @@ end
 ---@return string
 function Tensor:__describe()
   local heading = ("tensor %s %s on %s"):format(self:dtype(), tensor.show_shape(self:shape()), self:device())
+  if not pcall(self.view, self) then return heading .. ": closed" end
   if self:numel() == 0 or self:numel() > 20 then return heading end
-  local readable, numbers, copy = pcall(tensor.read, self, "f64")
-  if not readable then return heading .. ": closed" end
+  local numbers, copy = tensor.read(self, "f64")
   local shown = {}
   for index = 1, self:numel() do
-    shown[index] = ("%.7g"):format(numbers[index - 1])
+    shown[index] = ("%.7g"):format(number_at(numbers, index - 1))
   end
   copy:close()
   return heading .. ": " .. table.concat(shown, " ")
