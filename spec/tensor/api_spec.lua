@@ -1,0 +1,54 @@
+local devices = require "spec.support.devices"
+local process = require "spec.support.process"
+local suite = require "spec.tensor.suite"
+
+devices.describe("tensors", function(on)
+  suite.declare({ "refusals", "lifetime", "fuzz" }, on)
+end)
+
+local function free_gib()
+  local free = tonumber(process.read("/proc/meminfo"):match "MemAvailable:%s*(%d+)") * 1024
+  local is_limited, limit = pcall(process.read, "/sys/fs/cgroup/memory.max")
+  return math.min(free, is_limited and tonumber(limit) or free) / 2 ^ 30
+end
+
+describe("a tensor past 2^31 bytes and elements #cpu", function()
+  if free_gib() < 4 then return pending "needs 4 GiB of free memory" end
+
+  it("is filled, summed, viewed and indexed to its end", function()
+    process.ranks(1, function(ddprt)
+      local count = 2 ^ 31 + 70
+      local x = ddprt.zeros(count, { dtype = "u8" })
+      local positions = ddprt.tensor({ 5, 2 ^ 31 - 1, count - 1 }, { dtype = "i64" })
+      x:scatter(positions, ddprt.tensor({ 1, 2, 3 }, { dtype = "u8" }))
+      x:narrow(1, 2 ^ 31, 1):fill(4)
+      assert.are.same({ 5, 2 ^ 31 - 1, 2 ^ 31, count - 1 }, x:nonzero():totable())
+      assert.are.equal(count + 10, x:add(1):sum())
+      assert.are.same({ 2, 3, 4 }, x:gather(positions):totable())
+      assert.are.same({ { 1 }, { 4 } }, x:view(2, -1):narrow(2, count / 2 - 1, 1):totable())
+    end)
+  end)
+end)
+
+describe("docs/tensors.md", function()
+  local text = process.read "docs/tensors.md"
+
+  it("has snippets that run", function()
+    local count = 0
+    for snippet in text:gmatch "```lua\n(.-)```" do
+      count = count + 1
+      process.expect_success(process.ddprt { "run", process.file("snippet.lua", snippet) })
+    end
+    assert.is_true(count > 0)
+  end)
+
+  it("names every method", function()
+    local ddprt = require "ddprt"
+    local plan, generator = ddprt.compress.low_rank {}, ddprt.generator("shared", 0)
+    for _, methods in ipairs { require("ddprt.ffi.tensor").methods, getmetatable(plan), getmetatable(generator) } do
+      for name in pairs(methods) do
+        assert.is_truthy(name:find "^_" or text:find("[`:]" .. name .. "%("), name)
+      end
+    end
+  end)
+end)

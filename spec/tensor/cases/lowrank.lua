@@ -1,0 +1,196 @@
+local compare = require "spec.tensor.compare"
+local ddprt = require "ddprt"
+local inputs = require "spec.tensor.inputs"
+
+local ROUNDING, list, near, place = compare.ROUNDING, inputs.list, compare.near, inputs.place
+
+--- Calls `visit(at, in_p, in_q)` for each term P(row, j) Q(column, j) of each value of the buffer, and
+--- `plain(at, in_p)` for each value of a part of rank 0. Returns the lengths of the buffer, P and Q.
+local function each_term(parts, visit, plain)
+  local offset, p_offset, q_offset = 0, 0, 0
+  for _, part in ipairs(parts) do
+    local count = part.count or part.rows * part.columns
+    for index = 0, visit and count - 1 or -1 do
+      local row, column = math.floor(index / part.columns), index % part.columns
+      for j = 0, part.rank - 1 do
+        visit(offset + index + 1, p_offset + j * part.rows + row + 1, q_offset + j * part.columns + column + 1)
+      end
+      if part.rank == 0 and plain then plain(offset + index + 1, p_offset + index + 1) end
+    end
+    offset, q_offset = offset + count, q_offset + part.rank * part.columns
+    p_offset = p_offset + (part.rank == 0 and count or part.rank * part.rows)
+  end
+  return offset, p_offset, q_offset
+end
+
+--- Sums of products. One of n terms is within n + 1 roundings of the sum of their magnitudes, in any order.
+local function new_sums(count)
+  local values, magnitudes, terms = inputs.filled(count, 0), inputs.filled(count, 0), inputs.filled(count, 0)
+  local function add(at, term)
+    values[at], magnitudes[at], terms[at] = values[at] + term, magnitudes[at] + math.abs(term), terms[at] + 1
+  end
+  local function expect(tensor, what)
+    local bounds = list(count, function(at)
+      return (terms[at] + 1) * ROUNDING * magnitudes[at]
+    end)
+    near(tensor, values, bounds, what)
+  end
+  return add, expect
+end
+
+local function check_passes(parts, has_residual, layout)
+  local plan, count, p_count, q_count = ddprt.compress.low_rank(parts), each_term(parts)
+  compare.same({ plan.p_count, plan.q_count }, { p_count, q_count }, "the counts")
+  local gradient, old, p, q = inputs.random(count), inputs.random(count), inputs.random(p_count), inputs.random(q_count)
+  local buffer, residual = place(gradient, "f32", layout), has_residual and place(old, "f32", layout) or nil
+  local given_p, given_q = place(p, "f32", layout), place(q, "f32", layout)
+  local function spoilt(length)
+    return place(inputs.filled(length, 0 / 0), "f32", layout)
+  end
+  local m = list(count, function(at)
+    return has_residual and compare.stored("f32", gradient[at] + old[at]) or gradient[at]
+  end)
+  local add_p, expect_p = new_sums(p_count)
+  local add_q, expect_q = new_sums(q_count)
+  local add_product, expect_product = new_sums(count)
+  each_term(parts, function(at, in_p, in_q)
+    add_p(in_p, m[at] * q[in_q])
+    add_q(in_q, m[at] * p[in_p])
+    add_product(at, p[in_p] * q[in_q])
+  end, function(at, in_p)
+    add_p(in_p, gradient[at])
+    add_product(at, p[in_p])
+    m[at] = old[at] -- the residual of a part of rank 0 is left alone
+  end)
+
+  expect_p(plan:project(spoilt(p_count), buffer, given_q, residual), "P")
+  if residual then compare.same(residual, m, "M") end
+  local made_q = plan:backproject(spoilt(q_count), buffer, given_p, residual)
+  expect_q(made_q, "Q")
+  compare.same(buffer, gradient, "the buffer")
+  expect_product(plan:reconstruct(spoilt(count), given_p, given_q), "P Q'")
+  if not residual then return end
+  local add_left, expect_left = new_sums(count)
+  local new_q = made_q:totable()
+  for at = 1, count do
+    add_left(at, m[at])
+  end
+  each_term(parts, function(at, in_p, in_q)
+    add_left(at, -p[in_p] * new_q[in_q])
+  end)
+  expect_left(residual, "the residual")
+end
+
+local function dot(a, a_first, b, b_first, length)
+  local sum = 0
+  for i = 1, length do
+    sum = sum + a[a_first + i] * b[b_first + i]
+  end
+  return sum
+end
+
+--- Checks `rank` columns from `first` against what they were: orthonormal, and each old one a combination of the new
+--- ones up to its own place, with a positive weight on that. Those facts define Gram-Schmidt's result.
+--- An entry is rounded twice for each earlier column and twice in scaling, which bounds the error of a unit vector.
+local function expect_basis(new, old, first, length, rank, label)
+  local bound = 4 * (rank + 1) * ROUNDING
+  for j = 0, rank - 1 do
+    local column = first + j * length
+    local norm, explained = math.sqrt(dot(old, column, old, column, length)), 0
+    for i = 0, j do
+      near(dot(new, column, new, first + i * length, length), i == j and 1 or 0, bound, label .. ", a dot product")
+      local weight = dot(old, column, new, first + i * length, length) / norm
+      explained = explained + weight ^ 2
+      assert(i < j or weight ~= weight or weight > -bound, label .. ": a column was turned round")
+    end
+    if norm > 0 and norm < math.huge then near(explained, 1, 2 * bound, label .. ", the share in the span") end
+  end
+end
+
+local function check_orthonormal(values, length, rank, label)
+  local x = place(values, "f32", "unaligned", { rank, length })
+  x:transpose():orthonormalize()
+  expect_basis(compare.flat(x), values, 0, length, rank, label)
+end
+
+return function(case)
+  for rank = 1, 9 do
+    case("makes the passes at rank " .. rank, function()
+      local parts = {
+        { rows = 33, columns = 64, rank = rank },
+        { rows = 1, columns = 7, rank = 0 },
+        { rows = 9, columns = 9, rank = rank },
+        { rows = 0, columns = 5, rank = 0 },
+        { rows = 18 + rank, columns = 127 + rank, rank = rank },
+        { rows = 12, columns = 37, rank = rank, count = 10 * 37 - 3 * rank },
+        { rows = 11, columns = 16, rank = rank, count = 16 * (rank - 1) },
+        { rows = 4, columns = 4, rank = 0, count = 13 },
+      }
+      check_passes(parts, true, "aligned")
+      check_passes(parts, false, rank % 2 == 0 and "aligned" or "unaligned")
+    end)
+  end
+
+  case("makes the passes over matrices that span blocks, tiles and threads", function()
+    check_passes({
+      { rows = 33, columns = 2052, rank = 2, count = 32 * 2052 + 1030 },
+      { rows = 1, columns = 4100, rank = 0 },
+      { rows = 530, columns = 13, rank = 5 },
+      { rows = 20, columns = 20, rank = 17 },
+    }, true, "aligned")
+  end)
+
+  case("makes the passes with nothing to compress", function()
+    check_passes({}, true)
+    check_passes({ { rows = 5, columns = 1, rank = 0 } }, true)
+  end)
+
+  for _, scale in ipairs { 1, 1e-30, 1e30 } do
+    case(("orthonormalises columns of size %g, with zero and dependent ones among them"):format(scale), function()
+      for _, sizes in ipairs { { 1, 1 }, { 2, 2 }, { 9, 9 }, { 31, 4 }, { 129, 6 }, { 2100, 5 } } do
+        local length, rank = unpack(sizes)
+        local values = list(length * rank, function()
+          return compare.stored("f32", scale * (math.random() - 0.5))
+        end)
+        check_orthonormal(values, length, rank, ("%d x %d"):format(length, rank))
+        for i = 1, rank >= 4 and length or 0 do
+          values[length + i], values[2 * length + i] = -2 * values[i], 0
+          values[3 * length + i] = compare.stored("f32", values[i] + 1e-4 * values[3 * length + i])
+        end
+        check_orthonormal(values, length, rank, ("%d x %d, dependent"):format(length, rank))
+      end
+    end)
+  end
+
+  case("replaces columns that are not finite", function()
+    check_orthonormal({ 1, 0 / 0, 2, 3, 1, 2, 3, 4, 1 / 0, 0, 0, 1 }, 4, 3, "4 x 3")
+  end)
+
+  case("orthonormalises each matrix of a batch, in any float dtype", function()
+    for _, dtype in ipairs(inputs.FLOATS) do
+      local x = ddprt.tensor({ { { 3, 1 }, { 4, 0 } }, { { 0, -5 }, { 2, 7 } } }, { dtype = dtype })
+      near(x:orthonormalize(), { 0.6, 0.8, 0.8, -0.6, 0, -1, 1, 0 }, 2 * compare.gap(dtype, 1), dtype)
+    end
+  end)
+
+  case("orthonormalises all of a plan's factors, and draws zero ones from the seed", function()
+    local plan = ddprt.compress.low_rank {
+      { rows = 40, columns = 7, rank = 3 },
+      { rows = 5, columns = 1, rank = 0 },
+      { rows = 6, columns = 7, rank = 3 },
+    }
+    local old = inputs.random(plan.p_count)
+    local p = plan:orthonormalize_p(place(old, "f32")):totable()
+    expect_basis(p, old, 0, 40, 3, "the first P")
+    compare.same({ unpack(p, 121, 125) }, { unpack(old, 121, 125) }, "the part of rank 0")
+    expect_basis(p, old, 125, 6, 3, "the second P")
+    local function drawn(seed)
+      return plan:orthonormalize_q(ddprt.zeros(plan.q_count), seed):totable()
+    end
+    local q = drawn(7)
+    expect_basis(q, inputs.filled(42, 0), 0, 7, 3, "the first Q")
+    expect_basis(q, inputs.filled(42, 0), 21, 7, 3, "the second Q")
+    compare.same(drawn(7), q, "the same seed")
+    assert(drawn(8)[1] ~= q[1] and q[22] ~= q[1], "seeds and matrices must differ")
+  end)
+end

@@ -1,0 +1,107 @@
+local compare = require "spec.tensor.compare"
+local ddprt = require "ddprt"
+local inputs = require "spec.tensor.inputs"
+
+local list, place, same = inputs.list, inputs.place, compare.same
+
+local function check_masks(dtype, count, layout, label)
+  for _, share in ipairs(count % 4 == 1 and count < 2000 and { 0, 0.4, 1 } or { 0.4 }) do
+    local values, mask, packed, positions, kept = inputs.whole(count, 1, 99), {}, {}, {}, {}
+    for index = 1, count do
+      mask[index] = math.random() < share and math.random(255) or 0
+      kept[index] = mask[index] ~= 0 and values[index] or 0
+      if mask[index] ~= 0 then
+        packed[#packed + 1], positions[#positions + 1] = values[index], index - 1
+      end
+    end
+    local chosen = place(mask, "u8", layout)
+    same(place(values, dtype, layout):pack(chosen), packed, "pack " .. label)
+    local unpacked = place(inputs.filled(count, 0), dtype, layout):unpack(chosen, place(packed, dtype))
+    same(unpacked, kept, "unpack " .. label)
+    same(unpacked:nonzero(), positions, "nonzero " .. label)
+  end
+end
+
+--- Picks along the middle of [outer, length, inner], by a vector of positions or by one for each value.
+local function check_lookup(dtype, position_dtype, is_vector, outer, length, inner, picked)
+  local label = ("%d of %d x %d x %d by %s"):format(picked, outer, length, inner, position_dtype)
+  local values, shape = inputs.random(outer * length * inner, dtype), { outer, length, inner }
+  local given, given_shape = inputs.random(outer * picked * inner, dtype), { outer, picked, inner }
+  local positions = inputs.whole(is_vector and picked or #given, 0, length - 1)
+  local function value_at(index)
+    return values[index]
+  end
+  local gathered, assigned, added = {}, list(#values, value_at), list(#values, value_at)
+  for index = 1, #given do
+    local slice = math.floor((index - 1) / inner)
+    local position = positions[is_vector and slice % picked + 1 or index]
+    local at = (math.floor(slice / picked) * length + position) * inner + (index - 1) % inner + 1
+    gathered[index], assigned[at] = values[at], given[index]
+    added[at] = compare.stored(compare.is_float(dtype) and "f32" or dtype, added[at] + given[index])
+  end
+  for index = 1, #added do
+    added[index] = compare.stored(dtype, added[index])
+  end
+  local at = place(positions, position_dtype, "unaligned", not is_vector and given_shape or nil)
+  local x, source, along =
+    place(values, dtype, "aligned", shape), place(given, dtype, "unaligned", given_shape), { dim = 2 }
+  compare.form(x:gather(at, along), dtype, given_shape)
+  same(x:gather(at, along), gathered, "gather " .. label)
+  same(x:scatter(at, source, along), assigned, "scatter " .. label)
+  same(place(values, dtype, "unaligned", shape):scatter_add(at, source, along), added, "scatter_add " .. label)
+end
+
+return function(case)
+  for _, dtype in ipairs(inputs.DTYPES) do
+    case(("packs and unpacks %s by mask"):format(dtype), function()
+      inputs.each_size(dtype == "f32", function(...)
+        check_masks(dtype, ...)
+      end)
+    end)
+
+    case(("gathers and scatters %s, with repeated positions taken in order"):format(dtype), function()
+      for index, sizes in ipairs {
+        { 1, 1, 1, 1 },
+        { 2, 3, 2, 0 },
+        { 1, 9, 1, 32 },
+        { 1, 9, 1, 33 },
+        { 3, 7, 5, 4 },
+        { 2, 20, 8, 40 },
+        dtype == "f32" and { 1, 700, 1, 3000 } or nil,
+      } do
+        check_lookup(dtype, index % 2 == 0 and "i32" or "i64", true, unpack(sizes))
+        check_lookup(dtype, index % 2 == 0 and "i64" or "i32", false, unpack(sizes))
+      end
+    end)
+  end
+
+  case("counts positions in row-major order when there is no dimension", function()
+    local x, at = ddprt.tensor({ { 1, 2, 3 }, { 4, 5, 6 } }):transpose(), inputs.tensor({ 1, 4, 1, 0 }, "i32", { 2, 2 })
+    compare.form(x:gather(at), "f32", { 2, 2 })
+    same(x:gather(at), { 4, 3, 4, 1 }, "gather")
+    same(x:scatter_add(at, 10), { 11, 24, 2, 5, 13, 6 }, "scatter_add")
+    same(x:scatter(at, ddprt.tensor(0)), { 0, 0, 2, 5, 0, 6 }, "scatter")
+    same(x:nonzero(), { 2, 3, 5 }, "nonzero")
+    same(ddprt.tensor({ 0, 0 / 0, -1 / math.huge, 1 / 0 }):nonzero(), { 1, 3 }, "nonzero of special values")
+  end)
+
+  case("scatters a tensor into itself", function()
+    local x = inputs.tensor({ 2, 0, 1 }, "i32")
+    same(x:scatter(x, x), { 0, 1, 2 }, "the tensor")
+  end)
+
+  for _, bits in ipairs { 1, 2, 4, 8 } do
+    case(("packs and unpacks %d-bit values"):format(bits), function()
+      inputs.each_size(true, function(count, layout, label)
+        local values, bytes, low = inputs.random(count, "u8"), inputs.filled(math.ceil(count * bits / 8), 0), {}
+        for index = 1, count do
+          local byte = math.floor((index - 1) * bits / 8) + 1
+          low[index] = values[index] % 2 ^ bits
+          bytes[byte] = bytes[byte] + low[index] * 2 ^ ((index - 1) * bits % 8)
+        end
+        same(place(values, "u8", layout):pack_bits(bits), bytes, "packed " .. label)
+        same(place(bytes, "u8", layout):unpack_bits(count, bits), low, "unpacked " .. label)
+      end)
+    end)
+  end
+end

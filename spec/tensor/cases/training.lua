@@ -1,0 +1,101 @@
+local compare = require "spec.tensor.compare"
+local ddprt = require "ddprt"
+local inputs = require "spec.tensor.inputs"
+local training = require "ddprt.ffi.training"
+
+local ROUNDING, list, near, place, same = compare.ROUNDING, inputs.list, compare.near, inputs.place, compare.same
+
+local function check_sgd(options, count, layout, label)
+  local weights, velocity, gradients, lr = inputs.random(count), inputs.random(count), inputs.random(count), 0.125
+  local x, moving = place(weights, "f32", layout), options.momentum > 0 and place(velocity, "f32", layout) or nil
+  training.sgd(x, moving, place(gradients, "f32", count % 3 == 0 and "unaligned" or layout), lr, options)
+  for index = 1, count do
+    local slope = gradients[index] + options.weight_decay * weights[index]
+    velocity[index] = options.momentum * velocity[index] + slope
+    weights[index] = weights[index]
+      - lr * (options.nesterov and slope + options.momentum * velocity[index] or velocity[index])
+  end
+  -- At most eight roundings, of values under 16.
+  near(x, weights, 8 * 16 * ROUNDING, "the weights, " .. label)
+  if moving then near(moving, velocity, 8 * 16 * ROUNDING, "the velocity, " .. label) end
+end
+
+local function check_cross_entropy(rows, classes, offset, label_dtype)
+  local labels, losses, gradient, hits = inputs.whole(rows, 0, math.min(classes - 1, 255)), {}, {}, {}
+  local logits = list(rows * classes, function()
+    return offset + math.random(-16, 16) / 4 -- coarse, so that there are ties and differences are exact
+  end)
+  for row = 1, rows do
+    local first, total, best = (row - 1) * classes + 1, 0, 0
+    for class = 0, classes - 1 do
+      total = total + math.exp(logits[first + class] - offset)
+      if logits[first + class] > logits[first + best] then best = class end
+    end
+    if row % 2 == 0 and best <= 255 then labels[row] = best end
+    for class = 0, classes - 1 do
+      gradient[first + class] = math.exp(logits[first + class] - offset) / total - (class == labels[row] and 1 or 0)
+    end
+    losses[row], hits[row] = math.log(total) - (logits[first + labels[row]] - offset), best == labels[row] and 1 or 0
+  end
+  local found =
+    { training.cross_entropy(place(logits, "f32", "unaligned", { rows, classes }), place(labels, label_dtype)) }
+  -- expf is within 4 roundings, in a term and in the total; a loss is under 16, and a slope under 1.
+  local label = ("%d x %d"):format(rows, classes)
+  near(found[1], losses, 2 * 16 * ROUNDING, "the losses, " .. label)
+  near(found[2], gradient, 12 * ROUNDING, "the gradient, " .. label)
+  same(found[3], hits, "the hits, " .. label)
+end
+
+return function(case)
+  case("screens: keeps a finite buffer, and zeroes any other and raises the flag", function()
+    inputs.each_size(true, function(count, layout, label)
+      local values, flag = inputs.random(count), place({ 0 }, "i32")
+      values[1] = count > 0 and (2 - 2 ^ -23) * 2 ^ 127 or nil
+      local x = place(values, "f32", layout)
+      training.screen(x, flag)
+      same(x, values, "finite " .. label)
+      same(flag, 0, "the flag, " .. label)
+      for position, bad in
+        pairs(count > 0 and { [0] = 0 / 0, [math.floor(count / 2)] = 1 / 0, [count - 1] = -1 / 0 } or {})
+      do
+        x:fill(1):narrow(1, position, 1):fill(bad)
+        training.screen(x, flag:fill(0))
+        same({ x:norm(0), flag:item() }, { 0, 1 }, ("%s at %d of %s"):format(bad, position, label))
+      end
+    end)
+  end)
+
+  case("screens: leaves a finite buffer alone when the flag is up already", function()
+    local x, flag = ddprt.tensor { 1, 2 }, inputs.tensor({ 1 }, "i32")
+    training.screen(x, flag)
+    same({ x:sum(), flag:item() }, { 3, 1 }, "the sum and the flag")
+  end)
+
+  for _, options in ipairs {
+    { name = "plain", momentum = 0, weight_decay = 0, nesterov = false },
+    { name = "with momentum and decay", momentum = 0.875, weight_decay = 0.0625, nesterov = false },
+    { name = "with Nesterov's momentum", momentum = 0.875, weight_decay = 0.0625, nesterov = true },
+  } do
+    case("takes a step of SGD, " .. options.name, function()
+      inputs.each_size(not options.nesterov, function(...)
+        check_sgd(options, ...)
+      end)
+    end)
+  end
+
+  case("gives cross-entropy's losses, gradient and hits", function()
+    check_cross_entropy(0, 3, 0, "i32")
+    check_cross_entropy(1, 1, 0, "i32")
+    check_cross_entropy(65, 10, 0, "u8")
+    check_cross_entropy(9, 32, 10000, "i64")
+    check_cross_entropy(9, 33, -10000, "i32")
+    check_cross_entropy(66, 1000, 0, "i32")
+  end)
+
+  case("gives a loss of NaN and no hit for a NaN logit, and ignores a logit of minus infinity", function()
+    local logits = ddprt.tensor { { 5, 0 / 0 }, { 0 / 0, 5 }, { -1 / 0, 2 } }
+    local losses, _, hits = training.cross_entropy(logits, inputs.tensor({ 0, 0, 1 }, "i32"))
+    same(losses, { 0 / 0, 0 / 0, 0 }, "the losses")
+    same(hits, { 0, 0, 1 }, "the hits")
+  end)
+end

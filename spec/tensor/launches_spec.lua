@@ -1,0 +1,68 @@
+local devices = require "spec.support.devices"
+local process = require "spec.support.process"
+
+--- Trains a model of `layers` weight matrices in one bucket. For each step it returns the emulation's counts from the
+--- start of the screen to the end of the hook, and the allocations so far.
+local function count_steps(ddprt, _, argument)
+  local ffi, training, nn = require "ffi", require "ddprt.ffi.training", ddprt.nn
+  ffi.cdef "int ddprt_emulation_count(const char *name);"
+  local count = ffi.load(argument.library).ddprt_emulation_count
+  local screen, powersgd, steps = training.screen, ddprt.hooks.powersgd { rank = 2 }, {}
+  local launches, host_waits
+  function training.screen(...)
+    launches, host_waits = count "launches", count "host_waits"
+    return screen(...)
+  end
+  local layers = { nn.flatten() }
+  for index = 1, argument.layers do
+    table.insert(layers, nn.linear(12, 12))
+    if index == 1 then table.insert(layers, nn.relu()) end
+  end
+  local function transform(bytes)
+    return bytes:to "f32"
+  end
+  local samples, labels = ddprt.zeros({ 200, 3, 4 }, { dtype = "u8" }):fill(1), ddprt.zeros(200, { dtype = "i32" })
+  ddprt.train {
+    model = nn.sequential(layers),
+    data = ddprt.data.dataset(samples, labels, { transform = transform }),
+    optimizer = ddprt.optim.sgd { lr = 0.01, momentum = 0.9 },
+    steps = argument.steps,
+    batch_size = 4,
+    hook = function(bucket, state)
+      powersgd(bucket, state)
+      table.insert(steps, {
+        launches = count "launches" - launches,
+        host_waits = count "host_waits" - host_waits,
+        mallocs = count "mallocs",
+        q_count = state.q:numel(),
+      })
+    end,
+  }
+  assert.are.equal(argument.steps, #steps)
+  return steps
+end
+
+local function steps_of(layers, steps)
+  local argument = { library = process.build .. "/emulated/libcuda_emulation.so", layers = layers, steps = steps }
+  return process.ranks(1, count_steps, devices.with(devices.emulated, { argument = argument }))[1]
+end
+
+describe("training with PowerSGD on emulated CUDA #emulated", function()
+  for _, matrices in ipairs { 1, 200 } do
+    it(
+      ("screens and compresses a bucket of %d matrices in at most 10 launches, with no wait"):format(matrices),
+      function()
+        local step = steps_of(matrices, 2)[2]
+        assert.are.equal(matrices * 12 * 2, step.q_count)
+        assert.is_true(step.launches >= 5 and step.launches <= 10, step.launches .. " launches")
+        assert.are.equal(0, step.host_waits)
+      end
+    )
+  end
+
+  it("calls cudaMalloc in no steady step", function()
+    local steps = steps_of(3, 40)
+    assert.is_true(steps[1].mallocs > 0)
+    assert.are.equal(steps[3].mallocs, steps[40].mallocs)
+  end)
+end)
