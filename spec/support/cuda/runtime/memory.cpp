@@ -19,7 +19,7 @@ constexpr size_t alignment = 256;    // all that CUDA promises, so allocations h
 
 auto &allocations = *new std::map<uintptr_t, Allocation>;
 char *arena;
-size_t next_offset, reached_nbytes;
+size_t next_offset;
 bool is_open;
 struct sigaction earlier_handler;
 
@@ -37,6 +37,7 @@ bool reserve_arena() {
     if (span == MAP_FAILED)
         return EMULATED_REFUSE(false, "cannot reserve addresses for device memory; is `ulimit -v` set?");
     arena = static_cast<char *>(span);
+    madvise(span, arena_nbytes, MADV_HUGEPAGE); // opening and closing it costs time for each page in use
     struct sigaction handler = {};
     handler.sa_sigaction = explain_fault;
     handler.sa_flags = SA_SIGINFO;
@@ -45,7 +46,7 @@ bool reserve_arena() {
 }
 
 void protect(bool open) {
-    if (open != is_open && reached_nbytes && mprotect(arena, reached_nbytes, open ? PROT_READ | PROT_WRITE : 0)) {
+    if (open != is_open && arena && mprotect(arena, arena_nbytes, open ? PROT_READ | PROT_WRITE : 0)) {
         complain("cannot change the protection of device memory");
         abort();
     }
@@ -68,7 +69,6 @@ char *place(size_t nbytes) {
         auto next = allocations.lower_bound(uintptr_t(start));
         if (next == allocations.end() || next->first >= uintptr_t(start) + footprint(nbytes)) {
             next_offset += footprint(nbytes);
-            reached_nbytes = max(reached_nbytes, next_offset);
             return start + alignment;
         }
         next_offset = next->first - alignment - uintptr_t(arena) + footprint(next->second.range.end - next->first);
