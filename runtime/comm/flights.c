@@ -27,7 +27,9 @@ void ddprt_flight_release(ddprt_flight *flight) {
 static bool has_landed(const ddprt_flight *flight) {
     bool reached = false;
     ddprt_status status = flight->link->is_reached(&reached, flight->end);
-    ddprt_label_end_job_unless_ok(status == DDPRT_OK ? flight->link->check() : status, &flight->label);
+    if (status == DDPRT_OK && !reached) /* a connection's failure is not that of a collective that has ended */
+        status = flight->link->check();
+    ddprt_label_end_job_unless_ok(status, &flight->label);
     return reached;
 }
 

@@ -83,7 +83,7 @@ static char *workspace(size_t nbytes) {
     static size_t kept_nbytes;
     if (nbytes > kept_nbytes) {
         free(kept);
-        kept = malloc(nbytes);
+        kept = calloc(1, nbytes);
         kept_nbytes = kept ? nbytes : 0;
     }
     return kept;

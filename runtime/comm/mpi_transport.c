@@ -74,7 +74,7 @@ ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, co
 
 static ddprt_status exchange_shares(const ddprt_call *call) {
     int size = call->comm->size;
-    ddprt_span *spans = malloc(sizeof *spans * 2 * size);
+    ddprt_span *spans = calloc(size, 2 * sizeof *spans);
     if (!spans)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     ddprt_call_lay_out(spans, spans + size, call, size);

@@ -15,12 +15,12 @@ static char *earlier_of(char *a, char *b) {
     return !a || (b && b < a) ? b : a;
 }
 
-/* One of Open MPI's boxed notices, or a line of its log, which starts "[host:pid]". */
+/* One of Open MPI's boxed notices, a line of its log, which starts "[host:pid]", or one of libevent's. */
 static char *find_any_notice(char *text) {
     char host[64] = "", prefix[sizeof host + 2];
     gethostname(host, sizeof host - 1);
     snprintf(prefix, sizeof prefix, "[%.*s:", (int)strcspn(host, "."), host);
-    return earlier_of(strstr(text, RULE), strstr(text, prefix));
+    return earlier_of(strstr(text, RULE), earlier_of(strstr(text, prefix), strstr(text, "[warn] ")));
 }
 
 static char *find_notice_of_death(char *text) {

@@ -19,8 +19,8 @@ enum { TAG_ALARM, TAG_TESTIMONY };
 
 static const double TICK = 0.02;
 static const double GRACE = 0.15;  /* for ranks that are about to meet the same error */
-static const double HEARING = 1.0; /* until a silent rank is reported as that */
-static const double TURN = 1.5;    /* until the next rank takes over */
+static const double HEARING = 2.0; /* until a silent rank is reported as that */
+static const double TURN = 3.5;    /* until the next rank takes over */
 
 static MPI_Comm control;
 static int my_rank, rank_count = 1;
@@ -150,7 +150,7 @@ _Noreturn static void hear_and_abort(const ddprt_testimony *mine) {
 }
 
 _Noreturn static void hold_inquiry(bool raise_alarm) {
-    alarm(10); /* in case MPI itself is stuck */
+    alarm(20); /* in case MPI itself is stuck */
     for (int rank = 0; raise_alarm && rank < rank_count; rank++)
         if (rank != my_rank)
             send_and_forget(NULL, 0, rank, TAG_ALARM);

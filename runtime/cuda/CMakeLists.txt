@@ -7,6 +7,7 @@ add_library(ddprt_cuda MODULE ${cuda_kernels} ${cuda_device})
 
 target_include_directories(ddprt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/kernels ${PROJECT_SOURCE_DIR}/runtime
                                               ${PROJECT_SOURCE_DIR}/runtime/include)
+target_compile_definitions(ddprt_cuda PRIVATE $<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 target_link_libraries(ddprt_cuda PRIVATE ddprt_runtime CUDA::cudart_static ${CMAKE_DL_LIBS})
 # A program that hosts the runtime may have another CUDA runtime, and the two must not mix.
 target_link_options(ddprt_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -1,5 +1,4 @@
 /* cuBLAS is loaded by name, so that the module loads without it and can say what is missing. */
-#define _GNU_SOURCE
 #include "blas.h"
 
 #include <dlfcn.h>

@@ -1,5 +1,4 @@
 /* NCCL's communicators: whether to have them, making them, watching them and ending them. */
-#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>

@@ -32,6 +32,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 include_directories(BEFORE include)
 include_directories(${PROJECT_SOURCE_DIR}/kernels ${PROJECT_SOURCE_DIR}/runtime ${PROJECT_SOURCE_DIR}/runtime/include)
+add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 # Fibers suit neither the real sanitizers nor shadow stacks, and are too slow unoptimised.
 add_compile_options(-O2 -Wall -Wextra -ffp-contract=off -fcf-protection=none
                     $<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=all> $<$<BOOL:${DDPRT_STRICT}>:-Werror>)
