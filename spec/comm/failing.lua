@@ -1,0 +1,46 @@
+--- Runs scripts that must fail, and checks how they do.
+local assert = require "luassert"
+local process = require "spec.support.process"
+
+local failing = {}
+
+--- The scripts' own lines start at 2.
+local PREAMBLE = 'local ddprt, ffi = require "ddprt", require "ffi"; local world = ddprt.world(); '
+  .. 'local rank, zeros = world.rank, ddprt.zeros; ffi.cdef "int raise(int); int kill(int, int);"\n'
+
+function failing.script(text)
+  return process.file("job.lua", PREAMBLE .. text)
+end
+
+local function is_running(script)
+  local pattern = script:gsub("job%.lua$", "job[.]lua")
+  return process.execute({ "sh", "-c", "grep -qas " .. process.quote(pattern) .. " /proc/[0-9]*/cmdline" }).code == 0
+end
+
+--- Expects a failure, one message and nothing after it that holds each of `parts`, and no process left.
+function failing.expect(result, script, parts)
+  local errors = result.stderr
+  assert.are_not.equal(0, result.code, errors)
+  assert.are.equal(1, select(2, errors:gsub("ddprt: error: ", "")), errors)
+  local message = errors:match("ddprt: error: .*"):gsub(script:gsub("%p", "%%%0"), "job.lua")
+  assert.is_nil(message:find "\n%S", errors)
+  assert.is_nil(errors:find "%-%-%-%-%-", errors)
+  for _, part in ipairs(parts) do
+    assert.matches(part, message, 1, true)
+  end
+  for _ = 1, 50 do
+    if not is_running(script) then return end
+    os.execute "sleep 0.1"
+  end
+  error("a process still runs " .. script)
+end
+
+--- `options` are those of spec.support.process.
+function failing.run(ranks, text, parts, options)
+  local script = failing.script(text)
+  local result = process.ddprt({ "run", "-n", ranks, script }, options)
+  failing.expect(result, script, parts)
+  return result
+end
+
+return failing
