@@ -66,6 +66,13 @@ typedef struct {
     float alpha, beta;
 } ddprt_product;
 
+/* What the checks of stability keep for each scalar, and their settings. */
+typedef struct {
+    float *mean, *magnitude;
+    uint32_t *counters;
+    float ema, threshold;
+} ddprt_stability;
+
 /* A ddprt_lowrank_part with its place in the buffer and in each factor. Column j of its P starts at
  * p_offset + j * rows, and of its Q at q_offset + j * columns. At rank 0, P holds its `count` values, if any. */
 typedef struct {
@@ -134,6 +141,16 @@ typedef struct {
                 ddprt_stream *stream);
     void (*cross_entropy)(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
                           size_t rows, size_t classes, ddprt_stream *stream);
+
+    /* As ddprt.h and freezing.h describe them. `packed` holds the `selected` scalars that are active, which may be 0.
+     */
+    void (*pack_change)(float *packed, const float *weights, const float *anchor, const uint8_t *active, size_t count,
+                        size_t selected, ddprt_stream *stream);
+    void (*apply_change)(float *weights, float *anchor, const float *packed, const uint8_t *active, size_t count,
+                         size_t selected, ddprt_stream *stream);
+    void (*check_stability)(ddprt_stability of, uint8_t *active, const float *packed, size_t count, size_t selected,
+                            ddprt_stream *stream);
+    void (*digest_mask)(uint64_t *digest, const uint8_t *mask, size_t count, ddprt_stream *stream);
 } ddprt_kernels;
 
 #endif

@@ -3,6 +3,10 @@ set(path_sources combine.c copy.c elementwise.c lowrank.c select.c statistic.c t
 set(scalar_sources matmul_scalar.c panel_scalar.c)
 set(vector_sources matmul_dense.c matmul_sparse.c panel_vector.c)
 
+# Every rank works out the same mask for itself, so all paths must round alike.
+list(APPEND path_sources freezing.c)
+set_source_files_properties(freezing.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 add_library(ddprt_cpu_paths OBJECT paths.c sample.c)
 target_link_libraries(ddprt_cpu_paths PRIVATE ddprt_settings)
 target_sources(ddprt_runtime PRIVATE $<TARGET_OBJECTS:ddprt_cpu_paths>)

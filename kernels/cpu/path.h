@@ -63,6 +63,7 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
 /* Each kernel takes its type from its entry in the table. */
 /* clang-format off */
 #define FOR_EACH_KERNEL(X) \
+    X(pack_change) X(apply_change) X(check_stability) X(digest_mask) \
     X(copy_strided) X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) \
     X(pack) X(unpack) X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) \
     X(orthonormalize) X(project) X(backproject) X(reconstruct) X(screen) X(sgd) X(cross_entropy)

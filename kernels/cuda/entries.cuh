@@ -34,6 +34,10 @@ DDPRT_CUDA_ENTRY(reconstruct);
 DDPRT_CUDA_ENTRY(screen);
 DDPRT_CUDA_ENTRY(sgd);
 DDPRT_CUDA_ENTRY(cross_entropy);
+DDPRT_CUDA_ENTRY(pack_change);
+DDPRT_CUDA_ENTRY(apply_change);
+DDPRT_CUDA_ENTRY(check_stability);
+DDPRT_CUDA_ENTRY(digest_mask);
 
 } // namespace ddprt
 

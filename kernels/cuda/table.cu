@@ -33,6 +33,10 @@ constexpr ddprt_kernels all_entries() {
     table.screen = screen;
     table.sgd = sgd;
     table.cross_entropy = cross_entropy;
+    table.pack_change = pack_change;
+    table.apply_change = apply_change;
+    table.check_stability = check_stability;
+    table.digest_mask = digest_mask;
     return table;
 }
 

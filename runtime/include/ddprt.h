@@ -195,6 +195,23 @@ ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const
 ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
                                  const ddprt_tensor *logits, const ddprt_tensor *labels);
 
+/* ---- Changes since an anchor, and parameter freezing ----
+ *
+ * `change` has an element for each true one of the mask `active`; without a mask (NULL), for each weight. */
+
+/* change = weights - anchor */
+ddprt_status ddprt_pack_change(ddprt_tensor *change, const ddprt_tensor *weights, const ddprt_tensor *anchor,
+                               const ddprt_tensor *active);
+/* anchor += change; weights = anchor */
+ddprt_status ddprt_apply_change(ddprt_tensor *weights, ddprt_tensor *anchor, const ddprt_tensor *change,
+                                const ddprt_tensor *active);
+/* One check of Adaptive Parameter Freezing, which updates the mask. `mean`, `magnitude` (f32) and `counters` (i32) have
+ * its shape, and start as zeros. */
+ddprt_status ddprt_check_stability(ddprt_tensor *active, ddprt_tensor *mean, ddprt_tensor *magnitude,
+                                   ddprt_tensor *counters, const ddprt_tensor *change, double ema, double threshold);
+/* Fills one i64 with a hash of which elements are true, the same on every device. */
+ddprt_status ddprt_digest_mask(ddprt_tensor *digest, const ddprt_tensor *mask);
+
 /* ---- The job ---- */
 
 typedef struct ddprt_comm ddprt_comm;
