@@ -35,14 +35,29 @@ end
 ---@return any
 function Handle:wait()
   check.self(self, Handle, "wait")
+  if self.work and suspend.is_in_background() then
+    C.ddprt_work_poll(self.work)
+    coroutine.yield(self)
+  end
   local work = self.work
   if work then
     suspend.until_done(is_done, work)
     try("wait", C.ddprt_work_wait(work))
     self.work = nil
-    if self.finish then self.result = self.finish(self.result) end
+  end
+  local finish = self.finish
+  if finish then
+    self.finish = nil
+    self.result = finish(self.result)
   end
   return self.result
+end
+
+--- A handle whose first `wait` calls `finish`.
+---@param finish fun(): any
+---@return ddprt.Handle
+function collective.later(finish)
+  return setmetatable({ finish = finish }, Handle)
 end
 
 ---@param value any

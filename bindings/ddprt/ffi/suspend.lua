@@ -9,6 +9,10 @@ suspend.task = nil
 ---@type fun()?
 suspend.settle = nil
 
+--- The coroutine of an asynchronous reduction, while it runs. Each wait for a collective yields that handle.
+---@type thread?
+suspend.background = nil
+
 --- What a suspended call yields, to tell it from a hook's own stray yield.
 suspend.WAITING = {}
 
@@ -23,6 +27,12 @@ function suspend.until_done(is_done, subject)
   while suspend.task and suspend.task == coroutine.running() and is_yieldable() and not is_done(subject) do
     coroutine.yield(suspend.WAITING)
   end
+end
+
+--- Whether the caller is an asynchronous reduction that can stop here.
+---@return boolean
+function suspend.is_in_background()
+  return suspend.background ~= nil and suspend.background == coroutine.running() and is_yieldable()
 end
 
 return suspend

@@ -30,6 +30,7 @@ local function replay(recorded, hook, flags)
     optimizer = sgd(),
     bucket_mb = flags.bucket_mb or jobs.BUCKET_MB,
     measure_error = flags.measure_error or 1,
+    planned_steps = recorded.steps,
     facts = { ("%d steps"):format(recorded.steps) },
     listener = function(record)
       recorder:add(record)

@@ -1,6 +1,7 @@
 --- Checks that the ranks hold the same thing.
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
+local freezing = require "ddprt.ffi.freezing"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
@@ -27,6 +28,26 @@ function agreement.expect_same(purpose, facts)
   )
 end
 
+--- Starts to compare a mask across ranks by its digest. Returns a function that waits, and raises if they differ.
+---@param communicator ddprt.Comm
+---@param mask ddprt.Tensor
+---@param selected integer
+---@return fun()
+function agreement.on_mask(communicator, mask, selected)
+  if communicator.size == 1 then
+    return function() end
+  end
+  local digest = freezing.digest(mask)
+  -- The ranks compare the subject before they run the collective; its data is for --no-check.
+  local subject = ("reduce under a mask that selects %d of %d (digest %012x)"):format(selected, mask:numel(), digest)
+  local handle =
+    comm.overhead_allreduce(communicator, subject, values.from_lists({ digest, -digest }, "f64", "cpu"), "max", true)
+  return function()
+    local largest = handle:wait():totable()
+    if largest[1] ~= -largest[2] then blame.raise "reduce: the mask must be the same on all ranks, but it differs" end
+  end
+end
+
 --- For each tensor, whether it differs between ranks. Sums in f64 stand for the values, so that little is sent.
 ---@param tensors ddprt.Tensor[] flat
 ---@return boolean[]
@@ -39,7 +60,7 @@ function agreement.differences(tensors)
     rows[index] = { sum, norm, order, -sum, -norm, -order }
   end
   local largest =
-    comm.overhead_allreduce(comm.world(), "the end of the run", values.from_lists(rows, "f64", "cpu"), "max")
+    comm.overhead_allreduce(comm.world(), "the comparison of the weights", values.from_lists(rows, "f64", "cpu"), "max")
   local differs = {}
   for index, row in ipairs(largest:totable()) do
     differs[index] = row[1] + row[4] ~= 0 or row[2] + row[5] ~= 0 or row[3] + row[6] ~= 0

@@ -4,7 +4,8 @@ local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local lay_out = require "ddprt.sync.layout"
-local new_bucket = require "ddprt.sync.reduce"
+local new_background = require "ddprt.sync.background"
+local new_bucket = require "ddprt.sync.policy_bucket"
 local new_error_meter = require "ddprt.sync.error_meter"
 local new_report = require "ddprt.sync.report"
 local new_run = require "ddprt.sync.run"
@@ -39,6 +40,8 @@ local training = require "ddprt.ffi.training"
 ---@field bucket_mb number
 ---@field bucket_of? fun(name: string): any
 ---@field measure_error integer? compare with the exact mean every so many steps
+---@field planned_steps integer?
+---@field steps_per_epoch integer?
 ---@field facts string[]? more that the ranks must agree on
 ---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
 
@@ -48,7 +51,8 @@ local training = require "ddprt.ffi.training"
 ---@field scheduler ddprt.Scheduler
 ---@field is_stopped boolean the same on all ranks
 ---@field observers { filled: fun(index: integer)?, reduced: fun()? } called outside the times
----@field package error_meter ddprt.ErrorMeter
+---@field package shared ddprt.Shared
+---@field package memories ddprt.Memory[] the policy's for each bucket, with its hooks'
 ---@field package seconds_untimed number this step
 ---@field package options ddprt.EngineOptions
 ---@field package report ddprt.Report
@@ -95,10 +99,33 @@ end
 ---@param action fun(...: any)
 ---@param ... any
 local function untimed(self, action, ...)
-  local task, started = suspend.task, job.seconds()
-  suspend.task = nil -- or the time that backward then took would be left out too
+  local task, background, started = suspend.task, suspend.background, job.seconds()
+  suspend.task, suspend.background = nil, nil -- or the time that backward then took would be left out too
   action(...)
-  suspend.task, self.seconds_untimed = task, self.seconds_untimed + job.seconds() - started
+  suspend.task, suspend.background = task, background
+  self.seconds_untimed = self.seconds_untimed + job.seconds() - started
+end
+
+---@param reducing ddprt.Reducing
+---@return boolean
+local function is_of_gradients(reducing)
+  return reducing.is_of_gradients
+end
+
+--- Returns the numbers of the buckets that the optimizer gets in this step, and adds what was deferred to them.
+---@param self ddprt.Engine
+---@param is_finite boolean
+---@return integer[]
+local function buckets_to_update(self, is_finite)
+  local indexes = {}
+  for index, memory in ipairs(self.memories) do
+    if is_finite or self.shared.keeps_update[index] then
+      indexes[#indexes + 1] = index
+      if memory.deferred then self.contents[index].buffer:add(memory.deferred) end
+      memory.deferred = nil
+    end
+  end
+  return indexes
 end
 
 --- Call it once the weights are in their buckets.
@@ -118,6 +145,7 @@ function Engine:begin_step(epoch, lr, started)
   self.marks.step, self.seconds_untimed = started or job.seconds(), 0
   job.set_position(run.step, 0)
   self.flag:fill(0)
+  self.shared.keeps_update = {}
   self.scheduler:begin_step()
   self:protect_weights "weights cannot change during backward; change them in a policy's on_weights, or in an optimizer"
 end
@@ -131,15 +159,19 @@ end
 
 --- Call it when backward has marked every bucket ready. It ends with the policy's `on_step`.
 function Engine:update()
-  local run, options, scheduled = self.run, self.options, self.scheduler
+  local run, options, scheduled, shared = self.run, self.options, self.scheduler, self.shared
   scheduled:drain()
   local drained = job.seconds()
   device.order_compute_after_hooks()
-  run.skipped = self.flag:item() ~= 0 -- this also waits for the collectives that hooks left in flight
+  shared.background:complete(is_of_gradients)
+  local is_finite = self.flag:item() == 0 -- this also waits for the collectives that hooks left in flight
+  local updated = buckets_to_update(self, is_finite)
+  run.skipped, shared.has_screened = #updated < #self.contents, false
   self:protect_weights(nil)
   if self.observers.reduced then untimed(self, self.observers.reduced) end
   local waited = job.seconds() - drained
-  for index, bucket in ipairs(options.optimizer and not run.skipped and self.optimizer_buckets or {}) do
+  for _, index in ipairs(options.optimizer and updated or {}) do
+    local bucket = self.optimizer_buckets[index]
     job.set_position(run.step, index)
     scheduler.call("optimizer", options.optimizer, bucket, bucket:state())
   end
@@ -149,13 +181,19 @@ function Engine:update()
     scheduler.call("policy's on_weights", options.policy.on_weights, bucket, self.state)
   end
   job.set_position(run.step, 0)
+  local earlier = run.sync_seconds + scheduled.seconds_exposed
+  run.sync_seconds = earlier + waited + job.seconds() - optimized - self.seconds_untimed
   tell_policy(self, "on_step")
+  shared.background:complete(is_of_gradients) -- backward needs the buffer
+  if shared.has_screened then is_finite = self.flag:item() == 0 end
+  if not (is_finite or run.skipped) then run.log("zeroed", true) end
   local record, now = self.record, job.seconds()
   waited = waited + now - optimized - self.seconds_untimed
+  run.sync_seconds = earlier + waited
   record.sync_ms = 1e3 * (scheduled.seconds_running + waited)
   record.exposed_sync_ms = 1e3 * (scheduled.seconds_exposed + waited)
   record.step_ms = 1e3 * (now - self.marks.step - self.seconds_untimed)
-  record.compression_error = self.error_meter:take()
+  record.compression_error = shared.error_meter:take()
 end
 
 --- A whole step on gradients that are in the buckets already. The ranks start it together, so that it can be timed.
@@ -187,8 +225,9 @@ function Engine:end_step(test)
   marks.payload, marks.meetings = payload, meetings
 end
 
---- Returns once the listener has had every step.
+--- Returns once every asynchronous reduction is complete, and the listener has had every step.
 function Engine:flush()
+  self.shared.background:complete()
   self.report:flush()
   job.set_position(0, 0)
 end
@@ -197,38 +236,12 @@ end
 function Engine:finish()
   self:flush()
   if self.options.policy.on_finish then return tell_policy(self, "on_finish") end
-  local weights = {}
-  for index, contents in ipairs(self.contents) do
-    weights[index] = contents.weights
-  end
-  for index, differs in ipairs(self.run.comm.size > 1 and agreement.differences(weights) or {}) do
-    if differs then self.run.comm:allreduce(weights[index], "mean") end
-  end
+  self.run.average_weights()
 end
 
 ---@param bucket ddprt.Bucket
 local function reduce(bucket)
   bucket:reduce()
-end
-
----@param self ddprt.Engine
----@param hook ddprt.Hook
----@param every integer
----@return ddprt.Hook
-local function measured(self, hook, every)
-  return function(bucket, state)
-    local outer, returned = scheduler.enter("hook", hook), nil
-    local function call()
-      returned = hook(bucket, state)
-    end
-    if self.run.step % every == 0 then
-      self.error_meter:around(bucket:buffer(), bucket:comm(), call)
-    else
-      call()
-    end
-    scheduler.leave(outer)
-    return returned
-  end
 end
 
 ---@param options ddprt.EngineOptions
@@ -242,6 +255,7 @@ return function(options)
     state = {},
     observers = {},
     seconds_untimed = 0,
+    memories = {},
     optimizer_buckets = {},
     record = new_record(),
     marks = { run = 0, step = 0, payload = payload, meetings = meetings },
@@ -254,13 +268,23 @@ return function(options)
   end, function()
     self.wants_stop = true
   end)
-  self.error_meter = new_error_meter(function(action)
-    untimed(self, action)
-  end)
-  local hook = options.measure_error and measured(self, options.hook, options.measure_error) or options.hook
+  self.run.planned_steps, self.run.steps_per_epoch =
+    options.planned_steps or math.huge, options.steps_per_epoch or math.huge
+  self.shared = {
+    flag = self.flag,
+    has_screened = false,
+    keeps_update = {},
+    background = new_background(),
+    measure_every = options.measure_error,
+    error_meter = new_error_meter(function(action)
+      untimed(self, action)
+    end),
+  }
   for index, contents in ipairs(self.contents) do
-    local place = { index = index, is_last = index == #self.contents, run = self.run, hook = hook }
-    self.run.buckets[index], self.optimizer_buckets[index] = new_bucket(place, contents), new_bucket(place, contents)
+    local place =
+      { index = index, is_last = index == #self.contents, run = self.run, hook = options.hook, shared = self.shared }
+    self.run.buckets[index], self.memories[index] = new_bucket(place, contents)
+    self.optimizer_buckets[index] = new_bucket(place, contents)
   end
   self.scheduler = scheduler.new(function(index)
     if self.observers.filled then untimed(self, self.observers.filled, index) end

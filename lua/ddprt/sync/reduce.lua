@@ -1,43 +1,134 @@
 --- How a policy runs a hook.
+local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.ffi.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
+local residuals = require "ddprt.sync.residuals"
+local tensor = require "ddprt.ffi.tensor"
+local training = require "ddprt.ffi.training"
 
 ---@class ddprt.Bucket
 local Bucket = buckets.methods
 
-local REDUCE = { comm = { kind = comm.kind }, hook = { kind = check.callable }, channel = { kind = buckets.KEY } }
+---@class ddprt.ReduceOptions
+---@field mask ddprt.Tensor? reduce only the scalars where it is true
+---@field comm ddprt.Comm?
+---@field hook ddprt.Hook?
+---@field channel string|integer|nil
+---@field async boolean?
 
---- For policies: runs the job's hook on the gradients, or on `t`, a tensor of the bucket's size.
+local REDUCE = {
+  mask = { kind = tensor.kind },
+  comm = { kind = comm.kind },
+  hook = { kind = check.callable },
+  channel = { kind = buckets.KEY },
+  async = { kind = check.boolean },
+}
+
+--- Runs the hook on contents that are ready for it.
+---@param self ddprt.Bucket
+---@param contents ddprt.Contents
+---@param chosen table the options, with none left to its default
+local function run_hook(self, contents, chosen)
+  local place = buckets.insides(self)
+  local shared = place.shared
+  if not chosen.is_of_gradients then
+    training.screen(contents.buffer, shared.flag)
+    shared.has_screened = true
+  end
+  if not (shared.measure_every and place.run.step % shared.measure_every == 0) then
+    return buckets.run_hook(self, chosen.channel, chosen.hook, contents, chosen.comm, false)
+  end
+  shared.error_meter:around(contents.buffer, chosen.comm, function()
+    buckets.run_hook(self, chosen.channel, chosen.hook, contents, chosen.comm, false)
+  end)
+end
+
+---@param self ddprt.Bucket
+---@param t ddprt.Tensor whole, or packed already
+---@param selected integer
+---@param chosen table
+local function run_masked(self, t, selected, chosen)
+  local _, _, memory = buckets.insides(self)
+  local mask, flat = chosen.mask:view(-1), t:view(-1)
+  local expect_agreed = agreement.on_mask(chosen.comm, mask, selected)
+  if not chosen.async then expect_agreed() end
+  if selected > 0 then
+    local packed = flat:numel() == selected and flat or flat:pack(mask)
+    local function run()
+      run_hook(self, { names = { "packed" }, buffer = packed, gradients = { packed } }, chosen)
+    end
+    if selected < mask:numel() then
+      residuals.packed_during(memory.inner, chosen.channel, mask, selected, run)
+    else
+      run()
+    end
+    if not rawequal(packed, flat) then
+      flat:unpack(mask, packed)
+      packed:close()
+    end
+  end
+  expect_agreed()
+end
+
+--- Returns how many scalars the mask selects.
+---@param mask ddprt.Tensor
+---@param t ddprt.Tensor
+---@param count integer the bucket's
+---@return integer
+local function expect_masked(mask, t, count)
+  if mask:dtype() ~= "u8" then blame.raise("reduce: the mask must be u8, as t:ne(0) is, not %s", mask:dtype()) end
+  if mask:numel() ~= count then
+    blame.raise("reduce: the mask has %d elements, but the bucket has %d", mask:numel(), count)
+  end
+  local selected = mask:norm(0)
+  if t:numel() ~= count and t:numel() ~= selected then
+    local format = "reduce: the tensor has %d elements, but the bucket has %d, of which the mask selects %d"
+    blame.raise(format, t:numel(), count, selected)
+  end
+  return selected
+end
+
+--- For policies: runs the job's hook on the gradients, or on `t`, a tensor of the bucket's size. Under a mask, `t` may
+--- hold just the selected scalars. Returns what it reduced, or with `async` a handle that gives that.
 ---@param t ddprt.Tensor?
----@param options? { comm: ddprt.Comm?, hook: ddprt.Hook?, channel: string? }
----@return ddprt.Tensor reduced
----@overload fun(self: ddprt.Bucket, options: table): ddprt.Tensor
+---@param options ddprt.ReduceOptions?
+---@return any
+---@overload fun(self: ddprt.Bucket, options: ddprt.ReduceOptions): any
 function Bucket:reduce(t, options)
   check.self(self, Bucket, "reduce")
-  local place, contents, _, in_hook = buckets.insides(self)
+  local place, contents, memory, in_hook = buckets.insides(self)
   if in_hook then
     blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call"
   end
   if type(t) == "table" and options == nil then
     t, options = nil, t
   end
-  local chosen = check.options("reduce", options, REDUCE)
+  local chosen, count = options == nil and {} or check.options("reduce", options, REDUCE), contents.buffer:numel()
+  chosen.hook = chosen.hook and builtin.as_hook("reduce: the hook", chosen.hook) or place.hook
+  chosen.channel, chosen.comm = chosen.channel or (t and "deltas" or "gradients"), chosen.comm or self:comm()
+  chosen.is_of_gradients = t == nil
   if t ~= nil then
-    buckets.expect_floats("reduce: the tensor", t, contents.buffer:numel())
-    contents = buckets.with_buffer(contents, t)
+    buckets.expect_floats("reduce: the tensor", t, chosen.mask and tensor.is(t) and t:numel() or count)
   end
-  local hook = chosen.hook and builtin.as_hook("reduce: the hook", chosen.hook) or place.hook
-  buckets.run_hook(self, chosen.channel or (t and "deltas" or "gradients"), hook, contents, chosen.comm, false)
-  return t or contents.buffer
-end
-
---- A bucket for a policy or an optimizer, with a state of its own.
----@param place ddprt.BucketPlace
----@param contents ddprt.Contents
----@return ddprt.Bucket
-return function(place, contents)
-  return buckets.new(place, contents, comm.world(), { round = 0, state = {}, inner = {} }, false, false)
+  local reduced, background = t or contents.buffer, place.shared.background
+  local selected = chosen.mask and expect_masked(chosen.mask, reduced, count)
+  background:complete_channel(memory, chosen.channel) -- a hook's state serves one call at a time
+  local function action()
+    if selected then return run_masked(self, reduced, selected, chosen) end
+    run_hook(self, t and buckets.with_buffer(contents, t) or contents, chosen)
+  end
+  if not chosen.async then
+    action()
+    return reduced
+  end
+  chosen.mask = chosen.mask and chosen.mask:clone() -- the policy may move on to another
+  local is_of_gradients = rawequal(reduced, contents.buffer)
+  return background:start(
+    { memory = memory, channel = chosen.channel, is_of_gradients = is_of_gradients },
+    action,
+    reduced
+  )
 end

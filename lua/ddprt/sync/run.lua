@@ -1,6 +1,9 @@
+local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
+local generator = require "ddprt.ffi.generator"
+local values = require "ddprt.ffi.values"
 
 --- What a policy sees of the run.
 ---@class ddprt.Run
@@ -8,12 +11,20 @@ local comm = require "ddprt.ffi.comm"
 ---@field epoch integer
 ---@field lr number
 ---@field seconds number since the start, on this rank
+---@field sync_seconds number of those, in hooks and policies and not hidden by backward
+---@field planned_steps number the job's length, or the command line's if that is more; infinite if it is not known
+---@field steps_per_epoch number infinite if it is not known
 ---@field loss number this rank's
 ---@field skipped boolean whether this step's optimizer was
 ---@field comm ddprt.Comm
 ---@field buckets ddprt.Bucket[]
 ---@field log fun(name: string, value: number|string|boolean) adds to this step's metrics
 ---@field stop fun() ends the run soon, at the same step on every rank
+---@field agree fun(value: number, op: ddprt.Reduction?): number rank 0's value, or the reduction of all ranks'
+---@field expect_same fun(name: string, value: any) raises unless all ranks have the same plain values
+---@field nodes fun(): integer[] for each rank, the first rank on its host
+---@field average_weights fun(channels: (string|integer)[]?) exactly, with the residuals of those channels
+---@field with_hook fun(hook: ddprt.Hook): ddprt.Run the same run, whose buckets have this hook in place of the job's
 
 local LOGGED = check.either(check.number, check.either(check.string, check.boolean))
 local OWN_METRICS = check.one_of {
@@ -32,20 +43,146 @@ local OWN_METRICS = check.one_of {
   "test_loss",
 }
 
+local AGREEMENT = check.one_of { "sum", "mean", "product", "min", "max" }
+
+---@param value number
+---@param op ddprt.Reduction?
+---@return number
+local function agree(value, op)
+  check.value("agree: the value", value, check.number)
+  if op ~= nil then check.value("agree: the reduction", op, AGREEMENT) end
+  local world, mine = comm.world(), values.from_lists(value, "f64", "cpu")
+  if op == nil then return comm.overhead_broadcast(world, "run.agree", mine):item() end
+  return comm.overhead_allreduce(world, "run.agree (" .. op .. ")", mine, op):item()
+end
+
+--- Adds a line for each plain value in `value`. Anything else counts by its type.
+---@param facts string[]
+---@param path string
+---@param value any
+---@param seen table<table, boolean>
+---@return string[] facts
+local function list_facts(facts, path, value, seen)
+  if type(value) ~= "table" or seen[value] or getmetatable(value) then
+    local text = type(value) == "number" and ("%.15g"):format(value) or check.show(value)
+    table.insert(facts, path .. " = " .. (type(value) == "string" and ("%q"):format(value) or text))
+    return facts
+  end
+  seen[value] = true
+  for _, key in ipairs(check.sorted_keys(value)) do
+    list_facts(
+      facts,
+      type(key) == "string" and path .. "." .. key or ("%s[%s]"):format(path, check.show(key)),
+      value[key],
+      seen
+    )
+  end
+  return facts
+end
+
+---@param name string
+---@param value any
+local function expect_same(name, value)
+  agreement.expect_same(
+    "run.expect_same",
+    list_facts({}, check.value("expect_same: the name", name, check.string), value, {})
+  )
+end
+
+---@return integer[]
+local function nodes()
+  local world, file = comm.world(), assert(io.open "/proc/sys/kernel/hostname")
+  local keys = {}
+  for rank = 0, world.size - 1 do
+    keys[rank + 1] = rank == world.rank and generator.key_of(file:read "*a") or 0
+  end
+  file:close()
+  local first_ranks, found = {}, {}
+  for index, key in
+    ipairs(comm.overhead_allreduce(world, "run.nodes", values.from_lists(keys, "f64", "cpu"), "sum"):totable())
+  do
+    first_ranks[key] = first_ranks[key] or index - 1
+    found[index] = first_ranks[key]
+  end
+  return found
+end
+
+---@param buckets ddprt.Bucket[]
+---@param channels (string|integer)[]?
+local function average_weights(buckets, channels)
+  local world, weights = comm.world(), {}
+  for index, bucket in ipairs(buckets) do
+    weights[index] = bucket:weights()
+    for _, channel in ipairs(check.value("average_weights: the channels", channels or {}, check.table)) do
+      local owed = bucket:take_residual(channel)
+      if owed then
+        weights[index]:add(owed)
+        owed:close()
+      end
+    end
+  end
+  for index, differs in ipairs(world.size > 1 and agreement.differences(weights) or {}) do
+    if differs then world:allreduce(weights[index], "mean") end
+  end
+end
+
+---@type table<table, boolean>
+local is_run = setmetatable({}, { __mode = "k" })
+
+--- Lets a function of the run be called with a colon too.
+---@param callee function
+---@return function
+local function with_either_call(callee)
+  return function(first, ...)
+    if is_run[first] then return callee(...) end
+    return callee(first, ...)
+  end
+end
+
+---@param run ddprt.Run
+---@param hook ddprt.Hook
+---@return ddprt.Run
+local function with_hook(run, hook)
+  local other = setmetatable({ buckets = {} }, { __index = run })
+  for index, bucket in ipairs(run.buckets) do
+    other.buckets[index] = bucket:with_hook(hook)
+  end
+  is_run[other] = true
+  return other
+end
+
 ---@param on_log fun(name: string, value: any)
 ---@param on_stop fun()
 ---@return ddprt.Run
 return function(on_log, on_stop)
-  local run =
-    { step = 0, epoch = 0, lr = 0, seconds = 0, loss = 0 / 0, skipped = false, comm = comm.world(), buckets = {} }
-  run.stop = on_stop
-  function run.log(name, value, with_colon)
-    if name == run then
-      name, value = value, with_colon
-    end
+  local run = {
+    step = 0,
+    epoch = 0,
+    lr = 0,
+    seconds = 0,
+    sync_seconds = 0,
+    planned_steps = math.huge,
+    steps_per_epoch = math.huge,
+    loss = 0 / 0,
+    skipped = false,
+    comm = comm.world(),
+    buckets = {},
+    stop = on_stop,
+    nodes = nodes,
+    agree = with_either_call(agree),
+    expect_same = with_either_call(expect_same),
+  }
+  run.log = with_either_call(function(name, value)
     check.value("log: the name", name, check.string)
     if OWN_METRICS.test(name) then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
     on_log(name, check.value("log: the value", value, LOGGED))
-  end
+  end)
+  run.average_weights = with_either_call(function(channels)
+    average_weights(run.buckets, channels)
+  end)
+  run.with_hook = with_either_call(function(hook)
+    return with_hook(run, hook)
+  end)
+  is_run[run] = true
   return check.strict("the run", run)
 end

@@ -45,6 +45,32 @@ function scheduler.leave(outer)
   switch_to(outer)
 end
 
+---@return ddprt.Activity
+function scheduler.activity()
+  return activity
+end
+
+---@type ddprt.Tensor?
+local carried
+
+---@param flag ddprt.Tensor?
+local function carry(flag)
+  carried = flag
+  job.carry_flag(flag)
+end
+
+--- Returns `action()`, whose collectives do not carry the step's flag.
+---@generic T
+---@param action fun(): T
+---@return T
+function scheduler.without_flag(action)
+  local flag = carried
+  carry(nil)
+  local result = action()
+  carry(flag)
+  return result
+end
+
 --- Calls a user's function under the watchdog.
 ---@param role string
 ---@param callee function
@@ -94,7 +120,7 @@ local function resume(self, may_suspend)
   end)
   suspend.task, suspend.settle = may_suspend and self.task or nil, nil
   job.set_position(job.step, self.next)
-  job.carry_flag(self.flag)
+  carry(self.flag)
   device.use_hook_lane(true)
   switch_to(self.paused)
 
@@ -103,7 +129,7 @@ local function resume(self, may_suspend)
   self.paused = activity
   switch_to(outer)
   device.use_hook_lane(false)
-  job.carry_flag(nil)
+  carry(nil)
   job.set_position(job.step, 0)
   suspend.task, suspend.settle = nil, yielded == suspend.WAITING and self.settle or nil
   self.seconds_exposed = self.seconds_exposed + job.seconds() - started

@@ -30,6 +30,8 @@ local job = {}
 ---@field out? string
 ---@field record? integer steps of gradients to keep in `out`
 ---@field measure_error? integer
+---@field planned_steps? integer this and the next are no keys: the loop works them out
+---@field steps_per_epoch? integer
 
 job.BUCKET_MB = 25
 

@@ -16,6 +16,10 @@ return function(given)
   local train, test = job.data.train, job.data.test
   local sampler = jobs.at_key(site, "batch_size", new_sampler, train.count, job.batch_size, { seed = job.seed })
   local steps = math.min(job.steps or math.huge, (job.epochs or math.huge) * sampler.steps_per_epoch)
+  -- A run that the command line cuts short may be resumed, so policies plan for the job's own length.
+  local own_steps = math.min(given.steps or math.huge, (given.epochs or math.huge) * sampler.steps_per_epoch)
+  job.planned_steps, job.steps_per_epoch =
+    own_steps < math.huge and math.max(steps, own_steps) or steps, sampler.steps_per_epoch
   job.record = job.record and math.min(job.record, steps)
   local trainer = trainers.of_full_job(job, {
     ("%d steps"):format(steps),

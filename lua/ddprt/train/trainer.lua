@@ -196,6 +196,8 @@ function trainer.of_full_job(job, facts, progress)
     bucket_mb = job.bucket_mb,
     bucket_of = job.bucket_of,
     measure_error = job.measure_error,
+    planned_steps = job.planned_steps,
+    steps_per_epoch = job.steps_per_epoch,
     facts = facts,
     listener = function(record)
       recorder:add(record)

@@ -1,0 +1,149 @@
+--- Local SGD in levels: small groups of ranks average often, and wider ones seldom. A level of period 1 averages
+--- gradients instead, which makes it post-local SGD (Lin et al., 2020).
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local comm = require "ddprt.ffi.comm"
+local compress = require "ddprt.compress"
+local schedule = require "ddprt.policies.schedule"
+
+local NODE = check.kind("'node'", function(size)
+  return size == "node"
+end)
+local LEVEL = { period = { kind = check.count }, size = { kind = check.either(check.count, NODE) } }
+
+--- Returns the levels, and the warm-up.
+---@param given any
+---@return { period: integer, size: integer|"node" }[]
+---@return integer
+local function read(given)
+  local levels, named, ranks = {}, {}, comm.world().size
+  for key, value in pairs(check.value("hierarchical: the argument", given, check.table)) do
+    if not (check.count.test(key) and key <= #given) then named[key] = value end
+  end
+  if #given == 0 then blame.raise "hierarchical needs levels, as in hierarchical{ {period=2, size=2}, {period=8} }" end
+  for index = 1, #given do
+    local name = "hierarchical: level " .. index
+    local level = check.options(name, check.value(name, given[index], check.table), LEVEL)
+    if not level.period then blame.raise("%s needs a period", name) end
+    level.size = level.size or ranks
+    if level.size ~= "node" and ranks % level.size ~= 0 then
+      blame.raise("%s: groups of %d do not divide %d ranks", name, level.size, ranks)
+    end
+    for place, earlier in ipairs(levels) do
+      if earlier.period % level.period == 0 and (level.period > 1 or earlier.period == 1) then
+        local format = "hierarchical: level %d can never average: level %d comes later, and is due whenever it is"
+        blame.raise(format, place, index)
+      end
+    end
+    levels[index] = level
+  end
+  return levels, check.options("hierarchical", named, { warmup = schedule.WARMUP }).warmup
+end
+
+--- Each rank's group, rank 0's first.
+---@param run ddprt.Run
+---@param size integer|"node"
+---@return integer[]
+local function groups_of(run, size)
+  if size == "node" then return run.nodes() end
+  local groups = {}
+  for rank = 0, run.comm.size - 1 do
+    groups[rank + 1] = math.floor(rank / size)
+  end
+  return groups
+end
+
+--- Whether each of the narrow groups lies within a wide one.
+---@param narrow integer[]
+---@param wide integer[]
+---@return boolean
+local function lie_within(narrow, wide)
+  local around = {}
+  for index, group in ipairs(narrow) do
+    around[group] = around[group] or wide[index]
+    if around[group] ~= wide[index] then return false end
+  end
+  return true
+end
+
+---@param run ddprt.Run
+---@param state table
+---@param levels table[]
+local function start(run, state, levels)
+  state.levels = {}
+  local groups = {}
+  for index, level in ipairs(levels) do
+    groups[index] = groups_of(run, level.size)
+  end
+  for index, level in ipairs(levels) do
+    local group, resets = run.comm:split(groups[index][run.comm.rank + 1]), {}
+    for other in ipairs(levels) do
+      if other ~= index and levels[other].period > 1 and lie_within(groups[other], groups[index]) then
+        table.insert(resets, other)
+      end
+    end
+    state.levels[index] = { comm = assert(group).size == run.comm.size and run.comm or group, resets = resets }
+    if level.period == 1 then state.gradient_level = index end
+  end
+end
+
+---@type fun(levels: table): ddprt.Policy
+return builtin.declare {
+  name = "hierarchical",
+  role = "policy",
+  help = "local SGD in which small groups average often, and wider ones seldom",
+  arguments = "{ {period, size}, ..., warmup }",
+  make = function(given)
+    local levels, warmup = read(given)
+
+    ---@return integer?
+    local function due_level(step, state)
+      for index = step > state.warm_until and #levels or 0, 1, -1 do
+        if levels[index].period > 1 and (step - state.warm_until) % levels[index].period == 0 then return index end
+      end
+    end
+
+    local function anchor_after_warmup(run, state)
+      for _, bucket in ipairs(run.step == state.warm_until and run.buckets or {}) do
+        bucket:state().anchors = {}
+        for index, level in ipairs(levels) do
+          bucket:state().anchors[index] = level.period > 1 and bucket:weights():clone()
+        end
+      end
+    end
+
+    return {
+      on_start = function(run, state)
+        run.expect_same("hierarchical", { levels = levels, warmup = warmup })
+        state.warm_until = run.step + warmup
+        start(run, state, levels)
+        anchor_after_warmup(run, state)
+      end,
+      on_gradients = function(bucket, state)
+        if schedule.warm_up(bucket, state) or not state.gradient_level then return end
+        bucket:reduce { comm = state.levels[state.gradient_level].comm }
+      end,
+      on_weights = function(bucket, state)
+        local index = due_level(bucket:step(), state)
+        if not index then return end
+        local weights, anchors, level = bucket:weights(), bucket:state().anchors, state.levels[index]
+        local change = compress.pack_change(weights, anchors[index], { scratch = bucket:buffer() })
+        bucket:reduce(change, { comm = level.comm, channel = index })
+        compress.apply_change(weights, anchors[index], change)
+        for _, narrower in ipairs(level.resets) do
+          anchors[narrower]:copy(weights)
+        end
+      end,
+      on_step = function(run, state)
+        anchor_after_warmup(run, state)
+        local index = due_level(run.step, state) or run.step > state.warm_until and state.gradient_level
+        run.log("level", index or 0)
+        if index then run.log("period", levels[index].period) end
+      end,
+      on_finish = function(run)
+        run.average_weights(check.sorted_keys(levels))
+      end,
+    }
+  end,
+}

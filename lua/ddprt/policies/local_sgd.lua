@@ -1,0 +1,63 @@
+--- Local SGD (Stich, 2019): the ranks train apart, and now and then average their changes since a shared anchor. With
+--- `outer` it is DiLoCo (Douillard et al., 2023), in which that average drives Nesterov's momentum.
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local compress = require "ddprt.compress"
+local schedule = require "ddprt.policies.schedule"
+
+local OUTER = { lr = { kind = check.positive, default = 0.7 }, momentum = { kind = check.not_negative, default = 0.9 } }
+
+---@param bucket ddprt.Bucket
+---@param outer? { lr: number, momentum: number }
+local function average(bucket, outer)
+  local weights, kept = bucket:weights(), bucket:state()
+  -- The optimizer is done with the gradients, so their buffer is free.
+  local change = bucket:reduce(compress.pack_change(weights, kept.anchor, { scratch = bucket:buffer() }))
+  if outer then
+    kept.velocity = kept.velocity and kept.velocity:mul(outer.momentum):add(change) or change:clone()
+    change:add(kept.velocity, outer.momentum):mul(outer.lr)
+  end
+  compress.apply_change(weights, kept.anchor, change)
+end
+
+---@param run ddprt.Run
+---@param state table
+local function anchor_after_warmup(run, state)
+  for _, bucket in ipairs(run.step == state.warm_until and run.buckets or {}) do
+    bucket:state().anchor = bucket:weights():clone()
+  end
+end
+
+---@type fun(options: table?): ddprt.Policy
+return builtin.declare {
+  name = "local_sgd",
+  role = "policy",
+  help = "trains apart, and averages the change in the weights every so many steps",
+  options = {
+    period = schedule.PERIOD,
+    warmup = schedule.WARMUP,
+    outer = { kind = check.table, help = "DiLoCo's outer optimizer: { lr = 0.7, momentum = 0.9 }" },
+  },
+  make = function(options)
+    local outer = options.outer and check.options("local_sgd: outer", options.outer, OUTER)
+    if outer and outer.momentum >= 1 then blame.raise "local_sgd: outer: momentum must be under 1" end
+    return {
+      on_start = function(run, state)
+        run.expect_same("local_sgd", options)
+        schedule.start(run, state, options)
+        anchor_after_warmup(run, state)
+      end,
+      on_gradients = schedule.warm_up,
+      on_weights = function(bucket, state)
+        if bucket:step() == state.due then average(bucket, outer) end
+      end,
+      on_step = function(run, state)
+        anchor_after_warmup(run, state)
+        if run.step == state.due then schedule.advance(run, state, options) end
+        run.log("period", state.period)
+      end,
+      on_finish = schedule.finish,
+    }
+  end,
+}

@@ -1,0 +1,88 @@
+--- Freezing on gradients. The ranks apply their own gradients, and every so many steps a correction that replaces the
+--- sum of those with its average. Frozen scalars get no gradient, and are not sent.
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local stability = require "ddprt.policies.stability"
+local values = require "ddprt.ffi.values"
+
+local CHANNEL = "accumulated"
+
+---@param bucket ddprt.Bucket
+---@param is_due boolean
+---@param options table
+local function accumulate(bucket, is_due, options)
+  local gradient, kept = bucket:buffer(), bucket:state()
+  bucket:keep_update() -- a skipped update would lose the correction
+  if kept.frozen > 0 then gradient:where(kept.active, 0) end
+  kept.sum:add(gradient)
+  if not is_due then return end
+  local average = bucket:reduce(kept.sum:pack(kept.active), { mask = kept.active, channel = CHANNEL })
+  gradient:sub(kept.sum):add(kept.sum:unpack(kept.active, average))
+  kept.sum:fill(0)
+  stability.check(bucket, average, options.ema, options.threshold)
+  average:close()
+end
+
+--- Brings the replicas together, and hands what the hook still owes to the next gradient.
+---@param run ddprt.Run
+local function settle(run)
+  for _, bucket in ipairs(run.buckets) do
+    run.comm:allreduce(bucket:weights(), "mean")
+    local owed = bucket:take_residual(CHANNEL)
+    if owed then bucket:defer(run.comm:allreduce(owed, "mean")) end
+    bucket:reset()
+  end
+end
+
+---@param run ddprt.Run
+---@param state table
+---@param options table
+local function end_period(run, state, options)
+  state.checks, state.due = state.checks + 1, run.step + options.period
+  for _, bucket in ipairs(options.reset_every and state.checks % options.reset_every == 0 and run.buckets or {}) do
+    bucket:state().active:fill(1)
+    bucket:state().frozen = 0
+  end
+  local active_share
+  state.stable_ratio, active_share = stability.ratio(run)
+  state.has_switched = options.switch_below ~= nil and active_share <= options.switch_below
+  if state.has_switched then settle(run) end
+end
+
+---@type fun(options: table?): ddprt.Policy
+return builtin.declare {
+  name = "masked_accumulation",
+  role = "policy",
+  help = "applies local gradients, and averages the sums of the unstable ones every so many steps",
+  options = {
+    period = { kind = check.count, default = 8, help = "steps between averagings" },
+    ema = stability.EMA,
+    threshold = stability.THRESHOLD,
+    switch_below = { kind = stability.SHARE, help = "the active share from which every step reduces every gradient" },
+    reset_every = { kind = check.count, help = "checks after which all scalars wake" },
+  },
+  make = function(options)
+    return {
+      on_start = function(run, state)
+        run.expect_same("masked_accumulation", options)
+        state.due, state.checks, state.stable_ratio, state.has_switched = run.step + options.period, 0, 0, false
+        for _, bucket in ipairs(run.buckets) do
+          stability.start(bucket)
+          bucket:state().sum = values.zeros_like(bucket:buffer())
+        end
+      end,
+      on_gradients = function(bucket, state)
+        if state.has_switched then return bucket:reduce() end
+        accumulate(bucket, bucket:step() == state.due, options)
+      end,
+      on_step = function(run, state)
+        if run.step == state.due and not state.has_switched then end_period(run, state, options) end
+        run.log("period", state.has_switched and 1 or options.period)
+        run.log("stable_ratio", state.has_switched and 0 or state.stable_ratio)
+      end,
+      on_finish = function(run, state)
+        if not state.has_switched then settle(run) end
+      end,
+    }
+  end,
+}

@@ -1,0 +1,141 @@
+--- One hook and policy after another. A switch leaves the replicas equal, and loses nothing that the old hook owed.
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+
+local PHASE = {
+  steps = { kind = check.count },
+  epochs = { kind = check.count },
+  ends = { kind = check.callable },
+  hook = { kind = check.callable },
+  policy = { kind = check.either(check.table, check.callable), default = {} },
+}
+local LIST = check.kind("a list of one or more phases", function(given)
+  return type(given) == "table" and #given > 0 and #check.sorted_keys(given) == #given
+end)
+
+---@class ddprt.Phase
+---@field steps integer?
+---@field epochs integer?
+---@field ends? fun(run: ddprt.Run, state: table): any
+---@field hook ddprt.Hook?
+---@field policy ddprt.Policy
+
+---@param given any
+---@return ddprt.Phase[]
+local function read(given)
+  local phases = {}
+  for index = 1, #check.value("phases: the argument", given, LIST) do
+    local name = "phases: phase " .. index
+    local phase = check.options(name, check.value(name, given[index], check.table), PHASE)
+    phase.hook = phase.hook and builtin.as_hook(name .. ": the hook", phase.hook)
+    phase.policy = builtin.as_policy(name .. ": the policy", phase.policy)
+    if index < #given and not (phase.steps or phase.epochs or phase.ends) then
+      blame.raise("phases: phase %d can never be reached: give phase %d steps, epochs or ends", index + 1, index)
+    end
+    phases[index] = phase
+  end
+  return phases
+end
+
+--- The most steps that a phase lasts.
+---@param phase ddprt.Phase
+---@param run ddprt.Run
+---@return number
+local function length_of(phase, run)
+  if phase.epochs and run.steps_per_epoch == math.huge then
+    blame.raise "phases: this run has no epochs of a known length: give the phase steps or ends"
+  end
+  return math.min(phase.steps or math.huge, (phase.epochs or math.huge) * run.steps_per_epoch)
+end
+
+---@param phases ddprt.Phase[]
+---@param run ddprt.Run
+local function expect_reachable(phases, run)
+  local first_step = 1
+  for index = 2, #phases do
+    local length = length_of(phases[index - 1], run)
+    first_step = first_step + (phases[index - 1].ends and 1 or length)
+    if first_step > run.planned_steps then
+      local format = "phases: phase %d can never be reached: it starts at step %d or later, and the run has %d"
+      blame.raise(format, index, first_step, run.planned_steps)
+    end
+  end
+end
+
+--- Calls a function of the current phase's policy on a run or a bucket. Returns false if there is none.
+---@param phases ddprt.Phase[]
+---@param name string
+---@param subject any
+---@param state table
+---@return boolean
+local function forward(phases, name, subject, state)
+  local phase = phases[state.phase]
+  if not phase.policy[name] then return false end
+  phase.policy[name](phase.hook and subject:with_hook(phase.hook) or subject, state.inner)
+  return true
+end
+
+---@param phases ddprt.Phase[]
+---@param index integer
+---@param run ddprt.Run
+---@param state table
+local function begin(phases, index, run, state)
+  state.phase, state.began, state.inner, state.of_ends = index, run.step, {}, {}
+  forward(phases, "on_start", run, state)
+end
+
+---@param phases ddprt.Phase[]
+---@param run ddprt.Run
+---@param state table
+local function switch(phases, run, state)
+  forward(phases, "on_finish", run, state)
+  run.average_weights { "deltas" }
+  for _, bucket in ipairs(run.buckets) do
+    local owed = bucket:take_residual "gradients"
+    if owed then bucket:defer(run.comm:allreduce(owed, "mean")) end
+    bucket:reset()
+  end
+  begin(phases, state.phase + 1, run, state)
+end
+
+---@param phase ddprt.Phase
+---@param run ddprt.Run
+---@param state table
+---@return boolean
+local function is_over(phase, run, state)
+  if run.step - state.began >= length_of(phase, run) then return true end
+  return phase.ends ~= nil and run.agree(phase.ends(run, state.of_ends) and 1 or 0, "max") == 1
+end
+
+---@type fun(phases: ddprt.Phase[]): ddprt.Policy
+return builtin.declare {
+  name = "phases",
+  role = "policy",
+  help = "one hook and policy after another",
+  arguments = "{ {steps, epochs, ends, hook, policy}, ... }",
+  make = function(given)
+    local phases = read(given)
+    return {
+      on_start = function(run, state)
+        run.expect_same("phases", phases)
+        expect_reachable(phases, run)
+        begin(phases, 1, run, state)
+      end,
+      on_gradients = function(bucket, state)
+        if not forward(phases, "on_gradients", bucket, state) then bucket:reduce { hook = phases[state.phase].hook } end
+      end,
+      on_weights = function(bucket, state)
+        forward(phases, "on_weights", bucket, state)
+      end,
+      on_step = function(run, state)
+        forward(phases, "on_step", run, state)
+        run.log("phase", state.phase)
+        if state.phase < #phases and is_over(phases[state.phase], run, state) then switch(phases, run, state) end
+      end,
+      on_finish = function(run, state)
+        if not forward(phases, "on_finish", run, state) then run.average_weights() end
+      end,
+    }
+  end,
+}
