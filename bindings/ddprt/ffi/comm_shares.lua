@@ -63,7 +63,9 @@ function Comm:allgather(t, options)
   local counts, total = flat.counts_of(shapes)
   local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
   local handle = start("allgather", nil, C.ddprt_comm_allgather, self.handle, all, flat.contiguous(t), counts)
-  return deliver(handle, chosen.async, flat.split(all, shapes))
+  local parts = flat.split(all, shapes)
+  all:close()
+  return deliver(handle, chosen.async, parts)
 end
 
 --- The shapes of `t` cut along its first dimension into a block a rank; the first ranks get any extra rows.

@@ -32,7 +32,9 @@ function flat.split(whole, shapes)
   local parts, offset = {}, 0
   for index, shape in ipairs(shapes) do
     local count = tensor.count_of(shape)
-    parts[index], offset = whole:narrow(1, offset, count):view(shape), offset + count
+    local run = whole:narrow(1, offset, count)
+    parts[index], offset = run:view(shape), offset + count
+    run:close() -- so that closing the parts gives the memory back at once
   end
   return parts
 end
@@ -50,7 +52,7 @@ function flat.join(parts, dtype, on)
   end
   local whole = tensor.empty(select(2, flat.counts_of(shapes)), dtype, on)
   for index, view in ipairs(flat.split(whole, shapes)) do
-    view:copy(parts[index])
+    view:copy(parts[index]):close()
   end
   return whole, shapes
 end
