@@ -14,6 +14,7 @@ typedef enum {
     DDPRT_FAULT_LABEL,    /* the same */
     DDPRT_FAULT_DIVISION, /* an integer by zero */
     DDPRT_FAULT_SELECTED, /* the mask selects `value`, and the packed array holds `limit` */
+    DDPRT_FAULT_ORDER,    /* position `value` follows `limit`, and is no greater */
     DDPRT_FAULT_LIBRARY   /* a matrix library returned status `value` */
 } ddprt_fault_kind;
 
@@ -84,6 +85,16 @@ typedef struct {
     size_t count;
 } ddprt_matrices;
 
+/* Values that share a scale, never 0 of them: their place in the buffer, in the payload, and among all the tiles. */
+typedef struct {
+    size_t count, offset, first_word, first_tile;
+} ddprt_sign_part;
+
+typedef struct {
+    const ddprt_sign_part *on_host, *on_device; /* the same list */
+    size_t count, words, tiles;
+} ddprt_sign_parts;
+
 typedef struct {
     /* Any dtype. */
     void (*copy_strided)(void *dst, const void *src, size_t element_nbytes, const ddprt_strided *layout,
@@ -134,6 +145,21 @@ typedef struct {
     void (*backproject)(float *q, float *residual, const float *buffer, const float *p, ddprt_matrices matrices,
                         ddprt_stream *stream);
     void (*reconstruct)(float *buffer, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream);
+
+    /* The codecs, as ddprt.h and codec.h describe them. The senders' payloads lie end to end, and are added in that
+     * order. `lengths` is on the host, and its entries may be 0. */
+    void (*topk_encode)(float *values, int32_t *positions, float *residual, const float *buffer, size_t count, size_t k,
+                        ddprt_stream *stream);
+    void (*topk_decode)(float *buffer, size_t count, const float *values, const int32_t *positions,
+                        const size_t *lengths, size_t senders, ddprt_stream *stream);
+    void (*sign_encode)(uint32_t *payload, float *residual, const float *buffer, ddprt_sign_parts parts,
+                        ddprt_stream *stream);
+    void (*sign_decode)(float *buffer, const uint32_t *payloads, size_t senders, ddprt_sign_parts parts,
+                        ddprt_stream *stream);
+    void (*quantize_encode)(uint32_t *payload, const float *buffer, size_t count, ddprt_quantizer quantizer,
+                            ddprt_stream *stream);
+    void (*quantize_decode)(float *buffer, size_t count, const uint32_t *payloads, size_t senders,
+                            ddprt_quantizer quantizer, ddprt_stream *stream);
 
     /* Only ever raises the flag, which may be up already. */
     void (*screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream);

@@ -66,6 +66,7 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
     X(pack_change) X(apply_change) X(check_stability) X(digest_mask) \
     X(copy_strided) X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) \
     X(pack) X(unpack) X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) \
+    X(topk_encode) X(topk_decode) X(sign_encode) X(sign_decode) X(quantize_encode) X(quantize_decode) \
     X(orthonormalize) X(project) X(backproject) X(reconstruct) X(screen) X(sgd) X(cross_entropy)
 /* clang-format on */
 #define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);

@@ -30,6 +30,12 @@ constexpr ddprt_kernels all_entries() {
     table.project = project;
     table.backproject = backproject;
     table.reconstruct = reconstruct;
+    table.topk_encode = topk_encode;
+    table.topk_decode = topk_decode;
+    table.sign_encode = sign_encode;
+    table.sign_decode = sign_decode;
+    table.quantize_encode = quantize_encode;
+    table.quantize_decode = quantize_decode;
     table.screen = screen;
     table.sgd = sgd;
     table.cross_entropy = cross_entropy;

@@ -97,6 +97,9 @@ static ddprt_status report(ddprt_fault fault, bool late) {
         return ddprt_fail(DDPRT_EINVAL,
                           "the mask selects %" PRId64 " elements, but the packed tensor has %" PRId64 "%s", fault.value,
                           fault.limit, when);
+    case DDPRT_FAULT_ORDER:
+        return ddprt_fail(DDPRT_EINVAL, "positions must ascend, but %" PRId64 " follows %" PRId64 "%s", fault.value,
+                          fault.limit, when);
     default: return ddprt_fail(DDPRT_EDEVICE, "the matrix library failed with status %" PRId64, fault.value);
     }
 }

@@ -181,6 +181,35 @@ ddprt_status ddprt_lowrank_backproject(ddprt_tensor *q, ddprt_tensor *residual, 
 ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, const ddprt_lowrank *plan, const ddprt_tensor *p,
                                        const ddprt_tensor *q);
 
+/* ---- Codecs: a float buffer to a payload, and the payloads of `senders` ranks to their mean ----
+ *
+ * With a residual (it may be NULL) an encoder takes buffer + residual, and leaves in the residual what the payload
+ * does not carry. Packed payloads are i32 vectors; docs/hooks.md gives their layouts. */
+
+/* The k largest in magnitude, in order of position, which is the order that the decoder needs. */
+ddprt_status ddprt_topk_encode(ddprt_tensor **values, ddprt_tensor **positions, ddprt_tensor *residual,
+                               const ddprt_tensor *buffer, int64_t k);
+ddprt_status ddprt_topk_decode(ddprt_tensor *buffer, const ddprt_tensor *const *values,
+                               const ddprt_tensor *const *positions, size_t senders);
+
+/* One bit a value, and the mean magnitude of each of the parts that `counts` cuts the buffer into. */
+ddprt_status ddprt_sign_encode(ddprt_tensor **payload, ddprt_tensor *residual, const ddprt_tensor *buffer,
+                               const size_t *counts, size_t part_count);
+ddprt_status ddprt_sign_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,
+                               const size_t *counts, size_t part_count);
+
+typedef struct {
+    int bits;        /* 2, 4 or 8 */
+    size_t block;    /* values that share a minimum and a maximum */
+    bool stochastic; /* the encoder rounds at random, by `key` and `draw`, and so without bias */
+    uint64_t key, draw;
+} ddprt_quantizer;
+
+ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *buffer,
+                                   const ddprt_quantizer *quantizer);
+ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,
+                                   const ddprt_quantizer *quantizer);
+
 /* ---- Training ---- */
 
 typedef struct {

@@ -81,6 +81,12 @@ local function next_draw(self)
   return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws + 1
 end
 
+--- For kernels that draw for themselves.
+generator.next_draw = next_draw
+generator.kind = check.kind("a generator", function(value)
+  return getmetatable(value) == Generator
+end)
+
 ---@class ddprt.Generator
 ---@field uniform fun(self: ddprt.Generator, t: ddprt.Tensor, low: number?, high: number?): ddprt.Tensor
 ---@field normal fun(self: ddprt.Generator, t: ddprt.Tensor, mean: number?, deviation: number?): ddprt.Tensor
