@@ -29,6 +29,33 @@ function builtin.declare(declaration)
   return construct
 end
 
+--- Why a hook cannot go inside `error_feedback`, where that is known as soon as it is made.
+---@type table<ddprt.Hook, string?>
+builtin.refuses_feedback = setmetatable({}, { __mode = "k" })
+
+--- For a hook with the option `error_feedback`: notes whether that is on.
+---@param name string
+---@param options { error_feedback: boolean }
+---@param hook ddprt.Hook
+---@return ddprt.Hook hook
+function builtin.with_own_feedback(name, options, hook)
+  if options.error_feedback then
+    builtin.refuses_feedback[hook] = name .. " has error feedback of its own: give it error_feedback = false"
+  end
+  return hook
+end
+
+--- For a wrapper: notes that it is fit for `error_feedback` only if all its inner hooks are.
+---@param inner ddprt.Hook[]
+---@param wrapper ddprt.Hook
+---@return ddprt.Hook wrapper
+function builtin.wrapping(inner, wrapper)
+  for _, hook in ipairs(inner) do
+    builtin.refuses_feedback[wrapper] = builtin.refuses_feedback[wrapper] or builtin.refuses_feedback[hook]
+  end
+  return wrapper
+end
+
 --- A constructor that was not called stands for its defaults.
 ---@param what string
 ---@param value any

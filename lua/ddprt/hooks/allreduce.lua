@@ -8,6 +8,7 @@ return builtin.declare {
   help = "the exact mean",
   make = function()
     return function(bucket)
+      bucket:sent(bucket:buffer())
       comm.hook_allreduce(bucket:comm(), bucket:buffer())
     end
   end,

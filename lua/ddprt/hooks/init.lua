@@ -6,7 +6,13 @@ local check = require "ddprt.ffi.check"
 
 return check.strict("ddprt.hooks", {
   allreduce = require "ddprt.hooks.allreduce",
+  batched_powersgd = require "ddprt.hooks.batched_powersgd",
+  error_feedback = require "ddprt.hooks.error_feedback",
   noop = require "ddprt.hooks.noop",
+  per_parameter = require "ddprt.hooks.per_parameter",
   powersgd = require "ddprt.hooks.powersgd",
+  quantize = require "ddprt.hooks.quantize",
+  sign = require "ddprt.hooks.sign",
+  topk = require "ddprt.hooks.topk",
   warmup = require "ddprt.hooks.warmup",
 })

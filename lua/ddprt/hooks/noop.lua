@@ -6,6 +6,8 @@ return builtin.declare {
   role = "hook",
   help = "sends nothing, to measure the floor",
   make = function()
-    return function() end
+    local function hook() end
+    builtin.refuses_feedback[hook] = "noop sends nothing"
+    return hook
   end,
 }

@@ -12,12 +12,12 @@ return builtin.declare {
     check.value("warmup: the number of rounds", rounds, check.whole)
     inner = builtin.as_hook("warmup: the inner hook", inner)
     local exact = allreduce()
-    return function(bucket)
+    return builtin.wrapping({ inner }, function(bucket)
       if bucket:round() <= rounds then
         bucket:call("warmup", exact)
       else
         bucket:call("inner", inner)
       end
-    end
+    end)
   end,
 }

@@ -6,6 +6,7 @@ local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local scheduler = require "ddprt.sync.scheduler"
 local tensor = require "ddprt.ffi.tensor"
+local values = require "ddprt.ffi.values"
 
 --- All that one hook keeps for one bucket. Wrappers and channels make a tree of these, of plain values and tensors.
 ---@class ddprt.Memory
@@ -13,6 +14,9 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field names string[]? of the parameters that the hook last had
 ---@field state table
 ---@field inner table<string|number, ddprt.Memory>
+
+--- Gets what a hook sent, and that hook's state.
+---@alias ddprt.OnSent fun(sent: ddprt.Tensor, state: table)
 
 ---@class ddprt.BucketPlace
 ---@field index integer
@@ -26,7 +30,8 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field package _comm ddprt.Comm
 ---@field package _memory ddprt.Memory
 ---@field package _in_hook boolean
----@field package _on_sent false|fun(sent: ddprt.Tensor)
+---@field package _on_sent false|ddprt.OnSent
+---@field package _sent_parts false|{ all: ddprt.Tensor, missing: integer, state: table }
 local Bucket = {}
 Bucket.__index = check.strict("a bucket", Bucket)
 
@@ -35,7 +40,7 @@ Bucket.__index = check.strict("a bucket", Bucket)
 ---@param communicator ddprt.Comm
 ---@param memory ddprt.Memory
 ---@param in_hook boolean
----@param on_sent false|fun(sent: ddprt.Tensor)
+---@param on_sent false|ddprt.OnSent
 ---@return ddprt.Bucket
 local function new(place, contents, communicator, memory, in_hook, on_sent)
   local fields = {
@@ -45,6 +50,7 @@ local function new(place, contents, communicator, memory, in_hook, on_sent)
     _memory = memory,
     _in_hook = in_hook,
     _on_sent = on_sent,
+    _sent_parts = false,
   }
   return setmetatable(fields, Bucket)
 end
@@ -164,12 +170,47 @@ function Bucket:state()
   return self._memory.state
 end
 
---- Tells a wrapper what this rank contributed, as the others will decode it.
----@param t ddprt.Tensor
+--- Whether the buffer holds selected or transformed values, and not whole parameters.
+---@return boolean
+function Bucket:is_packed()
+  check.self(self, Bucket, "is_packed")
+  return not self._contents.parameters
+end
+
+--- The sums behind each run's weighted means, in its current step.
+---@type table<ddprt.Run, { step: integer, totals: table<string, number>, weights: table<string, number> }>
+local logged = setmetatable({}, { __mode = "k" })
+
+--- Adds to this step's metrics. With a weight, the metric is the weighted mean of the step's calls; else the last.
+---@param name string
+---@param value number|string|boolean
+---@param weight number?
+function Bucket:log(name, value, weight)
+  check.self(self, Bucket, "log")
+  local run = self._place.run
+  if weight == nil then return run.log(name, value) end
+  check.value("log: the name", name, check.string)
+  check.value("log: a value that has a weight", value, check.number)
+  if check.value("log: the weight", weight, check.not_negative) == 0 then return end
+  if not logged[run] or logged[run].step ~= run.step then
+    logged[run] = { step = run.step, totals = {}, weights = {} }
+  end
+  local totals, weights = logged[run].totals, logged[run].weights
+  totals[name], weights[name] = (totals[name] or 0) + value * weight, (weights[name] or 0) + weight
+  run.log(name, totals[name] / weights[name])
+end
+
+--- Tells a wrapper what this rank contributed, as the others will decode it. A function that returns the tensor is
+--- called only if a wrapper wants to know.
+---@param t ddprt.Tensor|fun(): ddprt.Tensor
 function Bucket:sent(t)
   check.self(self, Bucket, "sent")
+  if type(t) == "function" then
+    if not self._on_sent then return end
+    t = t()
+  end
   expect_floats("sent: the tensor", t, self._contents.buffer:numel())
-  if self._on_sent then self._on_sent(t) end
+  if self._on_sent then self._on_sent(t, self._memory.state) end
 end
 
 ---@param contents ddprt.Contents
@@ -180,34 +221,62 @@ local function with_buffer(contents, buffer)
   for index, gradient in ipairs(contents.gradients) do
     shapes[index] = gradient:shape()
   end
+  local flat = buffer:view(-1)
   return {
     names = contents.names,
     parameters = contents.parameters,
     weights = contents.weights,
-    buffer = buffer:view(-1),
-    gradients = comm.split_flat(buffer:view(-1), shapes),
+    buffer = flat,
+    gradients = comm.split_flat(flat, shapes),
   }
 end
 
---- The named parameters, with no buffer yet.
+--- The named parameters. The part has a buffer, which is a view, if they lie side by side in that order.
 ---@param contents ddprt.Contents
 ---@param names string[]
----@return ddprt.Contents
+---@return ddprt.Contents part
 ---@return integer count
+---@return integer[] offsets where each lies in the whole buffer
 local function part_of(contents, names)
-  local places, count = {}, 0
+  local places, starts, start = {}, {}, 0
   for index, name in ipairs(contents.names) do
-    places[name] = index
+    places[name], starts[index], start = index, start, start + contents.gradients[index]:numel()
   end
   local part = { names = copy_of(names), gradients = {}, parameters = contents.parameters and {} }
+  local offsets, count, is_adjacent = {}, 0, true
   for index, name in ipairs(names) do
     local place = places[name]
     if not place then blame.raise("call: %s is not in this bucket, or is listed twice", check.show(name)) end
-    places[name], part.gradients[index] = nil, contents.gradients[place]
+    places[name], part.gradients[index], offsets[index] = nil, contents.gradients[place], starts[place]
     if part.parameters then part.parameters[index] = contents.parameters[place] end
+    is_adjacent = is_adjacent and offsets[index] == offsets[1] + count
     count = count + part.gradients[index]:numel()
   end
-  return part, count
+  if is_adjacent then part.buffer = contents.buffer:narrow(1, offsets[1] or 0, count) end
+  return part, count, offsets
+end
+
+--- A listener that puts a part's `sent` in its place, and tells `self`'s listener once the parts cover the buffer.
+---@param self ddprt.Bucket
+---@param part ddprt.Contents
+---@param offsets integer[]
+---@return ddprt.OnSent
+local function collect_sent(self, part, offsets)
+  return function(sent, state)
+    local whole, done = self._contents, 0
+    local parts = self._sent_parts or { all = values.zeros_like(whole.buffer), missing = #whole.names, state = state }
+    for index, gradient in ipairs(part.gradients) do
+      local place = parts.all:narrow(1, offsets[index], gradient:numel())
+      place:copy(sent:view(-1):narrow(1, done, gradient:numel())):close()
+      done = done + gradient:numel()
+    end
+    self._sent_parts, parts.missing = parts, parts.missing - #part.names
+    if state.residual then parts.state = state end
+    if parts.missing > 0 then return end
+    self._sent_parts = false
+    self._on_sent(parts.all, parts.state)
+    parts.all:close()
+  end
 end
 
 --- Runs a hook with the memory that `self` keeps for it under `key`.
@@ -216,7 +285,7 @@ end
 ---@param hook ddprt.Hook
 ---@param contents ddprt.Contents
 ---@param communicator ddprt.Comm?
----@param on_sent false|fun(sent: ddprt.Tensor)
+---@param on_sent false|ddprt.OnSent
 local function run_hook(self, key, hook, contents, communicator, on_sent)
   local memory = self._memory.inner[key] or { round = 0, state = {}, inner = {} }
   self._memory.inner[key], memory.round = memory, memory.round + 1
@@ -238,29 +307,49 @@ local CALL = {
   on_sent = { kind = check.callable },
 }
 
+--- Runs a hook on parameters that lie apart, through a copy that lasts as long as the call.
+---@param self ddprt.Bucket
+---@param key string|number
+---@param hook ddprt.Hook
+---@param part ddprt.Contents
+---@param communicator ddprt.Comm?
+---@param on_sent false|ddprt.OnSent
+local function run_on_copy(self, key, hook, part, communicator, on_sent)
+  local whole = self._contents.buffer
+  local joined = comm.join_flat(part.gradients, whole:dtype(), whole:device())
+  local copy = with_buffer(part, joined)
+  run_hook(self, key, hook, copy, communicator, on_sent)
+  for index, gradient in ipairs(part.gradients) do
+    gradient:copy(copy.gradients[index])
+    copy.gradients[index]:close()
+  end
+  copy.buffer:close()
+  joined:close()
+end
+
 --- For wrappers: runs another hook, with a private state kept under `key`.
 ---@param key string|integer
 ---@param inner ddprt.Hook
----@param options? { buffer: ddprt.Tensor?, comm: ddprt.Comm?, names: string[]?, on_sent: fun(sent: ddprt.Tensor)? }
+---@param options? { buffer: ddprt.Tensor?, comm: ddprt.Comm?, names: string[]?, on_sent: ddprt.OnSent? }
 function Bucket:call(key, inner, options)
   check.self(self, Bucket, "call")
   check.value("call: the key", key, KEY)
   inner = builtin.as_hook("call: the inner hook", inner)
   local chosen, contents = check.options("call", options, CALL), self._contents
-  local buffer, count, part = chosen.buffer, contents.buffer:numel(), nil
+  local buffer, count, offsets = chosen.buffer, contents.buffer:numel(), nil
   if chosen.names then
-    part, count = part_of(contents, chosen.names)
-    buffer = buffer or comm.join_flat(part.gradients, contents.buffer:dtype(), contents.buffer:device())
+    contents, count, offsets = part_of(contents, chosen.names)
   end
+  -- What is sent of another buffer says nothing about this one.
+  local on_sent = not buffer and self._on_sent
+  on_sent = chosen.on_sent or (on_sent and offsets and collect_sent(self, contents, offsets)) or on_sent
   if buffer then
-    expect_floats("call: the buffer", buffer, part and count or buffer:numel())
-    contents = buffer:numel() == count and with_buffer(part or contents, buffer)
+    expect_floats("call: the buffer", buffer, offsets and count or buffer:numel())
+    contents = buffer:numel() == count and with_buffer(contents, buffer)
       or { names = { "packed" }, buffer = buffer:view(-1), gradients = { buffer:view(-1) } }
   end
-  run_hook(self, key, inner, contents, chosen.comm, chosen.on_sent or (not buffer and self._on_sent))
-  for index, gradient in ipairs(part and not chosen.buffer and part.gradients or {}) do
-    gradient:copy(contents.gradients[index])
-  end
+  local run = contents.buffer and run_hook or run_on_copy
+  run(self, key, inner, contents, chosen.comm, on_sent)
 end
 
 ---@param self ddprt.Bucket

@@ -1,0 +1,33 @@
+--- Scaled signs with error feedback (Karimireddy et al., 2019), with a scale for each parameter.
+local builtin = require "ddprt.builtin"
+local common = require "ddprt.hooks.common"
+local compress = require "ddprt.compress"
+
+---@param bucket ddprt.Bucket
+---@param residual ddprt.Tensor?
+local function reduce(bucket, residual)
+  local buffer, counts = bucket:buffer(), {}
+  for index, gradient in ipairs(bucket:gradients()) do
+    counts[index] = gradient:numel()
+  end
+  local payload = compress.sign_encode(buffer, { counts = counts, residual = residual })
+  bucket:sent(function()
+    return compress.sign_decode(buffer, { payload }, { counts = counts })
+  end)
+  local payloads = bucket:comm():allgather(payload, { equal = true })
+  compress.sign_decode(buffer, payloads, { counts = counts })
+  common.close({ payload }, payloads)
+end
+
+---@type fun(options: table?): ddprt.Hook
+return builtin.declare {
+  name = "sign",
+  role = "hook",
+  help = "one bit a value and one scale a parameter, with error feedback",
+  options = { error_feedback = common.ERROR_FEEDBACK },
+  make = function(options)
+    return builtin.with_own_feedback("sign", options, function(bucket, state)
+      reduce(bucket, options.error_feedback and common.residual(bucket, state) or nil)
+    end)
+  end,
+}

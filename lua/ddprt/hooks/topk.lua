@@ -1,0 +1,41 @@
+--- Top-k sparsification (Aji and Heafield, 2017): each rank sends the largest entries of its bucket, and their positions.
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local common = require "ddprt.hooks.common"
+local compress = require "ddprt.compress"
+
+local RATIO = check.finite("a number over 0, and at most 1", function(ratio)
+  return ratio > 0 and ratio <= 1
+end)
+
+---@param bucket ddprt.Bucket
+---@param ratio number
+---@param residual ddprt.Tensor?
+local function reduce(bucket, ratio, residual)
+  local buffer, comm = bucket:buffer(), bucket:comm()
+  local k = math.min(buffer:numel(), math.max(1, math.floor(ratio * buffer:numel())))
+  local values, positions = compress.topk_encode(buffer, k, { residual = residual })
+  bucket:sent(function()
+    return compress.topk_decode(buffer, { values }, { positions })
+  end)
+  local gathering = comm:allgather(positions, { equal = true, async = true })
+  local all_values, all_positions = comm:allgather(values, { equal = true }), gathering:wait()
+  compress.topk_decode(buffer, all_values, all_positions)
+  common.close({ values, positions }, all_values, all_positions)
+end
+
+---@type fun(options: table?): ddprt.Hook
+return builtin.declare {
+  name = "topk",
+  role = "hook",
+  help = "the entries of the bucket that are largest in magnitude, with error feedback",
+  options = {
+    ratio = { kind = RATIO, default = 0.01, help = "the share of the entries to send" },
+    error_feedback = common.ERROR_FEEDBACK,
+  },
+  make = function(options)
+    return builtin.with_own_feedback("topk", options, function(bucket, state)
+      reduce(bucket, options.ratio, options.error_feedback and common.residual(bucket, state) or nil)
+    end)
+  end,
+}
