@@ -1,0 +1,15 @@
+-- Random-k with error feedback. All ranks draw the same positions, so only values travel, and an all-reduce sums them.
+local ddprt = require "ddprt"
+
+local RATIO = 0.1
+
+return function(bucket, state)
+  local g = bucket:buffer()
+  state.generator = state.generator or ddprt.generator "shared"
+  state.residual = state.residual or ddprt.zeros_like(g)
+
+  local positions = state.generator:sample(g:numel(), math.ceil(RATIO * g:numel()))
+  local values = state.residual:add(g):gather(positions)
+  state.residual:scatter(positions, 0)
+  g:fill(0):scatter(positions, bucket:comm():allreduce(values, "mean"))
+end

@@ -1,0 +1,102 @@
+local devices = require "spec.support.devices"
+local process = require "spec.support.process"
+local together = require "spec.hooks.support.together"
+
+local function cases(case)
+  case("powersgd.lua equals the built-in, from the same Q", function(ddprt, _, kit)
+    local shapes = { { "bias", { 16 } }, { "conv", { 16, 4, 3, 3 } } }
+    local example, states = kit.watched(dofile "examples/hooks/powersgd.lua")
+    local built_in, built_in_states = kit.watched(ddprt.hooks.powersgd { rank = 2 })
+    local mine, theirs = kit.run(example, shapes), kit.run(built_in, shapes)
+    mine:step()
+    theirs:step()
+    built_in_states[1].q:view(2, 36):copy(states[1].q[1]:transpose())
+    built_in_states[1].residual:copy(states[1].residual)
+    for _ = 1, 3 do
+      local got, wanted = mine:step(), theirs:step()
+      kit.close(wanted.conv, got.conv, 1e-4)
+      kit.close(wanted.bias, got.bias, 1e-6)
+    end
+    kit.close(built_in_states[1].residual:totable(), states[1].residual:totable(), 1e-4, "the residual")
+    assert.equal(4 * (16 + 2 * (16 + 36)), mine.records[1].payload_bytes)
+  end)
+
+  case("random_k.lua sends the mean at a tenth of the positions, which change", function(_, _, kit)
+    local run, chosen = kit.run(dofile "examples/hooks/random_k.lua", { { "w", { 200 } } }), { {}, {} }
+    local results, means = run:history(2)
+    for i = 1, 200 do
+      for step = 1, 2 do
+        local owed = step == 2 and results.w[1][i] == 0 and means.w[1][i] or 0
+        if results.w[step][i] ~= 0 then
+          table.insert(chosen[step], i)
+          assert.near(means.w[step][i] + owed, results.w[step][i], 1e-5)
+        end
+      end
+    end
+    assert.same({ 20, 20, 2 * 4 * 20 }, { #chosen[1], #chosen[2], run:payload_bytes() })
+    assert.are_not.same(chosen[1], chosen[2])
+  end)
+
+  case("threshold.lua gathers 0, 1 and 5 values, and then none", function(_, world, kit)
+    local run = kit.run(dofile "examples/hooks/threshold.lua", { { "w", { 100 } } })
+    local counts = { 0, 1, 5 }
+    local results, means = run:step(function(_, rank)
+      return kit.reference.list(100, function(i)
+        return i <= counts[rank + 1] and -6 or 0
+      end)
+    end)
+    kit.close(means.w, results.w, 1e-6)
+    assert.equal(8 * counts[world.rank + 1], run.record.payload_bytes)
+    assert.near(counts[world.rank + 1] / 100, run.record.logged.share_sent, 1e-12)
+    local ones = kit.reference.list(100, function()
+      return 1
+    end)
+    kit.close(kit.reference.zeros(100), run:step(kit.always(ones)).w, 0)
+    assert.equal(0, run.record.payload_bytes)
+  end)
+
+  case("accordion.lua lowers the rank of the layer whose norm has settled", function(ddprt, _, kit)
+    local run = kit.run(dofile "examples/hooks/accordion.lua", { { "steady", { 20, 20 } }, { "fading", { 20, 30 } } })
+    local steady, fading = ddprt.tensor(kit.low_rank(20, 20, 1)), ddprt.tensor(kit.low_rank(20, 30, 1))
+    for _ = 1, 101 do
+      run.views.steady:copy(steady)
+      run.views.fading:copy(fading:mul(0.97))
+      run:reduce()
+    end
+    assert.same(
+      { 4 * (4 * 40 + 4 * 50), 4 * (40 + 4 * 50) },
+      { run.records[100].payload_bytes, run.records[101].payload_bytes }
+    )
+    kit.close(steady:totable(), kit.flat(run.views.steady), 1e-3)
+  end)
+
+  case("scaled_sign.lua is the built-in sign on a bucket of one parameter", function(ddprt, _, kit)
+    local wanted = kit.run(ddprt.hooks.sign, { { "w", { 77 } } }):history(3)
+    kit.close(wanted.w[3], kit.run(dofile "examples/hooks/scaled_sign.lua", { { "w", { 77 } } }):history(3).w[3], 1e-5)
+  end)
+end
+
+devices.describe("the example hooks", function(device)
+  together(3, device, cases)
+end)
+
+describe("docs/hooks.md #cpu", function()
+  it("has snippets that are all working hooks", function()
+    local snippets = {}
+    for snippet in process.read("docs/hooks.md"):gmatch "```lua\n(.-)```" do
+      table.insert(snippets, snippet)
+    end
+    assert.is_true(#snippets >= 5)
+    process.ranks(2, function(ddprt, _, sources)
+      local kit = require "spec.hooks.support.kit"
+      for index, source in ipairs(sources) do
+        local hook =
+          assert(load(source, "=snippet " .. index, "t", setmetatable({ ddprt = ddprt }, { __index = _G })))()
+        local results, means = kit.run(hook, { { "1.weight", { 30, 40 } }, { "1.bias", { 30 } } }):history(12)
+        local got, wanted = kit.reference.mean(results["1.weight"]), kit.reference.mean(means["1.weight"])
+        local cosine = kit.reference.dot(got, wanted) / kit.reference.norm(got) / kit.reference.norm(wanted)
+        assert(cosine > 0.3, ("snippet %d does not follow the mean: %g"):format(index, cosine))
+      end
+    end, { argument = snippets })
+  end)
+end)
