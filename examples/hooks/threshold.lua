@@ -1,4 +1,4 @@
--- Each rank sends the values that are far above its root mean square, however many or few, and keeps the rest for later.
+-- Each rank sends the values that are far above its root mean square, however many, and keeps the rest for later.
 local ddprt = require "ddprt"
 
 local FACTOR = 2

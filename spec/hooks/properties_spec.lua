@@ -140,7 +140,8 @@ describe("the built-in hooks on emulated CUDA #emulated", function()
       end) > 0)
       local stochastic = hooks.quantize { stochastic = true }
       local wrapped = hooks.error_feedback(hooks.per_parameter { { "[ac]", stochastic } })
-      for index, hook in ipairs { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, stochastic, wrapped } do
+      local all = { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, stochastic, wrapped }
+      for index, hook in ipairs(all) do
         assert.same({ index, 0 }, { index, waits_of(hook) })
       end
     end)

@@ -1,4 +1,4 @@
---- Top-k sparsification (Aji and Heafield, 2017): each rank sends the largest entries of its bucket, and their positions.
+--- Top-k sparsification (Aji and Heafield, 2017): each rank sends its largest entries, and their positions.
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local common = require "ddprt.hooks.common"
