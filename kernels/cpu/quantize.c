@@ -86,6 +86,7 @@ DDPRT_INLINE void decode_block(float *restrict x, const uint32_t *record, size_t
             codes = unpacked;
         }
         for (size_t i = 0; i < length; i++) {
+            /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): unpack_codes has filled `length` or more */
             float share = ddprt_quantized_share(codes[i], levels, twice_share);
             x[first + i] = add ? x[first + i] + share : share;
         }

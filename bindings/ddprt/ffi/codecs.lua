@@ -121,11 +121,11 @@ local QUANTIZE = { bits = codecs.QUANTIZED.bits, block = codecs.QUANTIZED.block,
 function codecs.quantize_encode(buffer, options)
   check.value("quantize_encode: the buffer", buffer, tensor.kind)
   local chosen = check.options("quantize_encode", options, QUANTIZE)
-  local quantizer = library.new("ddprt_quantizer", chosen.bits, chosen.block, chosen.generator ~= nil)
-  if chosen.generator then
-    quantizer.key, quantizer.draw = generator.next_draw(chosen.generator)
+  local function encode(key, draw)
+    local quantizer = library.new("ddprt_quantizer", chosen.bits, chosen.block, chosen.generator ~= nil, key, draw)
+    return tensor.make("quantize_encode", C.ddprt_quantize_encode, buffer, quantizer)
   end
-  return tensor.make("quantize_encode", C.ddprt_quantize_encode, buffer, quantizer)
+  return chosen.generator and generator.draw_with(chosen.generator, encode) or encode(0, 0)
 end
 
 ---@param buffer ddprt.Tensor

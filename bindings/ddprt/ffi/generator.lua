@@ -81,8 +81,17 @@ local function next_draw(self)
   return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws + 1
 end
 
---- For kernels that draw for themselves.
-generator.next_draw = next_draw
+--- For kernels that draw for themselves: returns `use(key, draw)`, and counts the draw unless that raises.
+---@generic T
+---@param self ddprt.Generator
+---@param use fun(key: integer, draw: integer): T
+---@return T
+function generator.draw_with(self, use)
+  local result = use(next_draw(self))
+  self.draws = self.draws + 1
+  return result
+end
+
 generator.kind = check.kind("a generator", function(value)
   return getmetatable(value) == Generator
 end)
