@@ -1,6 +1,5 @@
 --- Freezing whose period follows the stable ratio: it grows by steps while few scalars are stable, and halves when
 --- many are.
-local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local freezing = require "ddprt.policies.freezing"
@@ -12,7 +11,7 @@ local OPTIONS = {
   period = { kind = check.count, default = 8, help = "steps until the first averaging" },
   target = { kind = stability.SHARE, default = 0.5, help = "the stable ratio over which the period halves" },
   increment = { kind = check.whole, default = 1, help = "steps that the period otherwise grows by" },
-  max_period = { kind = check.count, default = 64, help = "the longest period" },
+  max_period = { kind = check.count, default = 64, help = "the period that it grows to at most" },
 }
 for name, option in pairs(INHERITED) do
   OPTIONS[name] = OPTIONS[name] or option
@@ -25,9 +24,6 @@ return builtin.declare {
   help = "freezing, with a period that follows the stable ratio",
   options = OPTIONS,
   make = function(options)
-    if options.period > options.max_period then
-      blame.raise("adaptive_frequency: period is %d, which is over max_period, %d", options.period, options.max_period)
-    end
     local inherited = {}
     for name in pairs(INHERITED) do
       inherited[name] = options[name]

@@ -47,7 +47,7 @@ return builtin.declare {
     warmup = schedule.WARMUP,
     ema = stability.EMA,
     threshold = stability.THRESHOLD,
-    tighten_at = { kind = stability.SHARE, default = 0.8, help = "the stable ratio from which the threshold halves" },
+    tighten_at = { kind = check.not_negative, default = 0.8, help = "the stable ratio that halves the threshold" },
     check_every = { kind = check.count, default = 1, help = "averagings between checks of stability" },
   },
   make = function(options)

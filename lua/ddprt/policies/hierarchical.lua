@@ -6,6 +6,7 @@ local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local compress = require "ddprt.compress"
 local schedule = require "ddprt.policies.schedule"
+local show = require "ddprt.show"
 
 local NODE = check.kind("'node'", function(size)
   return size == "node"
@@ -28,7 +29,7 @@ local function read(given)
     if not level.period then blame.raise("%s needs a period", name) end
     level.size = level.size or ranks
     if level.size ~= "node" and ranks % level.size ~= 0 then
-      blame.raise("%s: groups of %d do not divide %d ranks", name, level.size, ranks)
+      blame.raise("%s: groups of %d do not divide %s", name, level.size, show.counted(ranks, "rank"))
     end
     for place, earlier in ipairs(levels) do
       if earlier.period % level.period == 0 and (level.period > 1 or earlier.period == 1) then
