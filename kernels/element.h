@@ -73,6 +73,21 @@ DDPRT_INLINE uint16_t ddprt_to_f16(float x) {
     return (uint16_t)(half | ((ddprt_bits_of(x) >> 16) & 0x8000U));
 }
 
+/* The bits of |x|, which order as it does; 0 for inf and NaN. */
+DDPRT_INLINE int32_t ddprt_finite_magnitude(float x) {
+    int32_t magnitude = (int32_t)(ddprt_bits_of(x) & 0x7fffffffU);
+    return magnitude < 0x7f800000 ? magnitude : 0;
+}
+
+/* The power of two that brings a sum of `terms` values, none over the magnitude `largest`, to the top of f16's range.
+ */
+DDPRT_INLINE float ddprt_f16_scale(int32_t largest, int terms) {
+    int shift = 14 - ((largest >> 23) - 127);
+    for (int reach = 1; reach < terms; reach *= 2)
+        shift--;
+    return ddprt_float_of((uint32_t)((shift > 126 ? 126 : shift < -126 ? -126 : shift) + 127) << 23);
+}
+
 DDPRT_INLINE int64_t ddprt_load_integer(const void *x, ddprt_dtype dtype, size_t i) {
     return dtype == DDPRT_U8    ? ((const uint8_t *)x)[i]
            : dtype == DDPRT_I32 ? ((const int32_t *)x)[i]

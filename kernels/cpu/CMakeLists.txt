@@ -1,5 +1,5 @@
 # The same sources are compiled once for each path; paths.c picks among them when the program starts.
-set(path_sources combine.c copy.c elementwise.c lowrank.c select.c statistic.c table.c topk.c training.c)
+set(path_sources combine.c copy.c elementwise.c halves.c lowrank.c select.c statistic.c table.c topk.c training.c)
 list(APPEND path_sources quantize.c sign.c sparse.c)
 # Every path and device decodes a payload to the same bits.
 set_source_files_properties(quantize.c sign.c sparse.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -1,10 +1,6 @@
 /* Moving values between layouts and dtypes. */
 #include "transpose.h"
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
 enum { TILE = 16 };
 
 /* The last two dimensions. Square tiles keep both sides of a transposition in cache. */
@@ -58,22 +54,17 @@ void ON_PATH(copy_strided)(void *dst, const void *src, size_t element_nbytes, co
 
 DDPRT_INLINE void convert_loop(void *restrict dst, ddprt_dtype to, const void *restrict src, ddprt_dtype from,
                                size_t count) {
-    size_t i = 0;
-#ifdef __F16C__
-    for (; to == DDPRT_F16 && from == DDPRT_F32 && i + 8 <= count; i += 8)
-        _mm_storeu_si128((__m128i *)((uint16_t *)dst + i),
-                         _mm256_cvtps_ph(_mm256_loadu_ps((const float *)src + i), _MM_FROUND_TO_NEAREST_INT));
-    for (; to == DDPRT_F32 && from == DDPRT_F16 && i + 8 <= count; i += 8)
-        _mm256_storeu_ps((float *)dst + i,
-                         _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)((const uint16_t *)src + i))));
-#endif
-    for (; i < count; i++)
+    for (size_t i = 0; i < count; i++)
         ddprt_store_number(dst, to, i, ddprt_load_number(src, from, i));
 }
 
 static void convert_chunk(void *dst, ddprt_dtype to, const void *src, ddprt_dtype from, size_t count) {
     if (to == from)
         memcpy(dst, src, count * ddprt_element_nbytes(to));
+    else if (from == DDPRT_F32 && to == DDPRT_F16)
+        ON_PATH(to_halves)(dst, to, src, 1, count);
+    else if (from == DDPRT_F16 && to == DDPRT_F32)
+        ON_PATH(from_halves)(dst, src, from, 1, count);
     else if (from == DDPRT_F32)
         FOR_DTYPE(T, to, convert_loop(dst, T, src, DDPRT_F32, count))
     else if (to == DDPRT_F32)

@@ -71,7 +71,9 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
 /* clang-format on */
 #define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);
 FOR_EACH_KERNEL(DECLARE_KERNEL)
-__typeof__(*ddprt_cpu.combine) ON_PATH(combine);
+#define FOR_EACH_COLLECTIVE_KERNEL(X) X(combine) X(largest_finite) X(to_halves) X(from_halves)
+#define DECLARE_COLLECTIVE_KERNEL(name) __typeof__(*ddprt_cpu.name) ON_PATH(name);
+FOR_EACH_COLLECTIVE_KERNEL(DECLARE_COLLECTIVE_KERNEL)
 
 /* On the calling thread alone. */
 double ON_PATH(dot)(const float *x, const float *y, size_t count);

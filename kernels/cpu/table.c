@@ -2,4 +2,4 @@
 
 #define ENTRY(name) .name = ON_PATH(name),
 
-const ddprt_cpu_table ON_PATH(table) = {.kernels = {FOR_EACH_KERNEL(ENTRY)}, .combine = ON_PATH(combine)};
+const ddprt_cpu_table ON_PATH(table) = {.kernels = {FOR_EACH_KERNEL(ENTRY)}, FOR_EACH_COLLECTIVE_KERNEL(ENTRY)};

@@ -22,6 +22,18 @@ void ddprt_cuda_combine(void *result, ddprt_contributions from, ddprt_reduction 
 /* It never writes a 0, so a screen on another stream may raise the flag at the same time. */
 void ddprt_cuda_raise_if(int32_t *flag, const int32_t *condition, ddprt_stream *stream);
 
+/* For f16, the scale is ddprt_f16_scale of `*largest`, which is on the device, and `terms`. */
+typedef struct {
+    ddprt_dtype dtype;
+    const int32_t *largest;
+    int terms;
+} ddprt_narrowing;
+
+/* Raises `*largest` to the largest ddprt_finite_magnitude in x. */
+void ddprt_cuda_raise_to_largest(int32_t *largest, const float *x, size_t count, ddprt_stream *stream);
+void ddprt_cuda_to_halves(uint16_t *halves, const float *x, ddprt_narrowing how, size_t count, ddprt_stream *stream);
+void ddprt_cuda_from_halves(float *x, const uint16_t *halves, ddprt_narrowing how, size_t count, ddprt_stream *stream);
+
 #ifdef __cplusplus
 }
 #endif

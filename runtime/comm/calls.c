@@ -46,6 +46,29 @@ int ddprt_comm_size(const ddprt_comm *comm) {
     return comm->size;
 }
 
+ddprt_status ddprt_comm_with_wire(ddprt_comm **narrowed, ddprt_comm *comm, ddprt_dtype wire) {
+    if ((unsigned)wire > DDPRT_BF16)
+        return ddprt_fail(DDPRT_EINVAL, "f32 can travel as f32, f16 or bf16, not as %s", ddprt_dtype_name(wire));
+    ddprt_comm *plain = comm->plain ? comm->plain : comm;
+    if (wire != DDPRT_F32 && !plain->with_wire[wire]) {
+        plain->with_wire[wire] = malloc(sizeof *plain);
+        if (!plain->with_wire[wire])
+            return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+        *plain->with_wire[wire] = (ddprt_comm){.rank = plain->rank, .size = plain->size, .plain = plain, .wire = wire};
+    }
+    *narrowed = wire == DDPRT_F32 ? plain : plain->with_wire[wire];
+    return DDPRT_OK;
+}
+
+/* Moves the call to the plain communicator. A product cannot be scaled, so it needs bf16's range. */
+static void choose_wire(ddprt_call *call, const ddprt_tensor *received, const ddprt_tensor *sent) {
+    if (!call->comm->plain)
+        return;
+    if ((sent && sent->dtype == DDPRT_F32) || (received && received->dtype == DDPRT_F32))
+        call->wire = call->op == DDPRT_PRODUCT ? DDPRT_BF16 : call->comm->wire;
+    call->comm = call->comm->plain;
+}
+
 static ddprt_status expect_rank(const ddprt_comm *comm, int rank) {
     if (rank < 0 || rank >= comm->size)
         return ddprt_fail(DDPRT_EINVAL, "there is no rank %d: the communicator has %d, counted from 0", rank,
@@ -161,7 +184,8 @@ static void count_traffic(const ddprt_call *call, bool overhead) {
     traffic.collectives++;
     if (overhead)
         return;
-    traffic.payload_nbytes += call->sent_count * ddprt_dtype_nbytes(call->sent_dtype);
+    traffic.payload_nbytes +=
+        call->sent_count * ddprt_dtype_nbytes(call->sent_dtype == DDPRT_F32 ? call->wire : call->sent_dtype);
     traffic.world_collectives += call->kind != DDPRT_CALL_SENDRECV && call->comm->size == ddprt_job_size();
 }
 
@@ -170,6 +194,7 @@ static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *re
     ddprt_label announced = next_label;
     next_label = (ddprt_label){0};
     DDPRT_TRY(expect_buffers(&call, received, sent));
+    choose_wire(&call, received, sent);
     int size = call.comm->size;
     ddprt_work *made = calloc(1, sizeof *made + sizeof(size_t) * 2 * size);
     if (!made)

@@ -14,6 +14,10 @@ struct ddprt_comm {
     /* Set by the first collective of device memory. */
     const ddprt_transport *device_transport;
     ddprt_peers *peers;
+    /* A communicator of ddprt_comm_with_wire has only these, and its rank and size. */
+    ddprt_comm *plain;
+    ddprt_dtype wire;
+    ddprt_comm *with_wire[DDPRT_BF16 + 1]; /* those that a plain one has made */
 };
 
 enum { DDPRT_TAG_COLLECTIVE, DDPRT_TAG_LABEL, DDPRT_TAG_MESSAGE };
@@ -32,9 +36,13 @@ ddprt_status ddprt_mpi_failure(int code, const char *call);
 /* Unlike MPI_Waitall, it leaves the core to backward. `statuses` may be MPI_STATUSES_IGNORE. */
 ddprt_status ddprt_mpi_wait(int count, MPI_Request *requests, MPI_Status *statuses);
 
+/* Returns `kept` with room for `nbytes`, or NULL. For the queue's runner, which needs one at a time. */
+void *ddprt_workspace(ddprt_span *kept, size_t nbytes);
+
 /* Sends sent[r] to each rank r and receives received[r] from it, this rank included. */
 ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, const ddprt_span *sent);
 ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
+ddprt_status ddprt_mpi_run_narrowed(const ddprt_call *call);
 ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call);
 ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call);
 

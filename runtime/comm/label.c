@@ -14,9 +14,15 @@ void ddprt_position_describe(char *text, size_t nbytes, const ddprt_position *po
         text[0] = '\0';
 }
 
+static const char *name_of(ddprt_dtype dtype, ddprt_dtype wire) {
+    if (dtype != DDPRT_F32 || wire == DDPRT_F32)
+        return ddprt_dtype_name(dtype);
+    return wire == DDPRT_F16 ? "f32 as f16" : "f32 as bf16";
+}
+
 static void describe_call(char *text, size_t nbytes, const ddprt_call *call) {
     static const char *const reductions[] = {"sum", "mean", "product", "min", "max"};
-    const char *op = reductions[call->op], *dtype = ddprt_dtype_name(call->sent_dtype);
+    const char *op = reductions[call->op], *dtype = name_of(call->sent_dtype, call->wire);
     size_t count = call->sent_count;
     switch (call->kind) {
     case DDPRT_CALL_BARRIER: snprintf(text, nbytes, "barrier"); break;
@@ -37,7 +43,7 @@ static void describe_call(char *text, size_t nbytes, const ddprt_call *call) {
             call->to == DDPRT_NO_RANK ? 0 : snprintf(text, nbytes, "send of %zu %s to rank %d", count, dtype, call->to);
         if (call->from != DDPRT_NO_RANK)
             snprintf(text + used, nbytes - used, "%srecv of %zu %s from rank %d", used ? " and " : "",
-                     call->received_count, ddprt_dtype_name(call->received_dtype), call->from);
+                     call->received_count, name_of(call->received_dtype, call->wire), call->from);
     }
     }
 }

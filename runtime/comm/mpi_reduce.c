@@ -77,18 +77,6 @@ static ddprt_status reduce_scatter(const reduction *of) {
     return DDPRT_OK;
 }
 
-/* Only the queue's runner comes here, so one workspace serves all. */
-static char *workspace(size_t nbytes) {
-    static char *kept;
-    static size_t kept_nbytes;
-    if (nbytes > kept_nbytes) {
-        free(kept);
-        kept = calloc(1, nbytes);
-        kept_nbytes = kept ? nbytes : 0;
-    }
-    return kept;
-}
-
 ddprt_status ddprt_mpi_reduce(const ddprt_call *call) {
     size_t size = call->comm->size;
     reduction of = {.call = call, .element_nbytes = ddprt_dtype_nbytes(call->sent_dtype)};
@@ -102,7 +90,8 @@ ddprt_status ddprt_mpi_reduce(const ddprt_call *call) {
     }
     of.slice_nbytes = small ? nbytes : LEAST_SLICE_NBYTES * (ROUND_NBYTES / LEAST_SLICE_NBYTES / size + 1);
     size_t lists_nbytes = size * (3 * sizeof(ddprt_span) + sizeof(void *));
-    char *space = workspace(lists_nbytes + size * of.slice_nbytes);
+    static ddprt_span kept;
+    char *space = ddprt_workspace(&kept, lists_nbytes + size * of.slice_nbytes);
     if (!space)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     of.slices = (ddprt_span *)space;

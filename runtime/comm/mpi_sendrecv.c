@@ -4,50 +4,77 @@
 
 #include "comm/comm.h"
 #include "comm/work.h"
+#include "cpu/cpu.h"
+#include "element.h"
 
 typedef struct {
-    uint64_t count, dtype;
+    uint64_t count;
+    ddprt_dtype dtype, travels_as;
+    float scale;
     char description[DDPRT_TEXT_NBYTES];
 } envelope;
 
 typedef struct {
     envelope sent, received;
+    uint16_t *sent_halves, *received_halves; /* NULL unless that side travels in 16 bits */
     MPI_Request envelope_arrival;
     int request_count;
     MPI_Request requests[];
 } transfer;
 
+static ddprt_dtype on_wire(const ddprt_call *call, ddprt_dtype dtype) {
+    return dtype == DDPRT_F32 ? call->wire : dtype;
+}
+
+/* The sender alone picks the scale, and puts it on the envelope. */
+static ddprt_status narrow(transfer *moving, const ddprt_call *call) {
+    bool sends_halves = call->sent_count && on_wire(call, call->sent_dtype) != call->sent_dtype;
+    bool receives_halves = call->received_count && on_wire(call, call->received_dtype) != call->received_dtype;
+    if ((sends_halves && !(moving->sent_halves = malloc(call->sent_count * sizeof(uint16_t)))) ||
+        (receives_halves && !(moving->received_halves = malloc(call->received_count * sizeof(uint16_t)))))
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    if (sends_halves && call->wire == DDPRT_F16)
+        moving->sent.scale = ddprt_f16_scale(ddprt_cpu.largest_finite(call->sent, call->sent_count), 1);
+    if (sends_halves)
+        ddprt_cpu.to_halves(moving->sent_halves, call->wire, call->sent, moving->sent.scale, call->sent_count);
+    return DDPRT_OK;
+}
+
 static ddprt_status post(transfer *moving, const ddprt_call *call, size_t received_nbytes, size_t sent_nbytes) {
     MPI_Comm mpi = call->comm->mpi;
+    char *received = moving->received_halves ? (char *)moving->received_halves : call->received;
+    const char *sent = moving->sent_halves ? (const char *)moving->sent_halves : call->sent;
     if (call->from != DDPRT_NO_RANK)
         DDPRT_MPI(MPI_Irecv(&moving->received, sizeof(envelope), MPI_BYTE, call->from, DDPRT_TAG_LABEL, mpi,
                             &moving->envelope_arrival));
     for (size_t offset = 0; offset < received_nbytes; offset += DDPRT_LARGEST_MESSAGE)
-        DDPRT_MPI(MPI_Irecv((char *)call->received + offset,
-                            (int)ddprt_least(DDPRT_LARGEST_MESSAGE, received_nbytes - offset), MPI_BYTE, call->from,
-                            DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
+        DDPRT_MPI(MPI_Irecv(received + offset, (int)ddprt_least(DDPRT_LARGEST_MESSAGE, received_nbytes - offset),
+                            MPI_BYTE, call->from, DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
     /* A synchronous send, so that one which nobody receives is noticed whatever its size. */
     if (call->to != DDPRT_NO_RANK)
         DDPRT_MPI(MPI_Issend(&moving->sent, sizeof(envelope), MPI_BYTE, call->to, DDPRT_TAG_LABEL, mpi,
                              &moving->requests[moving->request_count++]));
     for (size_t offset = 0; offset < sent_nbytes; offset += DDPRT_LARGEST_MESSAGE)
-        DDPRT_MPI(MPI_Isend((const char *)call->sent + offset,
-                            (int)ddprt_least(DDPRT_LARGEST_MESSAGE, sent_nbytes - offset), MPI_BYTE, call->to,
-                            DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
+        DDPRT_MPI(MPI_Isend(sent + offset, (int)ddprt_least(DDPRT_LARGEST_MESSAGE, sent_nbytes - offset), MPI_BYTE,
+                            call->to, DDPRT_TAG_MESSAGE, mpi, &moving->requests[moving->request_count++]));
     return DDPRT_OK;
 }
 
 ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call) {
-    size_t received_nbytes = call->received_count * ddprt_dtype_nbytes(call->received_dtype);
-    size_t sent_nbytes = call->sent_count * ddprt_dtype_nbytes(call->sent_dtype);
+    size_t received_nbytes = call->received_count * ddprt_dtype_nbytes(on_wire(call, call->received_dtype));
+    size_t sent_nbytes = call->sent_count * ddprt_dtype_nbytes(on_wire(call, call->sent_dtype));
     size_t most_requests = (received_nbytes + sent_nbytes) / DDPRT_LARGEST_MESSAGE + 3;
     transfer *moving = calloc(1, sizeof *moving + most_requests * sizeof(MPI_Request));
     if (!moving)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     call->progress = moving;
     moving->envelope_arrival = MPI_REQUEST_NULL;
-    moving->sent = (envelope){.count = call->sent_count, .dtype = call->sent_dtype};
+    moving->sent = (envelope){.count = call->sent_count,
+                              .dtype = call->sent_dtype,
+                              .travels_as = on_wire(call, call->sent_dtype),
+                              .scale = 1};
     ddprt_label_describe(moving->sent.description, call->label);
+    DDPRT_TRY(narrow(moving, call));
     return post(moving, call, received_nbytes, sent_nbytes);
 }
 
@@ -56,12 +83,19 @@ ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call) {
     int labelled, finished = 0;
     DDPRT_MPI(MPI_Test(&moving->envelope_arrival, &labelled, MPI_STATUS_IGNORE));
     if (labelled && call->from != DDPRT_NO_RANK &&
-        (moving->received.count != call->received_count || moving->received.dtype != call->received_dtype))
+        (moving->received.count != call->received_count || moving->received.dtype != call->received_dtype ||
+         moving->received.travels_as != on_wire(call, call->received_dtype)))
         return ddprt_fail(DDPRT_ECOMM, "it does not match rank %d's %s", call->from, moving->received.description);
     if (labelled)
         DDPRT_MPI(MPI_Testall(moving->request_count, moving->requests, &finished, MPI_STATUSES_IGNORE));
     *done = finished;
-    if (finished)
-        free(moving);
+    if (!finished)
+        return DDPRT_OK;
+    if (moving->received_halves)
+        ddprt_cpu.from_halves(call->received, moving->received_halves, call->wire, 1 / moving->received.scale,
+                              call->received_count);
+    free(moving->sent_halves);
+    free(moving->received_halves);
+    free(moving);
     return DDPRT_OK;
 }

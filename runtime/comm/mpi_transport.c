@@ -26,6 +26,14 @@ ddprt_status ddprt_mpi_wait(int count, MPI_Request *requests, MPI_Status *status
     return DDPRT_OK;
 }
 
+void *ddprt_workspace(ddprt_span *kept, size_t nbytes) {
+    if (!kept->data || nbytes > kept->nbytes) {
+        free(kept->data);
+        *kept = (ddprt_span){calloc(1, nbytes + 1), nbytes};
+    }
+    return kept->data;
+}
+
 static int piece_of(ddprt_span span, size_t offset) {
     return span.nbytes > offset ? (int)ddprt_least(PIECE_NBYTES, span.nbytes - offset) : 0;
 }
@@ -95,6 +103,8 @@ static ddprt_status broadcast(const ddprt_call *call) {
 }
 
 static ddprt_status start(ddprt_call *call) {
+    if (call->wire != DDPRT_F32 && call->kind != DDPRT_CALL_SENDRECV)
+        return ddprt_mpi_run_narrowed(call);
     switch (call->kind) {
     case DDPRT_CALL_ALLREDUCE:
     case DDPRT_CALL_REDUCE:

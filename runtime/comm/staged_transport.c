@@ -52,10 +52,6 @@ ddprt_status ddprt_staged_raise_flag(const ddprt_link *link, int32_t *flag) {
     return copy_flag(link, &(int32_t){1}, flag, true);
 }
 
-static bool is_root(const ddprt_call *call) {
-    return call->comm->rank == call->root;
-}
-
 static ddprt_status start(ddprt_call *call) {
     passage *way = call->progress = calloc(1, sizeof *way);
     if (!way)
@@ -63,22 +59,19 @@ static ddprt_status start(ddprt_call *call) {
     size_t sent_nbytes = ddprt_call_sent_nbytes(call);
     DDPRT_TRY(take_pinned(&way->sent, call->link, sent_nbytes));
     way->received = way->sent;
-    if (call->kind != DDPRT_CALL_ALLREDUCE && call->kind != DDPRT_CALL_REDUCE && call->kind != DDPRT_CALL_BROADCAST)
+    if (!ddprt_call_is_in_place(call))
         DDPRT_TRY(take_pinned(&way->received, call->link, ddprt_call_received_nbytes(call)));
     way->on_host = *call;
     way->on_host.sent = way->sent->data;
     way->on_host.received = way->received->data;
     /* This waits for no other rank, and keeps a send in its place among the sends of host memory. */
-    if (sent_nbytes && (call->kind != DDPRT_CALL_BROADCAST || is_root(call)))
+    if (sent_nbytes && ddprt_call_sends(call, call->comm->rank))
         DDPRT_TRY(copy_and_wait(call->link, way->sent->data, call->sent, sent_nbytes));
     return ddprt_mpi_transport.start(&way->on_host);
 }
 
 static ddprt_status upload(passage *way, const ddprt_call *call) {
-    bool is_changed = call->kind == DDPRT_CALL_REDUCE      ? is_root(call)
-                      : call->kind == DDPRT_CALL_BROADCAST ? !is_root(call)
-                                                           : true;
-    if (is_changed && call->received_count)
+    if (ddprt_call_receives(call, call->comm->rank) && call->received_count)
         DDPRT_TRY(call->link->copy(call->received, way->received->data, ddprt_call_received_nbytes(call)));
     return call->link->mark(&way->uploaded, NULL);
 }

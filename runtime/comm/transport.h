@@ -28,6 +28,7 @@ typedef struct {
     const void *sent;
     void *received;
     ddprt_dtype sent_dtype, received_dtype;
+    ddprt_dtype wire; /* what f32 travels as; f32 if the call has none */
     size_t sent_count, received_count;
     /* Each rank's share of `sent` and of `received`, where those are split; otherwise NULL. */
     const size_t *sent_counts, *received_counts;
@@ -59,6 +60,45 @@ static inline size_t ddprt_call_sent_nbytes(const ddprt_call *call) {
 
 static inline size_t ddprt_call_received_nbytes(const ddprt_call *call) {
     return call->received_count * ddprt_dtype_nbytes(call->received_dtype);
+}
+
+static inline bool ddprt_call_is_in_place(const ddprt_call *call) {
+    return call->kind == DDPRT_CALL_ALLREDUCE || call->kind == DDPRT_CALL_REDUCE || call->kind == DDPRT_CALL_BROADCAST;
+}
+
+/* Whether a rank's own values count. */
+static inline bool ddprt_call_sends(const ddprt_call *call, int rank) {
+    return call->kind != DDPRT_CALL_BROADCAST || rank == call->root;
+}
+
+static inline bool ddprt_call_receives(const ddprt_call *call, int rank) {
+    return call->kind != DDPRT_CALL_REDUCE || rank == call->root;
+}
+
+/* How many times its largest value a result can be. */
+static inline int ddprt_call_terms(const ddprt_call *call, int size) {
+    bool reduces = call->kind == DDPRT_CALL_ALLREDUCE || call->kind == DDPRT_CALL_REDUCE ||
+                   call->kind == DDPRT_CALL_REDUCE_SCATTER;
+    return reduces && call->op == DDPRT_SUM ? size : 1;
+}
+
+/* Where the received halves start: on the sent ones, or after them and as well aligned. */
+static inline size_t ddprt_call_narrowed_offset(const ddprt_call *call) {
+    return ddprt_call_is_in_place(call) ? 0 : (call->sent_count + 127) / 128 * 128;
+}
+
+static inline size_t ddprt_call_narrowed_nbytes(const ddprt_call *call) {
+    return (ddprt_call_narrowed_offset(call) + call->received_count) * sizeof(uint16_t);
+}
+
+/* The same call on 16-bit values, which lie in `halves`. */
+static inline ddprt_call ddprt_call_narrowed(const ddprt_call *call, uint16_t *halves) {
+    ddprt_call narrowed = *call;
+    narrowed.sent = halves;
+    narrowed.received = halves + ddprt_call_narrowed_offset(call);
+    narrowed.sent_dtype = narrowed.received_dtype = call->wire;
+    narrowed.wire = DDPRT_F32;
+    return narrowed;
 }
 
 /* What an allgather or an alltoall receives from each of `size` ranks, and sends to it. */

@@ -83,7 +83,9 @@ static ddprt_status allgather(ddprt_peers *peers, const ddprt_call *call) {
     return end_group();
 }
 
-static ddprt_status move_data(ddprt_peers *peers, const ddprt_call *call) {
+ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call) {
+    if (call->wire != DDPRT_F32)
+        return ddprt_peers_move_narrowed(peers, call);
     switch (call->kind) {
     case DDPRT_CALL_ALLREDUCE: return allreduce(peers, call);
     case DDPRT_CALL_BROADCAST: return broadcast(peers, call);
@@ -99,7 +101,7 @@ ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int3
     peers->flag_to_send = flag;
     /* Only in an alltoall can one rank have nothing to move while others have. */
     if (call->sent_count || call->received_count || call->kind == DDPRT_CALL_ALLTOALL)
-        DDPRT_TRY(move_data(peers, call));
+        DDPRT_TRY(ddprt_peers_move(peers, call));
     if (peers->flag_to_send) {
         DDPRT_TRY(begin_group(peers));
         DDPRT_TRY(end_group());

@@ -25,6 +25,8 @@ static inline ddprt_cuda_queue *ddprt_peers_queue(const ddprt_peers *peers) {
 ddprt_status ddprt_peers_exchange(ddprt_peers *peers);
 /* An allreduce, a reduce or a reduce_scatter, of any dtype, with the CPU's arithmetic. */
 ddprt_status ddprt_peers_reduce_in_slices(ddprt_peers *peers, const ddprt_call *call);
+ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call);
+ddprt_status ddprt_peers_move_narrowed(ddprt_peers *peers, const ddprt_call *call);
 ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag);
 
 #endif

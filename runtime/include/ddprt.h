@@ -277,6 +277,9 @@ int ddprt_comm_rank(const ddprt_comm *comm);
 int ddprt_comm_size(const ddprt_comm *comm);
 /* Every rank of `comm` calls it, and waits. Members are ordered by `key`. A negative `color` gives NULL. */
 ddprt_status ddprt_comm_split(ddprt_comm **part, ddprt_comm *comm, int color, int key);
+/* The same ranks, but f32 travels as `wire`: f16, scaled by a power of two that fits it; bf16; or f32 again. Results
+ * are rounded to it too. With one rank nothing travels, so nothing is rounded. A split of it is plain. */
+ddprt_status ddprt_comm_with_wire(ddprt_comm **narrowed, ddprt_comm *comm, ddprt_dtype wire);
 
 ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm);
 ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op);
@@ -330,6 +333,9 @@ ddprt_status ddprt_bucket_weight(ddprt_tensor **view, const ddprt_bucket *bucket
 ddprt_status ddprt_screen(ddprt_tensor *buffer, ddprt_tensor *flag);
 /* The default hook: leaves the ranks' mean in `buffer`. */
 ddprt_status ddprt_hook_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer);
+/* The same, with an f32 buffer travelling in 16 bits. */
+ddprt_status ddprt_hook_fp16(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer);
+ddprt_status ddprt_hook_bf16(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer);
 
 /* ---- Files ---- */
 

@@ -1,0 +1,44 @@
+/* Between f32 and the 16-bit floats in which collectives travel. These run on the calling thread alone. */
+#include "path.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+int32_t ON_PATH(largest_finite)(const float *x, size_t count) {
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t magnitude = ddprt_finite_magnitude(x[i]);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest;
+}
+
+void ON_PATH(to_halves)(uint16_t *restrict halves, ddprt_dtype dtype, const float *restrict x, float scale,
+                        size_t count) {
+    size_t i = 0;
+    if (dtype == DDPRT_BF16)
+        for (; i < count; i++)
+            halves[i] = ddprt_to_bf16(scale * x[i]);
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)(halves + i),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(x + i) * scale, _MM_FROUND_TO_NEAREST_INT));
+#endif
+    for (; i < count; i++)
+        halves[i] = ddprt_to_f16(scale * x[i]);
+}
+
+void ON_PATH(from_halves)(float *restrict x, const uint16_t *restrict halves, ddprt_dtype dtype, float scale,
+                          size_t count) {
+    size_t i = 0;
+    if (dtype == DDPRT_BF16)
+        for (; i < count; i++)
+            x[i] = scale * ddprt_from_bf16(halves[i]);
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8)
+        _mm256_storeu_ps(x + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(halves + i))) * scale);
+#endif
+    for (; i < count; i++)
+        x[i] = scale * ddprt_from_f16(halves[i]);
+}
