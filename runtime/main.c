@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <lualib.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 static const char START[] = "local executable, modules = ...\n"
@@ -24,7 +25,10 @@ int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++)
         lua_pushstring(lua, argv[i]);
     if (lua_pcall(lua, argc + 1, 1, 0) != 0) {
-        fprintf(stderr, "ddprt: error: %s\n", lua_tostring(lua, -1));
+        const char *problem = lua_tostring(lua, -1);
+        if (problem && (strstr(problem, "module 'argparse' not found") || strstr(problem, "module 'dkjson' not found")))
+            problem = "a Lua module is missing: install the packages lua-argparse and lua-dkjson";
+        fprintf(stderr, "ddprt: error: %s\n", problem);
         return 1;
     }
     return (int)lua_tointeger(lua, -1);

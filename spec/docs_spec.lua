@@ -11,7 +11,18 @@ end
 
 describe("the manual", function()
   it("opens with a hook that learns, and sends 1% of the values with their positions", function()
-    local summary = process.summary { "train", "-n", 2, jobs.small(), "--steps", 300, "--set", "lr=0.02", "--hook", snippets("README.md")[1] }
+    local summary = process.summary {
+      "train",
+      "-n",
+      2,
+      jobs.small(),
+      "--steps",
+      300,
+      "--set",
+      "lr=0.02",
+      "--hook",
+      snippets("README.md")[1],
+    }
     assert.are.equal(300 * 7 * 8, summary.payload_bytes)
     assert.is_true(summary.test_accuracy > 0.85)
   end)

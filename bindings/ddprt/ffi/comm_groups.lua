@@ -31,7 +31,8 @@ local function split(self, what, color, key)
     try(what, C.ddprt_comm_split(part_slot, self.handle, color, key))
     self.parts[plan] = part_slot[0] ~= nil and communicator.wrap(part_slot[0])
   end
-  return self.parts[plan] or nil, table_of_choices:totable()
+  local part = self.parts[plan] or nil
+  return part and self._wire and communicator.with_wire(part, self._wire) or part, table_of_choices:totable()
 end
 
 --- Returns the communicator of the ranks that gave the same `color`, in their order here; nil for nil.

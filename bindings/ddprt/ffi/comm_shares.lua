@@ -62,7 +62,8 @@ function Comm:allgather(t, options)
   if not chosen.equal then shapes = trade_shapes(self, "allgather of " .. t:dtype(), shapes) end
   local counts, total = flat.counts_of(shapes)
   local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
-  local handle = start("allgather", nil, C.ddprt_comm_allgather, self.handle, all, flat.contiguous(t), counts)
+  local handle =
+    start("allgather", nil, C.ddprt_comm_allgather, communicator.route(self, options), all, flat.contiguous(t), counts)
   local parts = flat.split(all, shapes)
   all:close()
   return deliver(handle, chosen.async, parts)
@@ -93,8 +94,16 @@ function Comm:reduce_scatter(t, op, options)
   local async, number = begin("reduce_scatter", self, t, options), reduction("reduce_scatter", op)
   local shapes = blocks_of("reduce_scatter", self, t)
   local mine, counts = tensor.empty(shapes[self.rank + 1], t:dtype(), t:device()), flat.counts_of(shapes)
-  local handle =
-    start("reduce_scatter", nil, C.ddprt_comm_reduce_scatter, self.handle, mine, flat.contiguous(t), counts, number)
+  local handle = start(
+    "reduce_scatter",
+    nil,
+    C.ddprt_comm_reduce_scatter,
+    communicator.route(self, options),
+    mine,
+    flat.contiguous(t),
+    counts,
+    number
+  )
   return deliver(handle, async, mine)
 end
 
@@ -113,8 +122,16 @@ local function alltoall_of_list(self, parts, options)
   local shapes = trade_shapes(self, "alltoall of a list of " .. sent:dtype(), sent_shapes)
   local counts, total = flat.counts_of(shapes)
   local received = tensor.empty(total, sent:dtype(), sent:device(), "alltoall")
-  local handle =
-    start("alltoall", nil, C.ddprt_comm_alltoall, self.handle, received, counts, sent, (flat.counts_of(sent_shapes)))
+  local handle = start(
+    "alltoall",
+    nil,
+    C.ddprt_comm_alltoall,
+    communicator.route(self, options),
+    received,
+    counts,
+    sent,
+    (flat.counts_of(sent_shapes))
+  )
   return deliver(handle, async, flat.split(received, shapes))
 end
 
@@ -132,7 +149,16 @@ function Comm:alltoall(t, options)
   end
   local received, subject = tensor.empty_like(t), { text = ("alltoall of %d %s"):format(t:numel(), t:dtype()) }
   return deliver(
-    start("alltoall", subject, C.ddprt_comm_alltoall, self.handle, received, counts, flat.contiguous(t), counts),
+    start(
+      "alltoall",
+      subject,
+      C.ddprt_comm_alltoall,
+      communicator.route(self, options),
+      received,
+      counts,
+      flat.contiguous(t),
+      counts
+    ),
     async,
     received
   )

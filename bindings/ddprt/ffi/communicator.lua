@@ -13,6 +13,8 @@ local C = library.C
 ---@field rank integer from 0
 ---@field size integer
 ---@field handle ffi.cdata*
+---@field _plain ffi.cdata* the handle on which nothing is narrowed
+---@field _wire "f16"|"bf16"|false what f32 travels as
 ---@field parts table<string, ddprt.Comm|false>
 local Comm = {}
 Comm.__index = check.strict("a communicator", Comm)
@@ -26,7 +28,29 @@ local REDUCTIONS, REDUCTION = library.constants(REDUCTION_NAMES), check.one_of(R
 ---@return ddprt.Comm
 function communicator.wrap(handle)
   local fields = { handle = handle, rank = C.ddprt_comm_rank(handle), size = C.ddprt_comm_size(handle), parts = {} }
+  fields._plain, fields._wire = handle, false
   return setmetatable(fields, Comm)
+end
+
+local wire_slot = library.new "ddprt_comm *[1]"
+
+--- The same ranks, with f32 travelling as `wire`.
+---@param self ddprt.Comm
+---@param wire "f16"|"bf16"
+---@return ddprt.Comm
+function communicator.with_wire(self, wire)
+  library.try(wire, C.ddprt_comm_with_wire(wire_slot, self._plain, wire == "f16" and C.DDPRT_F16 or C.DDPRT_BF16))
+  local narrowed = communicator.wrap(wire_slot[0])
+  narrowed._plain, narrowed._wire, narrowed.parts = self._plain, wire, self.parts
+  return narrowed
+end
+
+--- What a call with these options, which have been checked, goes through.
+---@param self ddprt.Comm
+---@param options ddprt.CollectiveOptions?
+---@return ffi.cdata*
+function communicator.route(self, options)
+  return options and options.exact and self._plain or self.handle
 end
 
 --- Checks what most collectives take, and returns whether the call is asynchronous.
@@ -58,7 +82,7 @@ end
 function communicator.overhead_allreduce(self, purpose, t, op, async)
   local subject = { text = purpose, is_overhead = true }
   return collective.deliver(
-    collective.start(purpose, subject, C.ddprt_comm_allreduce, self.handle, t, REDUCTIONS[op]),
+    collective.start(purpose, subject, C.ddprt_comm_allreduce, self._plain, t, REDUCTIONS[op]),
     async,
     t
   )

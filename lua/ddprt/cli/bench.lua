@@ -23,7 +23,7 @@ Examples:
 ---@param shapes string
 ---@return table options for the engine
 local function subject_of(shapes)
-  if shapes:find "%.lua$" then
+  if shapes:lower():find "%.lua$" then
     local job = jobs.read(scripts.run_file(shapes), { "model", "optimizer" })
     return {
       parameters = module.parameters(job.model),

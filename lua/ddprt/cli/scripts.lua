@@ -30,7 +30,7 @@ end
 ---@param text string
 ---@return any
 local function evaluate(flag, text)
-  if text:find "%.lua$" then return scripts.run_file(text) end
+  if text:lower():find "%.lua$" then return scripts.run_file(text) end
   local ddprt, names = require "ddprt", {}
   for _, source in ipairs { ddprt.hooks, ddprt.policies } do
     for name, constructor in pairs(source) do

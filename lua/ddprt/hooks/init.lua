@@ -7,7 +7,9 @@ local check = require "ddprt.ffi.check"
 return check.strict("ddprt.hooks", {
   allreduce = require "ddprt.hooks.allreduce",
   batched_powersgd = require "ddprt.hooks.batched_powersgd",
+  bf16 = require("ddprt.hooks.half_precision").bf16,
   error_feedback = require "ddprt.hooks.error_feedback",
+  fp16 = require("ddprt.hooks.half_precision").fp16,
   noop = require "ddprt.hooks.noop",
   per_parameter = require "ddprt.hooks.per_parameter",
   powersgd = require "ddprt.hooks.powersgd",

@@ -84,7 +84,7 @@ function Progress:add(line, logged, parameters)
   if line.test_loss then print_line(self, ("epoch %d: %s"):format(line.epoch, test_result(line))) end
   if line.step == 1 or job.seconds() - self.shown_at >= (self.columns > 0 and REDRAW_SECONDS or LINE_SECONDS) then
     show_status(self, line, parameters)
-    self.shown_at, self.losses = job.seconds(), { sum = 0, count = 0 }
+    self.shown_at, self.losses, self.logged = job.seconds(), { sum = 0, count = 0 }, {}
   end
 end
 
