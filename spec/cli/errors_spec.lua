@@ -26,6 +26,11 @@ describe("a mistake in a job", function()
     { "a wrong dtype", "hook = function(b) b:set_buffer(b:buffer():to 'i32') end", "not i32" },
     { "an index out of range", "hook = function(b) b:buffer():narrow(1, 5000, 1) end", "offset 5000" },
     { "a tail call", "hook = function(b) return b:comm():allreduce(b:buffer(), 'avg') end", "not 'avg'" },
+    {
+      "a tensor in brackets",
+      "hook = function(b) print(b:buffer()[1]) end",
+      "cannot be indexed with []: use t:narrow",
+    },
     { "a dot for a colon", "hook = function(b) b.buffer() end", "with a colon" },
     { "a misspelt method", "hook = function(b) b:bufer() end", "did you mean 'buffer'?" },
     { "an error that is a table", "hook = function() error { message = 'custom' } end", "custom" },

@@ -3,6 +3,8 @@ local blame = {}
 
 local LIBRARY = debug.getinfo(1, "S").source:match "^(.*/)ffi/blame%.lua$"
 
+local NO_INDEXING = "a tensor cannot be indexed with []: use t:narrow(dim, offset, length), t:item() or t:totable()"
+
 --- What to blame when no user's line is on the stack: after a tail call, or in a built-in hook.
 ---@type string?
 blame.fallback = nil
@@ -75,6 +77,8 @@ function blame.explain(problem)
   if type(problem) == "table" and not getmetatable(problem) then
     message = type(problem.message) == "string" and problem.message or "a table was raised as an error"
   end
+  -- LuaJIT takes t[1] for pointer arithmetic, and refuses it before any metamethod is asked.
+  message = message:gsub("size of C type is unknown or too large$", NO_INDEXING)
   local lines = users_lines(5)
   local site = lines[1] or blame.fallback
   local file = message:match "^([^\n]-):%d+: "
