@@ -94,6 +94,43 @@ devices.describe("backward", function(device)
     assert.are.same({ 0, 0, 0, 0 }, results.branches.backward["right.0.bias"])
   end)
 
+  it("follows the numbers that forward saw, though their tensor is refilled before backward", function()
+    local found = process.ranks(1, function(ddprt)
+      local nn, x = ddprt.nn, ddprt.zeros { 1, 2 }
+      local model = nn.module {
+        layer = nn.linear(2, 1),
+        gains = nn.parameter(ddprt.zeros { 1, 2 }),
+        row = nn.parameter(ddprt.zeros { 1, 1 }),
+        forward = function(self, input)
+          return self.layer(input) + (self.gains * input):sum() + self.row:matmul(input):sum()
+        end,
+      }
+      local gradients = nn.gradients(model, function()
+        return model(x:fill(1)) + model(x:fill(10))
+      end)
+      return { gradients["layer.weight"]:totable(), gradients.gains:totable(), gradients.row:totable() }
+    end, device)[1]
+    assert.are.same({ { { 11, 11 } }, { { 11, 11 } }, { { 22 } } }, found)
+  end)
+
+  it("closes what the operators make, and leaves none of it to the collector", function()
+    local growth = process.ranks(1, function(ddprt)
+      local in_use = require("ddprt.ffi.library").C.ddprt_memory_in_use
+      local model = ddprt.nn.module { p = ddprt.nn.parameter(ddprt.zeros { 3, 3 }), forward = print }
+      local function forward()
+        local square = model.p * model.p
+        return (square:matmul(square) * square:sum() - square:mean() + 1):sum()
+      end
+      ddprt.nn.gradients(model, forward).p:close()
+      collectgarbage()
+      collectgarbage "stop"
+      local before = tonumber(in_use())
+      ddprt.nn.gradients(model, forward).p:close()
+      return tonumber(in_use()) - before
+    end, device)[1]
+    assert.are.equal(0, growth)
+  end)
+
   it("gives the loss by its definition, for logits that overflow exp too", function()
     local losses = process.ranks(1, function(ddprt)
       local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })

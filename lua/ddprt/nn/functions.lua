@@ -37,6 +37,7 @@ end
 ---@param bias ddprt.Value?
 ---@return ddprt.Value
 function functions.linear(x, weight, bias)
+  x = tape.keep(x, weight)
   local shape, weights = x:shape(), data(weight)
   local outputs, inputs = unpack(weights:shape())
   local rows = data(x):view(-1, inputs)
@@ -107,9 +108,14 @@ end
 function Value:matmul(other)
   check.self(self, Value, "matmul")
   local right = value.of("matmul: the operand", other)
-  return record(data(self):matmul(data(right)), { self, right }, function(gradient)
-    if self._is_tracked then add_product(self, gradient, data(right):transpose()) end
-    if right._is_tracked then add_product(right, data(self):transpose(), gradient) end
+  local left = tape.keep(self, right)
+  right = tape.keep(right, left)
+  return record(data(left):matmul(data(right)), { left, right }, function(gradient)
+    local left_flipped, right_flipped = data(left):transpose(), data(right):transpose()
+    if left._is_tracked then add_product(left, gradient, right_flipped) end
+    if right._is_tracked then add_product(right, left_flipped, gradient) end
+    left_flipped:close()
+    right_flipped:close()
   end)
 end
 
@@ -137,8 +143,8 @@ end
 ---@return ddprt.Value b
 ---@return ddprt.Tensor result a's values, in the shape of the result
 local function pair(what, a, b)
-  local left = type(a) == "number" and value.new(tensor.empty({}):fill(a), false) or value.of(what, a)
-  local right = type(b) == "number" and value.new(tensor.empty({}):fill(b), false) or value.of(what, b)
+  local left = type(a) == "number" and tape.constant(tensor.empty({}):fill(a)) or value.of(what, a)
+  local right = type(b) == "number" and tape.constant(tensor.empty({}):fill(b)) or value.of(what, b)
   local left_shape, right_shape = tensor.show_shape(left:shape()), tensor.show_shape(right:shape())
   local larger = data(right):numel() ~= 1 and right or left
   if left_shape ~= right_shape and data(left):numel() ~= 1 and data(right):numel() ~= 1 then
@@ -158,7 +164,10 @@ end
 ---@param scale number?
 local function add_broadcast(input, part, scale)
   if not input._is_tracked then return end
-  add_gradient(input, data(input):numel() == 1 and part:sum { out = tensor.empty {} } or part, scale)
+  if data(input):numel() ~= 1 then return add_gradient(input, part, scale) end
+  local total = part:sum { out = tensor.empty {} }
+  add_gradient(input, total, scale)
+  total:close()
 end
 
 for name, sign in pairs { __add = 1, __sub = -1 } do
@@ -173,8 +182,13 @@ end
 
 function Value.__mul(a, b)
   local left, right, result = pair("an operand of *", a, b)
+  left, right = tape.keep(left, right), tape.keep(right, left)
   return record(result:mul(data(right)), { left, right }, function(gradient)
-    if left._is_tracked then add_broadcast(left, gradient:clone():mul(data(right))) end
+    if left._is_tracked then
+      local part = gradient:clone():mul(data(right))
+      add_broadcast(left, part)
+      part:close()
+    end
     if right._is_tracked then add_broadcast(right, gradient:mul(data(left))) end
   end)
 end

@@ -25,7 +25,8 @@ function layers.linear(inputs, outputs, options)
     weight = module.lazy_parameter({ outputs, inputs }, initialize),
     bias = check.options("nn.linear", options, LINEAR).bias and module.lazy_parameter({ outputs }, initialize) or nil,
     forward = function(self, x)
-      local given = value.data(value.of("nn.linear: the input", x))
+      x = value.of("nn.linear: the input", x)
+      local given = value.data(x)
       local shape = given:shape()
       if shape[#shape] ~= inputs or not tensor.is_float(given) then
         local format = "nn.linear(%d, %d) needs floats whose last dimension is %d, but got %s of shape %s"

@@ -36,9 +36,29 @@ function tape.record(result, inputs, backward, is_view)
       uses[input] = uses[input] + 1
     end
   end
+  output._is_fixed = not is_view
   if not is_view then tensor.protect(result, "backward needs a forward pass's results as they are; change a clone") end
   if current then table.insert(current.operations, { output = output, inputs = inputs, backward = backward }) end
   return output
+end
+
+--- A tensor that backward cannot follow, as a read-only value that the tape will close.
+---@param constant ddprt.Tensor
+---@return ddprt.Value
+function tape.constant(constant)
+  return tape.record(constant, {}, function() end)
+end
+
+--- A factor of a product as backward will need it for the gradient of `other`. The user's own tensor is copied, since
+--- it may be refilled or closed before then.
+---@param factor ddprt.Value
+---@param other ddprt.Value
+---@return ddprt.Value
+function tape.keep(factor, other)
+  if factor._is_tracked or factor._is_fixed or not (other._is_tracked and current and current.uses) then
+    return factor
+  end
+  return tape.constant(value.data(factor):clone())
 end
 
 --- Where an input's gradient goes, and whether that already holds a part to add to.

@@ -16,6 +16,7 @@ local value = {}
 ---@field _gradient ddprt.Tensor|false
 ---@field _has_gradient boolean whether backward has written `_gradient` yet
 ---@field _is_tracked boolean whether it depends on a parameter
+---@field _is_fixed boolean whether its numbers are read-only
 ---@field _parameter false|ddprt.ParameterOrigin
 local Value = {}
 Value.__index = check.strict("a value in a forward function", Value)
@@ -27,7 +28,14 @@ value.methods = Value
 ---@return ddprt.Value
 function value.new(data, is_tracked)
   return setmetatable(
-    { _data = data, _gradient = false, _has_gradient = false, _is_tracked = is_tracked, _parameter = false },
+    {
+      _data = data,
+      _gradient = false,
+      _has_gradient = false,
+      _is_tracked = is_tracked,
+      _is_fixed = false,
+      _parameter = false,
+    },
     Value
   )
 end
