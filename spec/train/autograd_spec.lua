@@ -131,6 +131,14 @@ devices.describe("backward", function(device)
     assert.are.equal(0, growth)
   end)
 
+  it("keeps the shape of a batch of one through an operator with a number", function()
+    local shapes = process.ranks(1, function(ddprt)
+      local one = ddprt.nn.parameter(ddprt.zeros { 1, 1 })
+      return { (2 * one):shape(), (one - 2):shape() }
+    end, device)[1]
+    assert.are.same({ { 1, 1 }, { 1, 1 } }, shapes)
+  end)
+
   it("gives the loss by its definition, for logits that overflow exp too", function()
     local losses = process.ranks(1, function(ddprt)
       local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })

@@ -146,7 +146,8 @@ local function pair(what, a, b)
   local left = type(a) == "number" and tape.constant(tensor.empty({}):fill(a)) or value.of(what, a)
   local right = type(b) == "number" and tape.constant(tensor.empty({}):fill(b)) or value.of(what, b)
   local left_shape, right_shape = tensor.show_shape(left:shape()), tensor.show_shape(right:shape())
-  local larger = data(right):numel() ~= 1 and right or left
+  local is_right_larger = data(right):numel() ~= 1 or data(left):numel() == 1 and #right:shape() > #left:shape()
+  local larger = is_right_larger and right or left
   if left_shape ~= right_shape and data(left):numel() ~= 1 and data(right):numel() ~= 1 then
     blame.raise(
       "%s must have the other's shape or one element, but the shapes are %s and %s",
