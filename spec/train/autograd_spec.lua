@@ -139,6 +139,34 @@ devices.describe("backward", function(device)
     assert.are.same({ { 1, 1 }, { 1, 1 } }, shapes)
   end)
 
+  it("refuses a value that was computed from parameters before the forward function", function()
+    local found = process.ranks(1, function(ddprt)
+      local model = ddprt.nn.module { p = ddprt.nn.parameter(ddprt.tensor { 3 }), forward = print }
+      local early, found = (model.p * 2):view(1), {}
+      found.loss = select(
+        2,
+        pcall(ddprt.nn.gradients, model, function()
+          return early
+        end)
+      )
+      found.factor = select(
+        2,
+        pcall(ddprt.nn.gradients, model, function()
+          return model.p * early
+        end)
+      )
+      found.constant = ddprt.nn
+        .gradients(model, function()
+          return model.p * early:tensor()
+        end).p
+        :item()
+      return found
+    end, device)[1]
+    expect.mentions(found.loss, "outside the step's forward function")
+    expect.mentions(found.factor, "outside the step's forward function")
+    assert.are.equal(6, found.constant)
+  end)
+
   it("gives the loss by its definition, for logits that overflow exp too", function()
     local losses = process.ranks(1, function(ddprt)
       local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })

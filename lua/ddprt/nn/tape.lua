@@ -11,6 +11,9 @@ local tape = {}
 ---@field inputs ddprt.Value[]
 ---@field backward fun(gradient: ddprt.Tensor)
 
+local CUT_OFF = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
+  .. "them: compute it inside, or use value:tensor() for a constant"
+
 --- The tape of the forward pass under way.
 ---@type { operations: ddprt.Operation[], uses: table<ddprt.Value, integer>? }?
 local current
@@ -24,8 +27,14 @@ local current
 ---@return ddprt.Value
 function tape.record(result, inputs, backward, is_view)
   local output, uses = value.new(result, false), current and current.uses
-  for _, input in ipairs(uses and inputs or {}) do
-    output._is_tracked = output._is_tracked or input._is_tracked
+  for _, input in ipairs(inputs) do
+    if not uses then
+      output._is_cut_off = output._is_cut_off or input._is_cut_off or input._is_tracked
+    elseif input._is_cut_off then
+      blame.raise(CUT_OFF)
+    else
+      output._is_tracked = output._is_tracked or input._is_tracked
+    end
     if uses and input._parameter then
       if not uses[input] then
         blame.raise_at(
@@ -55,7 +64,12 @@ end
 ---@param other ddprt.Value
 ---@return ddprt.Value
 function tape.keep(factor, other)
-  if factor._is_tracked or factor._is_fixed or not (other._is_tracked and current and current.uses) then
+  if
+    factor._is_tracked
+    or factor._is_fixed
+    or factor._is_cut_off
+    or not (other._is_tracked and current and current.uses)
+  then
     return factor
   end
   return tape.constant(value.data(factor):clone())
@@ -139,6 +153,7 @@ function tape.differentiate(parameters, forward, listener)
       found
     )
   end
+  if loss._is_cut_off then blame.raise_at(blame.origin(forward) or blame.site(), CUT_OFF) end
   listener.on_loss(value.data(loss))
   if loss._is_tracked then tape.gradient_of(loss):fill(1) end
 

@@ -17,6 +17,7 @@ local value = {}
 ---@field _has_gradient boolean whether backward has written `_gradient` yet
 ---@field _is_tracked boolean whether it depends on a parameter
 ---@field _is_fixed boolean whether its numbers are read-only
+---@field _is_cut_off boolean whether it came from a parameter with no tape to record how
 ---@field _parameter false|ddprt.ParameterOrigin
 local Value = {}
 Value.__index = check.strict("a value in a forward function", Value)
@@ -27,17 +28,15 @@ value.methods = Value
 ---@param is_tracked boolean
 ---@return ddprt.Value
 function value.new(data, is_tracked)
-  return setmetatable(
-    {
-      _data = data,
-      _gradient = false,
-      _has_gradient = false,
-      _is_tracked = is_tracked,
-      _is_fixed = false,
-      _parameter = false,
-    },
-    Value
-  )
+  return setmetatable({
+    _data = data,
+    _gradient = false,
+    _has_gradient = false,
+    _is_tracked = is_tracked,
+    _is_fixed = false,
+    _is_cut_off = false,
+    _parameter = false,
+  }, Value)
 end
 
 ---@param candidate any
