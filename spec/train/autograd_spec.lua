@@ -167,6 +167,46 @@ devices.describe("backward", function(device)
     assert.are.equal(6, found.constant)
   end)
 
+  it("leaves a step's gradients alone when a hook asks for others in the middle of backward", function()
+    local found = process.ranks(1, function(ddprt)
+      local nn, asked = ddprt.nn, nil
+      local a, b = nn.parameter(ddprt.tensor { 1 }), nn.parameter(ddprt.tensor { 2 })
+      local model = nn.module { a = a, b = b, forward = print }
+      local function hook()
+        asked = nn.gradients(model, function()
+          return (a + b) * 100
+        end).a
+          :item()
+      end
+      local trainer =
+        ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, hook = hook, bucket_of = tostring }
+      trainer:step(function()
+        return a * 3 * b + a
+      end)
+      return { asked, a:item(), b:item() }
+    end, device)[1]
+    assert.are.same({ 100, 1 - 7, 2 - 3 }, found)
+  end)
+
+  it("refuses a step inside a step, and one by a trainer whose model another has taken", function()
+    local found = process.ranks(1, function(ddprt)
+      local model = ddprt.nn.linear(1, 1)
+      local job = { model = model, optimizer = ddprt.optim.sgd { lr = 1 } }
+      local earlier, later = ddprt.trainer(job), ddprt.trainer(job)
+      local function forward()
+        return model.bias:sum()
+      end
+      local found = { taken = select(2, pcall(earlier.step, earlier, forward)) }
+      later:step(function()
+        found.nested = select(2, pcall(later.step, later, forward))
+        return forward()
+      end)
+      return found
+    end, device)[1]
+    expect.mentions(found.taken, "a later trainer has taken over the parameter 'weight'")
+    expect.mentions(found.nested, "inside a forward function")
+  end)
+
   it("gives the loss by its definition, for logits that overflow exp too", function()
     local losses = process.ranks(1, function(ddprt)
       local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })

@@ -122,6 +122,11 @@ local function run(uses, forward)
   return operations, result
 end
 
+---@return boolean
+function tape.is_in_forward()
+  return current ~= nil
+end
+
 --- Runs a forward pass with no gradients, and frees its results after `forward` returns.
 ---@param forward fun()
 function tape.without_gradients(forward)

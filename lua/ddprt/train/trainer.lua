@@ -19,6 +19,10 @@ local trainer = {}
 local MOST_SKIPS_IN_A_ROW = 50
 local DIVERGED = "the run has diverged: %s. Try a lower learning rate, a warm-up, or less compression"
 
+--- For each parameter, the `_bucket_of` of the trainer whose buckets hold it.
+---@type table<ddprt.Value, table>
+local owners = setmetatable({}, { __mode = "kv" })
+
 ---@class ddprt.Trainer
 ---@field run ddprt.Run
 ---@field _job ddprt.Job
@@ -63,7 +67,7 @@ local function place_parameters(self)
       local first =
         value.data(parameter, generator.with_key("shared", generator.key_of(self._job.seed, "weights", name)))
       parameter._data, parameter._gradient = contents.parameters[place]:copy(first), contents.gradients[place]
-      self._bucket_of[parameter] = index
+      self._bucket_of[parameter], owners[parameter] = index, self._bucket_of
     end
     comm.overhead_broadcast(comm.world(), "the broadcast of the first weights", contents.weights)
   end
@@ -110,6 +114,12 @@ function trainer.update(self, forward, epoch, started)
   local scheduler = engine.scheduler
   for index, contents in ipairs(engine.contents) do
     unfilled[index] = #contents.names
+  end
+  if tape.is_in_forward() then blame.raise "a step cannot be taken inside a forward function" end
+  for _, parameter in ipairs(self._parameters) do
+    if owners[parameter.value] ~= self._bucket_of then
+      blame.raise("a later trainer has taken over the parameter '%s', so this one cannot train it", parameter.name)
+    end
   end
   engine:begin_step(epoch, lr_at(self._job, self.run.step + 1), started)
   tape.differentiate(self._values, forward, {
