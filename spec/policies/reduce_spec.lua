@@ -11,7 +11,7 @@ devices.describe("bucket:reduce", function(device)
         bucket:comm():allreduce(bucket:buffer():copy(state.residual), "sum")
       end
       local function outer(bucket)
-        bucket:call("inner", inner)
+        bucket:call("inner", inner, { names = bucket:names() })
       end
       local case = { steps = 0, shapes = { { 4 } }, hook = outer }
       local bucket = require("spec.policies.simulate").run(case).trainer.run.buckets[1]
@@ -30,6 +30,39 @@ devices.describe("bucket:reduce", function(device)
       assert.are.same({ 2, 1, 2, 1 }, bucket:take_residual("deltas"):totable())
       assert.are.same({ 0, 0, 0, 0 }, bucket:take_residual("deltas"):totable())
       assert.is_nil(bucket:take_residual "gradients")
+    end, device)
+  end)
+
+  it("lets per_parameter pick by each selected scalar's parameter, and keeps every residual in its place", function()
+    process.ranks(2, function(ddprt)
+      local hooks, simulate, seen = ddprt.hooks, require "spec.policies.simulate", nil
+      local function half(bucket)
+        table.insert(seen, { bucket:sources(), bucket:names(), bucket:buffer():numel() })
+        bucket:sent(bucket:buffer():div(2))
+      end
+      local function rules(hook)
+        return hooks.per_parameter { { "[03]", hook } }
+      end
+      for _, hook in ipairs {
+        rules(hooks.error_feedback(half)),
+        hooks.error_feedback(rules(half)),
+        hooks.per_parameter { { "[023]", rules(hooks.error_feedback(half)) } },
+      } do
+        local case = { steps = 0, shapes = { { 2 }, { 0 }, { 2 }, { 2 } }, hook = hook, keys = { bucket_mb = 1 } }
+        local bucket = simulate.run(case).trainer.run.buckets[1]
+        local function reduce(values, truths)
+          return bucket:reduce(ddprt.tensor(values), { mask = ddprt.tensor(truths, { dtype = "u8" }) }):totable()
+        end
+        seen = {}
+        assert.are.same({ 4, 6, 8 }, reduce({ 8, 6, 16 }, { 1, 0, 0, 1, 0, 1 }))
+        assert.are.same({ 3, 5 }, reduce({ 3, 5 }, { 0, 0, 1, 1, 0, 0 }))
+        assert.are.same({ 1, 2, 6 }, reduce({ 2, 4, 4 }, { 0, 1, 0, 0, 1, 1 }))
+        assert.are.same({ 2, 0.5, 7, 7, 1, 3 }, reduce({ 0, 0, 7, 7, 0, 0 }, { 1, 1, 1, 1, 1, 1 }))
+        assert.are.same({ 2, 0.5, 0, 0, 1, 3 }, bucket:take_residual("deltas"):totable())
+        for index, count in ipairs { 2, 3, 4 } do
+          assert.are.same({ { "3", "0" }, { "packed" }, count }, seen[index])
+        end
+      end
     end, device)
   end)
 

@@ -26,7 +26,7 @@ end
 ---@param hooks ddprt.Hook[]
 local function reduce(bucket, patterns, hooks)
   local groups = {}
-  for _, name in ipairs(bucket:names()) do
+  for _, name in ipairs(bucket:sources()) do
     local rule = 1
     while not matches(name, patterns[rule]) do
       rule = rule + 1

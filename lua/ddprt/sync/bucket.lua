@@ -4,7 +4,9 @@ local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
+local residuals = require "ddprt.sync.residuals"
 local scheduler = require "ddprt.sync.scheduler"
+local selections = require "ddprt.sync.selection"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
@@ -145,6 +147,13 @@ function Bucket:names()
   return copy_of(self._contents.names)
 end
 
+--- The parameters that the buffer's values come from: `names()`, except under a mask.
+---@return string[]
+function Bucket:sources()
+  check.self(self, Bucket, "sources")
+  return copy_of((self._contents.selection or self._contents).names)
+end
+
 --- Each parameter's weights.
 ---@return ddprt.Tensor[]
 function Bucket:parameters()
@@ -226,6 +235,7 @@ local function with_buffer(contents, buffer)
     names = contents.names,
     parameters = contents.parameters,
     weights = contents.weights,
+    selection = contents.selection,
     buffer = flat,
     gradients = comm.split_flat(flat, shapes),
   }
@@ -258,12 +268,13 @@ end
 
 --- A listener that puts a part's `sent` in its place, and tells `self`'s listener once the parts cover the buffer.
 ---@param self ddprt.Bucket
+---@param whole ddprt.Contents
 ---@param part ddprt.Contents
 ---@param offsets integer[]
 ---@return ddprt.OnSent
-local function collect_sent(self, part, offsets)
+local function collect_sent(self, whole, part, offsets)
   return function(sent, state)
-    local whole, done = self._contents, 0
+    local done = 0
     local parts = self._sent_parts or { all = values.zeros_like(whole.buffer), missing = #whole.names, state = state }
     for index, gradient in ipairs(part.gradients) do
       local place = parts.all:narrow(1, offsets[index], gradient:numel())
@@ -279,6 +290,18 @@ local function collect_sent(self, part, offsets)
   end
 end
 
+---@param hook ddprt.Hook
+---@param bucket ddprt.Bucket
+local function call_hook(hook, bucket)
+  local outer = scheduler.enter("hook", hook)
+  local returned = hook(bucket, bucket._memory.state)
+  if collective.is_handle(returned) then returned = returned:wait() end
+  if tensor.is(returned) and not rawequal(returned, bucket._contents.buffer) then
+    blame.raise "the hook returned a tensor, which would be ignored: hand it to bucket:set_buffer"
+  end
+  scheduler.leave(outer)
+end
+
 --- Runs a hook with the memory that `self` keeps for it under `key`.
 ---@param self ddprt.Bucket
 ---@param key string|number
@@ -287,16 +310,20 @@ end
 ---@param communicator ddprt.Comm?
 ---@param on_sent false|ddprt.OnSent
 local function run_hook(self, key, hook, contents, communicator, on_sent)
+  local selection, buffer = contents.selection, contents.buffer
+  if selection and buffer:numel() == 0 then -- a mask that selects nothing calls no hook
+    if on_sent then on_sent(buffer, {}) end
+    return
+  end
   local memory = self._memory.inner[key] or { round = 0, state = {}, inner = {} }
   self._memory.inner[key], memory.round = memory, memory.round + 1
-  memory.names = contents.names
-  local outer = scheduler.enter("hook", hook)
-  local returned = hook(new(self._place, contents, communicator or self._comm, memory, true, on_sent), memory.state)
-  if collective.is_handle(returned) then returned = returned:wait() end
-  if tensor.is(returned) and not rawequal(returned, contents.buffer) then
-    blame.raise "the hook returned a tensor, which would be ignored: hand it to bucket:set_buffer"
-  end
-  scheduler.leave(outer)
+  memory.names = (selection or contents).names
+  local seen = selection and selections.packed(buffer, selection) or contents
+  local bucket = new(self._place, seen, communicator or self._comm, memory, true, on_sent)
+  if not selection then return call_hook(hook, bucket) end
+  residuals.packed_during(memory.state, selection.mask, buffer:numel(), function()
+    call_hook(hook, bucket)
+  end)
 end
 
 local KEY = check.either(check.string, check.integer)
@@ -337,19 +364,25 @@ function Bucket:call(key, inner, options)
   inner = builtin.as_hook("call: the inner hook", inner)
   local chosen, contents = check.options("call", options, CALL), self._contents
   local buffer, count, offsets = chosen.buffer, contents.buffer:numel(), nil
+  local whole, selection = contents, nil
+  if chosen.names and contents.selection then
+    if selections.is_whole(contents.selection, chosen.names) then chosen.names = contents.selection.names end
+    whole, selection = selections.split(contents, chosen.names)
+  end
   if chosen.names then
-    contents, count, offsets = part_of(contents, chosen.names)
+    contents, count, offsets = part_of(whole, chosen.names)
+    contents.selection = selection
   end
   -- What is sent of another buffer says nothing about this one.
   local on_sent = not buffer and self._on_sent
-  on_sent = chosen.on_sent or (on_sent and offsets and collect_sent(self, contents, offsets)) or on_sent
+  on_sent = chosen.on_sent or (on_sent and offsets and collect_sent(self, whole, contents, offsets)) or on_sent
   if buffer then
     expect_floats("call: the buffer", buffer, offsets and count or buffer:numel())
-    contents = buffer:numel() == count and with_buffer(contents, buffer)
-      or { names = { "packed" }, buffer = buffer:view(-1), gradients = { buffer:view(-1) } }
+    contents = buffer:numel() == count and with_buffer(contents, buffer) or selections.packed(buffer:view(-1))
   end
   local run = contents.buffer and run_hook or run_on_copy
   run(self, key, inner, contents, chosen.comm, on_sent)
+  if selection then selection.mask:close() end
 end
 
 ---@param self ddprt.Bucket

@@ -11,6 +11,7 @@ local training = require "ddprt.ffi.training"
 ---@field gradients ddprt.Tensor[] views of the buffer
 ---@field parameters ddprt.Tensor[]? the weights, if the buffer is of whole parameters
 ---@field weights ddprt.Tensor? the same, flat, if they are a whole bucket's
+---@field selection ddprt.Selection? if a mask packed the buffer
 
 ---@alias ddprt.NamedShape { name: string, shape: integer[] }
 

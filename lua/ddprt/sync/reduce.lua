@@ -5,7 +5,7 @@ local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
-local residuals = require "ddprt.sync.residuals"
+local selections = require "ddprt.sync.selection"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
 
@@ -51,20 +51,13 @@ end
 ---@param selected integer
 ---@param chosen table
 local function run_masked(self, t, selected, chosen)
-  local _, _, memory = buckets.insides(self)
+  local _, whole = buckets.insides(self)
   local mask, flat = chosen.mask:view(-1), t:view(-1)
   local expect_agreed = agreement.on_mask(chosen.comm, mask, selected)
   if not chosen.async then expect_agreed() end
   if selected > 0 then
     local packed = flat:numel() == selected and flat or flat:pack(mask)
-    local function run()
-      run_hook(self, { names = { "packed" }, buffer = packed, gradients = { packed } }, chosen)
-    end
-    if selected < mask:numel() then
-      residuals.packed_during(memory.inner, chosen.channel, mask, selected, run)
-    else
-      run()
-    end
+    run_hook(self, selections.packed(packed, { mask = mask, names = whole.names, wholes = whole.gradients }), chosen)
     if not rawequal(packed, flat) then
       flat:unpack(mask, packed)
       packed:close()

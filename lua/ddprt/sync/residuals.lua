@@ -18,34 +18,24 @@ local function holders(memory, found)
   return found
 end
 
---- Calls `action` with the residuals of a channel packed by `mask`. Between calls they have the bucket's size.
----@param channels table<string|integer, ddprt.Memory>
----@param channel string|integer
+--- Calls `action` with a hook's residual packed by `mask`. Between calls it has the mask's size.
+---@param state table
 ---@param mask ddprt.Tensor flat
 ---@param selected integer
 ---@param action fun()
-function residuals.packed_during(channels, channel, mask, selected, action)
-  local wholes, is_foreign = {}, {}
-  for _, memory in ipairs(holders(channels[channel], {})) do
-    local state = memory.state
-    if state.residual:numel() == mask:numel() then
-      wholes[state], state.residual = state.residual, state.residual:pack(mask)
-    else
-      is_foreign[state] = true -- of a buffer that a wrapper made
-    end
-  end
+function residuals.packed_during(state, mask, selected, action)
+  local whole = tensor.is(state.residual) and state.residual or nil
+  -- One of another size is of a buffer that the hook made.
+  if selected == mask:numel() or (whole and whole:numel() ~= mask:numel()) then return action() end
+  if whole then state.residual = whole:pack(mask) end
   action()
-  for _, memory in ipairs(holders(channels[channel], {})) do
-    local state, packed = memory.state, memory.state.residual
-    if packed:numel() == selected and not is_foreign[state] then
-      local whole = wholes[state] or tensor.empty(mask:numel(), packed:dtype(), packed:device()):fill(0)
-      state.residual, wholes[state] = whole:unpack(mask, packed), nil
-      packed:close()
-    end
-  end
-  for state, whole in pairs(wholes) do
+  local packed = state.residual
+  if tensor.is(packed) and packed:numel() == selected then
+    state.residual = (whole or tensor.empty(mask:numel(), packed:dtype(), packed:device()):fill(0)):unpack(mask, packed)
+    packed:close()
+  elseif whole and not packed then
     -- The hook dropped the active scalars' residual, but the frozen ones' was not its to drop.
-    state.residual = state.residual or whole:where(mask:eq(0), 0)
+    state.residual = whole:where(mask:eq(0), 0)
   end
 end
 
