@@ -34,6 +34,23 @@ devices.describe("policies", function(device)
     end, device)
   end)
 
+  it("share their anchors after a warm-up, though an earlier phase left the momenta apart", function()
+    process.ranks(2, function(ddprt)
+      local simulate = require "spec.policies.simulate"
+      for _, later in ipairs {
+        "local_sgd{warmup=2, period=2}",
+        "freezing{warmup=2, period=2}",
+        "hierarchical{ {period=2}, warmup=2 }",
+      } do
+        local policy = ("phases{ {steps=3, policy=local_sgd}, {policy=%s} }"):format(later)
+        local keys = { optimizer = ddprt.optim.sgd { lr = 0.5, momentum = 0.9 } }
+        local weights = simulate.run({ policy = policy, steps = 7, keys = keys }).weights
+        assert.is_false(simulate.is_shared(weights[4]))
+        assert(simulate.is_shared(weights[7]), policy)
+      end
+    end, device)
+  end)
+
   it("count from a phase's start, with fresh state, and end it when one rank says so", function()
     process.ranks(2, function(ddprt, world)
       local simulate, rounds, shared = require "spec.policies.simulate", {}, {}

@@ -106,7 +106,7 @@ return builtin.declare {
     end
 
     local function anchor_after_warmup(run, state)
-      for _, bucket in ipairs(run.step == state.warm_until and run.buckets or {}) do
+      for _, bucket in ipairs(schedule.buckets_to_anchor(run, state)) do
         bucket:state().anchors = {}
         for index, level in ipairs(levels) do
           bucket:state().anchors[index] = level.period > 1 and bucket:weights():clone()
@@ -117,7 +117,7 @@ return builtin.declare {
     return {
       on_start = function(run, state)
         run.expect_same("hierarchical", { levels = levels, warmup = warmup })
-        state.warm_until = run.step + warmup
+        state.began, state.warm_until = run.step, run.step + warmup
         start(run, state, levels)
         anchor_after_warmup(run, state)
       end,

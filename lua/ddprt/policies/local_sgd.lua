@@ -24,7 +24,7 @@ end
 ---@param run ddprt.Run
 ---@param state table
 local function anchor_after_warmup(run, state)
-  for _, bucket in ipairs(run.step == state.warm_until and run.buckets or {}) do
+  for _, bucket in ipairs(schedule.buckets_to_anchor(run, state)) do
     bucket:state().anchor = bucket:weights():clone()
   end
 end

@@ -1,5 +1,5 @@
 --- The clock that the periodic policies share: an exact warm-up, and then an averaging every so many steps. It keeps
---- `warm_until`, `period`, `due` and `averagings` in the policy's state, and counts from the policy's start.
+--- `began`, `warm_until`, `period`, `due` and `averagings` in the policy's state, and counts from the policy's start.
 local allreduce = require "ddprt.hooks.allreduce"
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
@@ -33,7 +33,7 @@ end
 ---@param state table
 ---@param options { period: any, warmup: integer }
 function schedule.start(run, state, options)
-  state.warm_until, state.averagings = run.step + options.warmup, 0
+  state.began, state.warm_until, state.averagings = run.step, run.step + options.warmup, 0
   state.period = ask(options.period, run, state)
   state.due = state.warm_until + state.period
 end
@@ -46,6 +46,17 @@ function schedule.warm_up(bucket, state)
   local is_warming = bucket:step() <= state.warm_until
   if is_warming then bucket:reduce(EXACT) end
   return is_warming
+end
+
+--- The buckets, if the warm-up ends now, with weights that the ranks share; or else none.
+---@param run ddprt.Run
+---@param state table
+---@return ddprt.Bucket[]
+function schedule.buckets_to_anchor(run, state)
+  if run.step ~= state.warm_until then return {} end
+  -- An earlier phase may have left the optimizers' states apart, and then equal gradients give unequal weights.
+  if state.began > 0 and run.step > state.began then run.average_weights() end
+  return run.buckets
 end
 
 --- Comes after each averaging.
