@@ -9,8 +9,10 @@ local powersgd = ddprt.hooks.powersgd {
     return state.layers[name].rank
   end,
 }
+local without_layers = ddprt.hooks.powersgd { rank = HIGH }
 
 return function(bucket, state)
+  if bucket:is_packed() then return bucket:call("packed", without_layers) end -- a mask leaves no layers to follow
   local names, gradients = bucket:names(), bucket:gradients()
   state.layers = state.layers or {}
   for index, name in ipairs(names) do

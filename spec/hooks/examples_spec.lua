@@ -70,6 +70,21 @@ local function cases(case)
     kit.close(steady:totable(), kit.flat(run.views.steady), 1e-3)
   end)
 
+  case("accordion.lua is PowerSGD at its high rank under a mask that changes", function(ddprt, _, kit)
+    local policy = {
+      on_gradients = function(bucket)
+        local mask = ddprt.zeros_like(bucket:buffer(), { dtype = "u8" }):fill(1)
+        mask:narrow(1, 0, 50 * bucket:step()):fill(0)
+        bucket:buffer():where(mask, 0)
+        bucket:reduce { mask = mask }
+      end,
+    }
+    local function results(hook)
+      return (kit.run(hook, { { "w", { 20, 20 } } }, { policy = policy }):history(2))
+    end
+    assert.same(results(ddprt.hooks.powersgd { rank = 4 }), results(dofile "examples/hooks/accordion.lua"))
+  end)
+
   case("scaled_sign.lua is the built-in sign on a bucket of one parameter", function(ddprt, _, kit)
     local wanted = kit.run(ddprt.hooks.sign, { { "w", { 77 } } }):history(3)
     kit.close(wanted.w[3], kit.run(dofile "examples/hooks/scaled_sign.lua", { { "w", { 77 } } }):history(3).w[3], 1e-5)
