@@ -65,6 +65,40 @@ local function properties(case)
     end
   end)
 
+  case("agree bit for bit in 16 bits, on seeded shapes, and lose only the rounding", function(ddprt, world, kit)
+    local hooks, reference = ddprt.hooks, kit.reference
+    for seed = 1, ddprt.zeros(1):device() == "cpu" and 3 or 1 do
+      local roll, shapes = kit.dice(20 * seed + world.size), { { "empty", { 0 } }, { "scalar", {} } }
+      for index = 1, 3 do
+        table.insert(shapes, roll(1, #shapes), { "p" .. index, { roll(1, 24), roll(1, 24) } })
+      end
+      for _, name in ipairs { "fp16", "bf16" } do
+        local tolerance = name == "fp16" and 2e-3 or 2e-2
+        for index, inner in ipairs {
+          hooks.allreduce,
+          hooks.powersgd { rank = roll(1, 3) },
+          hooks.batched_powersgd { rank = roll(1, 3) },
+          hooks.topk { ratio = roll(1, 100) / 100 },
+          hooks.sign,
+          hooks.error_feedback(hooks.per_parameter { { "[13]", hooks.quantize { bits = 4 } } }),
+        } do
+          local run = kit.run(hooks[name](inner), shapes, { bucket_mb = ({ 1e-6, 1e-3, 25 })[seed % 3 + 1] })
+          local results, means = run:history(3)
+          for _, bucket in ipairs(run.engine.run.buckets) do
+            local residual = bucket:take_residual "gradients" or ddprt.zeros_like(bucket:buffer())
+            local owed, offset = world:allreduce(residual:to "cpu", "mean"):totable(), 0
+            for _, parameter in ipairs(bucket:names()) do
+              local count, what = run.counts[parameter], ("seed %d, %s, hook %d"):format(seed, name, index)
+              local got = reference.add(reference.mean(results[parameter]), reference.slice(owed, offset, count), 1 / 3)
+              kit.close(reference.mean(means[parameter]), got, tolerance, what, math.sqrt(count))
+              offset = offset + count
+            end
+          end
+        end
+      end
+    end
+  end)
+
   case("take a bucket of no values, and one of a scalar", function(ddprt, _, kit)
     local hooks = ddprt.hooks
     local wrapped = hooks.error_feedback(hooks.per_parameter { { "", hooks.quantize } })
