@@ -31,6 +31,12 @@ describe("a mistake in a job", function()
       "hook = function(b) print(b:buffer()[1]) end",
       "cannot be indexed with []: use t:narrow",
     },
+    {
+      "a tail call in a transform",
+      "data = ddprt.data.dataset(inputs, labels, { transform = function(x) return x:view(7) end })",
+      "view: ",
+    },
+    { "a tail call in a schedule", "lr = function() return labels:item() end", "item" },
     { "a dot for a colon", "hook = function(b) b.buffer() end", "with a colon" },
     { "a misspelt method", "hook = function(b) b:bufer() end", "did you mean 'buffer'?" },
     { "an error that is a table", "hook = function() error { message = 'custom' } end", "custom" },

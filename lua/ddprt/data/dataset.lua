@@ -55,7 +55,10 @@ end
 function Dataset:batch(positions)
   check.self(self, Dataset, "batch")
   local inputs = rows_of(self.inputs, check.value("batch: the positions", positions, tensor.kind))
+  local outer = blame.fallback
+  blame.fallback = self.transform and blame.origin(self.transform) or outer
   local transformed = self.transform and self.transform(inputs)
+  blame.fallback = outer
   if self.transform and not tensor.is(transformed) then
     blame.raise_at(blame.origin(self.transform), "transform must return a tensor, not %s", check.show(transformed))
   end

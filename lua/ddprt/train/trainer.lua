@@ -41,7 +41,10 @@ Trainer.__index = check.strict("a trainer", Trainer)
 local function lr_at(job, step)
   local schedule = job.lr
   if type(schedule) == "number" then return schedule end
+  local outer = blame.fallback
+  blame.fallback = blame.origin(schedule) or outer
   local lr = assert(schedule)(step)
+  blame.fallback = outer
   if not check.not_negative.test(lr) then
     blame.raise_at(
       blame.origin(schedule),
