@@ -207,6 +207,18 @@ devices.describe("backward", function(device)
     expect.mentions(found.nested, "inside a forward function")
   end)
 
+  it("evaluates with no accuracy under a loss whose whole labels are no classes", function()
+    local result = process.ranks(1, function(ddprt)
+      local function loss(output, labels)
+        return (output * 0):sum() + labels:sum()
+      end
+      local trainer =
+        ddprt.trainer { model = ddprt.nn.linear(2, 2), optimizer = ddprt.optim.sgd { lr = 1 }, loss = loss }
+      return trainer:evaluate(ddprt.data.dataset(ddprt.zeros { 2, 2 }, ddprt.tensor({ -1, 7 }, { dtype = "i32" })))
+    end, device)[1]
+    assert.are.same({ test_loss = 6 }, result)
+  end)
+
   it("gives the loss by its definition, for logits that overflow exp too", function()
     local losses = process.ranks(1, function(ddprt)
       local labels = ddprt.tensor({ 2, 0 }, { dtype = "i64" })

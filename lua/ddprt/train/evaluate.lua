@@ -21,6 +21,8 @@ local function hits_of(output, labels)
   if not logits or #logits:shape() ~= 2 or #labels:shape() ~= 1 or tensor.is_float(labels) or logits:shape(2) < 2 then
     return 0 / 0
   end
+  -- A loss of the user's own may take whole numbers that are no classes.
+  if labels:numel() ~= logits:shape(1) or labels:min() < 0 or labels:max() >= logits:shape(2) then return 0 / 0 end
   return select(3, training.cross_entropy(logits, labels)):sum()
 end
 
