@@ -165,7 +165,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int
         return refuse(ncclUnhandledCudaError, "%s", cudaGetErrorString(standing_error()));
     if (size > most_ranks || rank < 0 || rank >= size)
         return refuse(ncclInvalidArgument, "rank %d of %d is invalid, or there are over %d", rank, size, most_ranks);
-    if (strncmp(id.internal, id_prefix, sizeof id_prefix - 1) || id.internal[sizeof id.internal - 1])
+    if (strncmp(id.internal, id_prefix, sizeof id_prefix - 1) != 0 || id.internal[sizeof id.internal - 1])
         return refuse(ncclInvalidArgument, "the id did not come from ncclGetUniqueId");
     auto comm = std::make_shared<ncclComm>();
     comm->size = size;

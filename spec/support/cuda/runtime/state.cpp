@@ -37,7 +37,8 @@ long number_switch(const char *name, long fallback, long most) {
 }
 
 Order order_switch(const char *name) {
-    std::string_view text = getenv(name) ? getenv(name) : "";
+    const char *setting = getenv(name);
+    std::string_view text = setting ? setting : "";
     if (text == "forward")
         return Order::forward;
     if (text == "reverse")

@@ -55,7 +55,8 @@ void in_processes(int count, const std::function<void(int)> &body) {
 }
 
 bool is_reverse_order() {
-    std::string order = getenv("DDPRT_EMULATE_ORDER") ? getenv("DDPRT_EMULATE_ORDER") : "";
+    const char *setting = getenv("DDPRT_EMULATE_ORDER");
+    std::string order = setting ? setting : "";
     expect(order == "forward" || order == "reverse", "DDPRT_EMULATE_ORDER=forward or reverse", __FILE__, __LINE__);
     return order == "reverse";
 }

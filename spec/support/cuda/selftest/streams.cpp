@@ -95,7 +95,7 @@ CASE(captures_arguments_at_launch) {
     float *data = fresh(1), value = 1;
     cudaLaunchConfig_t config = {};
     OK(cudaLaunchKernelEx(&config, set_value, data, value));
-    value = 2;
+    value = 2; // NOLINT(clang-analyzer-deadcode.DeadStores): a late reader would see it
     config.gridDim = 0;
     EXPECT(download(data, 1) == Floats{1});
 }

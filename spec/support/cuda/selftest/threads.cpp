@@ -57,7 +57,7 @@ __global__ void return_before_barrier() {
 }
 
 __global__ void split_barrier() {
-    if (threadIdx.x < 32)
+    if (threadIdx.x < 32) // NOLINT(bugprone-branch-clone): two different barriers are the point
         __syncthreads();
     else
         __syncthreads();

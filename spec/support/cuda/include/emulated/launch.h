@@ -17,7 +17,11 @@
 #define __shared__ thread_local
 
 // Puts a no-op before the kernel's entry for each thread allowed, in whole warps. The launch counts them.
+#ifdef __clang_analyzer__ // which takes no template parameter in that attribute
+#define __launch_bounds__(...)
+#else
 #define __launch_bounds__(...) EMULATED_BOUNDS(__VA_ARGS__, 0)
+#endif
 #define EMULATED_BOUNDS(threads, ...)                                                                                  \
     __attribute__((patchable_function_entry(((threads) + 31) / 32 * 32, ((threads) + 31) / 32 * 32)))
 
