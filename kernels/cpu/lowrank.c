@@ -3,7 +3,11 @@
 #include "panel.h"
 #include "philox.h"
 
-enum { BLOCK_ROWS = 32, BLOCK_COLUMNS = 1024 };
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+enum { BLOCK_ROWS = 32, BLOCK_COLUMNS = 1024, UNCACHED_FROM = 1 << 21 };
 
 static void scale_by(float *x, double factor, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -109,19 +113,53 @@ void ON_PATH(backproject)(float *q, float *residual, const float *buffer, const 
                                (residual ? residual : buffer) + matrix->offset, p + matrix->p_offset, matrix);
 }
 
-static void reconstruct_matrix(float *m, const float *p, const float *q, const ddprt_matrix *matrix) {
+#ifdef __AVX2__
+/* A plain store first reads its cache line from memory. For a buffer that will not stay in cache, these do not. */
+static void expand_past_cache(float *m, const float *p, const float *q, panel shape) {
+    enum { LINE = 16, PIECE = 512 };
+    for (size_t row = 0; row < shape.rows; row++, m += shape.stride) {
+        panel part = {1, least(shape.columns, -((uintptr_t)m / sizeof *m) % LINE), shape.rank, shape.stride,
+                      shape.p_stride};
+        ON_PATH(panel_expand)(m, p + row, q, part, false);
+        size_t left = part.columns;
+        for (; (part.columns = least(PIECE, (shape.columns - left) / LINE * LINE)); left += part.columns) {
+            _Alignas(64) float piece[PIECE];
+            ON_PATH(panel_expand)(piece, p + row, q + left, part, false);
+            for (size_t i = 0; i < part.columns; i += 8)
+                _mm256_stream_ps(m + left + i, _mm256_load_ps(piece + i));
+        }
+        part.columns = shape.columns - left;
+        ON_PATH(panel_expand)(m + left, p + row, q + left, part, false);
+    }
+    _mm_sfence();
+}
+#endif
+
+static void expand(float *m, const float *p, const float *q, panel shape, bool is_large) {
+#ifdef __AVX2__
+    if (is_large && shape.columns >= BLOCK_COLUMNS / 2) {
+        expand_past_cache(m, p, q, shape);
+        return;
+    }
+#endif
+    ON_PATH(panel_expand)(m, p, q, shape, false);
+}
+
+static void reconstruct_matrix(float *m, const float *p, const float *q, const ddprt_matrix *matrix, bool is_large) {
     size_t columns = matrix->columns, whole = matrix->count / columns;
     THREADED(matrix->count)
     for (size_t top = 0; top < whole; top += BLOCK_ROWS)
-        ON_PATH(panel_expand)(m + top * columns, p + top, q, block_of(matrix, top, BLOCK_ROWS, 0, columns), false);
+        expand(m + top * columns, p + top, q, block_of(matrix, top, BLOCK_ROWS, 0, columns), is_large);
     ON_PATH(panel_expand)(m + whole * columns, p + whole, q, short_row_of(matrix, 0, columns), false);
 }
 
 void ON_PATH(reconstruct)(float *buffer, const float *p, const float *q, ddprt_matrices matrices,
                           ddprt_stream *stream) {
+    const ddprt_matrix *last = &matrices.on_host[matrices.count - 1];
+    bool is_large = last->offset + last->count >= UNCACHED_FROM;
     for (const ddprt_matrix *matrix = matrices.on_host; matrix < matrices.on_host + matrices.count; matrix++)
         if (matrix->rank == 0)
             memcpy(buffer + matrix->offset, p + matrix->p_offset, matrix->count * sizeof *p);
         else
-            reconstruct_matrix(buffer + matrix->offset, p + matrix->p_offset, q + matrix->q_offset, matrix);
+            reconstruct_matrix(buffer + matrix->offset, p + matrix->p_offset, q + matrix->q_offset, matrix, is_large);
 }

@@ -4,7 +4,7 @@
 #include "cpu/cpu.h"
 #include "element.h"
 
-enum { ROUND_COUNT = 1 << 19 };
+enum { ROUND_COUNT = 1 << 18 };
 
 static ddprt_status agree_on_scale(float *scale, const ddprt_call *call) {
     *scale = 1;

@@ -8,7 +8,7 @@
 #include "comm/queue.h"
 #include "cpu/cpu.h"
 
-enum { ROUND_NBYTES = 1 << 18, LEAST_SLICE_NBYTES = 1 << 13, LINE = 128 };
+enum { ROUND_NBYTES = 1 << 20, LEAST_SLICE_NBYTES = 1 << 13, LINE = 128 };
 
 /* A rank's part of the window. Slice r holds its values for rank r to combine; its own slice holds its result. */
 typedef struct {

@@ -173,19 +173,12 @@ function check.value(what, value, kind)
   return value
 end
 
---- Returns the options given, with defaults for the rest.
+--- Raises for the first bad option in sorted order, so that every rank names the same one.
 ---@param owner string
----@param given any
+---@param given table
 ---@param declared table<string, ddprt.Option>
----@param site_of? fun(key: any): string? where to point, if not at the caller
----@return table<string, any>
-function check.options(owner, given, declared, site_of)
-  local options = {}
-  for name, option in pairs(declared) do
-    options[name] = option.default
-  end
-  if given == nil then return options end
-  if type(given) ~= "table" then blame.raise("%s: the options must be a table, not %s", owner, check.show(given)) end
+---@param site_of? fun(key: any): string?
+local function refuse_options(owner, given, declared, site_of)
   for _, name in ipairs(check.sorted_keys(given)) do
     local option, value = declared[name], given[name]
     if not (option and option.kind.test(value)) then
@@ -197,10 +190,29 @@ function check.options(owner, given, declared, site_of)
       end
       blame.raise_at(site, "%s: there is no option '%s'; %s", owner, name, check.suggest(name, declared))
     end
+  end
+end
+
+--- Returns the options given, with defaults for the rest.
+---@param owner string
+---@param given any
+---@param declared table<string, ddprt.Option>
+---@param site_of? fun(key: any): string? where to point, if not at the caller
+---@return table<string, any>
+function check.options(owner, given, declared, site_of)
+  local options = {}
+  for name, option in next, declared do
+    options[name] = option.default
+  end
+  if given == nil then return options end
+  if type(given) ~= "table" then blame.raise("%s: the options must be a table, not %s", owner, check.show(given)) end
+  for name, value in next, given do
+    if not (declared[name] and declared[name].kind.test(value)) then refuse_options(owner, given, declared, site_of) end
     options[name] = value
   end
   return options
 end
+jit.off(check.options) -- see library.lua on `pairs`; here the interpreter's own loop is the quicker way
 
 --- Makes reading a name that `names` lacks an error.
 ---@generic T: table
