@@ -131,6 +131,16 @@ return function(case)
     end)
   end
 
+  case("reconstructs a buffer too large for the cache, whose rows start at every alignment", function()
+    local rows, columns, draw = 2001, 1051, ddprt.generator("shared", 1)
+    local plan = ddprt.compress.low_rank { { rows = rows, columns = columns, rank = 1 } }
+    local p, q = draw:normal(ddprt.zeros(rows)), draw:normal(ddprt.zeros(columns))
+    local guarded = ddprt.zeros(rows * columns + 2):fill(7)
+    local buffer = plan:reconstruct(guarded:narrow(1, 1, rows * columns), p, q)
+    local wanted = p:view(rows, 1):expand({ rows, columns }):clone():mul(q:expand { rows, columns })
+    compare.same({ buffer:ne(wanted):sum(), guarded:eq(7):sum() }, { 0, 2 }, "the wrong values, and the guards")
+  end)
+
   case("makes the passes over matrices that span blocks, tiles and threads", function()
     check_passes({
       { rows = 33, columns = 2052, rank = 2, count = 32 * 2052 + 1030 },
