@@ -40,6 +40,7 @@ local job = {}
 ---@field out? string
 ---@field checkpoint_every? integer steps
 ---@field keep_checkpoints? integer
+---@field overwrite? boolean
 ---@field resume? boolean
 ---@field reset_state? boolean
 ---@field state? table the script's own, which checkpoints hold
@@ -76,6 +77,7 @@ local KEYS = {
   out = { kind = check.string },
   checkpoint_every = { kind = check.count },
   keep_checkpoints = { kind = check.count, default = 3 },
+  overwrite = { kind = check.boolean },
   resume = { kind = check.boolean },
   reset_state = { kind = check.boolean },
   state = { kind = check.table },

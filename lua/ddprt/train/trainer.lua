@@ -14,6 +14,7 @@ local loss_scale = require "ddprt.train.loss_scale"
 local module = require "ddprt.nn.module"
 local new_checkpoints = require "ddprt.resume"
 local new_engine = require "ddprt.sync.engine"
+local new_out_folder = require "ddprt.train.out_folder"
 local new_recorder = require "ddprt.train.recorder"
 local optimizers = require "ddprt.optim.common"
 local placement = require "ddprt.train.placement"
@@ -24,7 +25,6 @@ local signals = require "ddprt.resume.signals"
 local tape = require "ddprt.nn.tape"
 local texts = require "ddprt.ffi.comm_texts"
 local trace = require "ddprt.trace"
-local weights = require "ddprt.nn.weights"
 
 local trainer = {}
 
@@ -41,7 +41,8 @@ local trainer = {}
 ---@field _placed ddprt.Placement
 ---@field _buffers ddprt.NamedParameter[]
 ---@field _state ddprt.TrainerState
----@field package _checkpoints ddprt.Checkpoints|false if there is an `out`
+---@field package _out ddprt.OutFolder|false if there is an `out`
+---@field package _checkpoints ddprt.Checkpoints|false likewise
 ---@field package _flags { is_resumed: boolean, is_signalled: boolean, is_counting: boolean, is_finished: boolean }
 local Trainer = {}
 Trainer.__index = check.strict("a trainer", Trainer)
@@ -97,7 +98,7 @@ function trainer.update(self, micro_batches, epoch, started)
   if tape.is_in_forward() then blame.raise "a step cannot be taken inside a forward function" end
   expect_unfinished(self)
   placement.expect_owned(self._placed)
-  if self._checkpoints then self._checkpoints:expect_held() end
+  if self._out then self._out:expect_held() end
   local job, engine, state = self._job, self._engine, self._state
   engine:begin_step(epoch, next_lr(self), started)
   precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
@@ -219,10 +220,10 @@ function Trainer:finish()
   self._engine:finish()
   buffers.average(self._buffers)
   divergence.expect_finite(self._placed.all, self._buffers)
-  if job.out and comm.world().rank == 0 then weights.save(job.model, job.out .. "/model.safetensors") end
+  if self._out then self._out:export() end
   local test = job.data and job.data.test
   local summary = self._recorder:finish(test and precision.with(job.precision, evaluate.all, job, test) or {})
-  if self._checkpoints then self._checkpoints:close() end
+  if self._out then self._out:close() end
   ffi_job.release_signals()
   if job.after then job.after(summary) end
   return summary
@@ -283,14 +284,17 @@ function trainer.of_full_job(job, facts, progress, feed)
     _trace = false,
     _state = state,
     _flags = flags,
+    _out = false,
     _checkpoints = false,
   }
   local self = setmetatable(fields, Trainer)
   placement.carry_out(placed, engine.contents, job.seed)
   buffers.broadcast(model_buffers)
-  self._checkpoints = job.out
-      and new_checkpoints { job = job, engine = engine, recorder = recorder, scaling = state, feed = feed }
-    or false
+  if job.out then
+    local parts = { job = job, engine = engine, recorder = recorder, scaling = state, feed = feed }
+    self._out = new_out_folder(job)
+    self._checkpoints = new_checkpoints(parts, self._out)
+  end
   local totals = self._checkpoints and self._checkpoints:resume() or nil
   flags.is_resumed = totals ~= nil
   recorder:start(totals)
