@@ -42,7 +42,6 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field package summary ddprt.Summary
 ---@field package medians table<string, ddprt.Median>
 ---@field package errors { sum: number, count: integer }
----@field package traffic_before { payload: integer, link: integer }
 ---@field package out string?
 ---@field package metrics ddprt.Output?
 ---@field package encode fun(line: table): string
@@ -57,11 +56,20 @@ local function rounded(milliseconds)
   return math.floor(milliseconds * 1e3 + 0.5) / 1e3
 end
 
+--- Counts bytes in the totals. A step's come with its record, so this is for what a policy sends outside any step.
+---@param payload_bytes integer
+---@param link_bytes integer
+function Recorder:add_traffic(payload_bytes, link_bytes)
+  local summary = self.summary
+  summary.payload_bytes, summary.link_bytes = summary.payload_bytes + payload_bytes, summary.link_bytes + link_bytes
+end
+
 ---@param record ddprt.StepRecord
 function Recorder:add(record)
   local summary, line = self.summary, { step = record.step, epoch = record.epoch, lr = record.lr }
   line.loss, line.skipped = record.loss / summary.ranks, record.skips > 0
   line.seconds, line.payload_bytes, line.link_bytes = rounded(record.seconds), record.payload_bytes, record.link_bytes
+  self:add_traffic(record.payload_bytes, record.link_bytes)
   for name, median in pairs(self.medians) do
     median:add(record[name])
     line[name] = rounded(record[name])
@@ -96,12 +104,6 @@ local function peak_memory_bytes()
   return kilobytes and kilobytes * 1024
 end
 
----@return { payload: integer, link: integer }
-local function traffic()
-  local payload, _, _, link = job.traffic()
-  return { payload = payload, link = link }
-end
-
 --- What a resumed run needs to sum up the whole.
 ---@class ddprt.Totals
 ---@field summary table<string, number>
@@ -113,8 +115,7 @@ local CARRIED = { "steps", "seconds", "loss", "skipped_steps", "compression_erro
 --- Call it before the first step. Until then the folder is as it was.
 ---@param totals ddprt.Totals? of the checkpoint that the run resumes from
 function Recorder:start(totals)
-  local summary, out, before = self.summary, self.out, traffic()
-  self.traffic_before = before
+  local summary, out = self.summary, self.out
   if totals then
     for _, name in ipairs(CARRIED) do
       summary[name] = totals.summary[name]
@@ -122,8 +123,7 @@ function Recorder:start(totals)
     for name, median in pairs(self.medians) do
       median:restore(totals.medians[name])
     end
-    self.errors, before.payload, before.link =
-      totals.errors, before.payload - summary.payload_bytes, before.link - summary.link_bytes
+    self.errors = totals.errors
     if self.progress then self.progress.payload_bytes = summary.payload_bytes end
   end
   if not out or job.rank() > 0 then return end
@@ -150,8 +150,6 @@ function Recorder:sum_up()
   for name, median in pairs(self.medians) do
     summary[name] = median:get()
   end
-  local now, before = traffic(), self.traffic_before
-  summary.payload_bytes, summary.link_bytes = now.payload - before.payload, now.link - before.link
   summary.peak_memory_bytes = peak_memory_bytes()
   return summary
 end
@@ -204,6 +202,8 @@ return function(parameters, out, progress, is_deferred)
     link_bits_per_second = settings.overrides.link,
     parameters = 0,
     seconds = 0,
+    payload_bytes = 0,
+    link_bytes = 0,
     skipped_steps = 0,
   }
   for _, parameter in ipairs(parameters) do
@@ -213,7 +213,6 @@ return function(parameters, out, progress, is_deferred)
     summary = summary,
     medians = { step_ms = new_median(), sync_ms = new_median(), exposed_sync_ms = new_median() },
     errors = { sum = 0, count = 0 },
-    traffic_before = traffic(),
     out = out,
     encode = new_encoder(),
     progress = world.rank == 0 and progress or nil,
