@@ -170,8 +170,10 @@ typedef struct {
     void (*screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream);
     void (*sgd)(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
                 ddprt_stream *stream);
-    void (*cross_entropy)(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
-                          size_t rows, size_t classes, ddprt_stream *stream);
+    /* There may be no rows. */
+    void (*cross_entropy)(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,
+                          const int32_t *labels, ddprt_cross_entropy_options options, size_t rows, size_t classes,
+                          ddprt_stream *stream);
 
     /* As internal/training.h and freezing.h describe them. `packed` holds the `selected` scalars that are
      * active, which may be 0. */

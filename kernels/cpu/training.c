@@ -58,28 +58,56 @@ void ON_PATH(sgd)(float *weights, float *velocity, const float *gradients, ddprt
             sgd_loop(weights + first, NULL, gradients + first, settings, false, least(CHUNK, count - first));
 }
 
+/* Takes the target's uniform part off the gradient, and returns how far the mean logit is below the largest. */
+static double smooth_row(float *restrict gradient, const float *logits, float largest, float smoothing,
+                         size_t classes) {
+    float uniform = smoothing / (float)classes;
+    double below = 0;
+#pragma omp simd reduction(+ : below)
+    for (size_t i = 0; i < classes; i++) {
+        gradient[i] -= uniform;
+        below += (double)largest - logits[i];
+    }
+    return below / (double)classes;
+}
+
 static void cross_entropy_row(float *loss, float *gradient, uint8_t *hit, const float *logits, size_t label,
-                              size_t classes) {
+                              float smoothing, size_t classes) {
     softmax_scale scale = softmax_row(gradient, logits, classes);
     float largest = scale.largest;
-    double total = scale.total;
-    gradient[label] -= 1;
-    *loss = (float)(log(total) + ((double)largest - logits[label]));
+    double total = scale.total, below = (double)largest - logits[label];
+    if (smoothing > 0) /* otherwise a masked logit would give 0 times inf */
+        below = (1.0 - smoothing) * below + smoothing * smooth_row(gradient, logits, largest, smoothing, classes);
+    gradient[label] -= 1 - smoothing;
+    *loss = (float)(log(total) + below);
     bool is_first_largest = logits[label] == largest && total == total;
     for (size_t i = 0; is_first_largest && i < label; i++)
         is_first_largest = logits[i] < largest;
     *hit = is_first_largest;
 }
 
-void ON_PATH(cross_entropy)(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
-                            size_t rows, size_t classes, ddprt_stream *stream) {
-    for (size_t row = 0; row < rows; row++)
+void ON_PATH(cross_entropy)(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,
+                            const int32_t *labels, ddprt_cross_entropy_options options, size_t rows, size_t classes,
+                            ddprt_stream *stream) {
+    size_t count = 0;
+    for (size_t row = 0; row < rows; row++) {
+        if (labels[row] == options.ignore_index)
+            continue;
         if (labels[row] < 0 || (size_t)labels[row] >= classes) {
             note_fault(stream, DDPRT_FAULT_LABEL, labels[row], classes);
             return;
         }
+        count++;
+    }
+    *counted = (float)count;
     THREADED(rows * classes)
     for (size_t row = 0; row < rows; row++)
-        cross_entropy_row(losses + row, gradient + row * classes, hits + row, logits + row * classes, labels[row],
-                          classes);
+        if (labels[row] == options.ignore_index) {
+            losses[row] = 0;
+            hits[row] = 0;
+            memset(gradient + row * classes, 0, classes * sizeof *gradient);
+        } else {
+            cross_entropy_row(losses + row, gradient + row * classes, hits + row, logits + row * classes, labels[row],
+                              options.label_smoothing, classes);
+        }
 }

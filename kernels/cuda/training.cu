@@ -54,10 +54,35 @@ DDPRT_DEVICE size_t first_largest(const float *logits, size_t classes) {
     return UINT32_MAX - (uint32_t)block_reduce(best, Greatest());
 }
 
-// A block has a row.
-__global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *hits, const float *all_logits,
-                                     const int32_t *labels, size_t rows, size_t classes, ddprt_fault *fault) {
+DDPRT_DEVICE void count_labels(float *counted, const int32_t *labels, int32_t ignore_index, size_t rows) {
+    uint64_t count = 0;
+    for (size_t row = threadIdx.x; row < rows; row += blockDim.x)
+        count += labels[row] != ignore_index;
+    count = block_reduce(count);
+    if (threadIdx.x == 0)
+        *counted = (float)count;
+}
+
+// A block has a row. The first also counts the labels, which saves a launch.
+template <bool Smooths>
+__global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *hits, float *counted,
+                                     const float *all_logits, const int32_t *labels,
+                                     ddprt_cross_entropy_options options, size_t rows, size_t classes,
+                                     ddprt_fault *fault) {
+    if (blockIdx.x == 0)
+        count_labels(counted, labels, options.ignore_index, rows);
+    float smoothing = Smooths ? options.label_smoothing : 0, uniform = smoothing / (float)classes;
     for (size_t row = blockIdx.x; row < rows; row += gridDim.x) {
+        float *gradient = gradients + row * classes;
+        if (labels[row] == options.ignore_index) {
+            for (size_t i = threadIdx.x; i < classes; i += blockDim.x)
+                gradient[i] = 0;
+            if (threadIdx.x == 0) {
+                losses[row] = 0;
+                hits[row] = 0;
+            }
+            continue;
+        }
         size_t label = (size_t)labels[row];
         if (label >= classes) {
             if (threadIdx.x == 0)
@@ -67,15 +92,20 @@ __global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *h
         const float *logits = all_logits + row * classes;
         size_t best = first_largest(logits, classes);
         float largest = logits[best];
-        double total = 0;
-        for (size_t i = threadIdx.x; i < classes; i += blockDim.x)
+        double total = 0, all_below = 0, below = (double)largest - logits[label];
+        for (size_t i = threadIdx.x; i < classes; i += blockDim.x) {
             total += expf(logits[i] - largest);
+            if (Smooths)
+                all_below += (double)largest - logits[i];
+        }
         total = block_reduce(total);
+        if (Smooths)
+            below = (1.0 - smoothing) * below + smoothing * (block_reduce(all_below) / (double)classes);
         float scale = (float)(1 / total);
         for (size_t i = threadIdx.x; i < classes; i += blockDim.x)
-            gradients[row * classes + i] = expf(logits[i] - largest) * scale - (i == label ? 1.0F : 0.0F);
+            gradient[i] = expf(logits[i] - largest) * scale - (i == label ? 1 - smoothing + uniform : uniform);
         if (threadIdx.x == 0) {
-            losses[row] = (float)(log(total) + ((double)largest - logits[label]));
+            losses[row] = (float)(log(total) + below);
             hits[row] = best == label && total == total;
         }
     }
@@ -102,10 +132,12 @@ void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd sett
            settings, span);
 }
 
-void cross_entropy(float *losses, float *gradient, uint8_t *hits, const float *logits, const int32_t *labels,
-                   size_t rows, size_t classes, ddprt_stream *stream) {
-    launch(cross_entropy_kernel, block_each(rows, stream, whole_warps(classes / 4)), stream, losses, gradient, hits,
-           logits, labels, rows, classes, stream->fault);
+void cross_entropy(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,
+                   const int32_t *labels, ddprt_cross_entropy_options options, size_t rows, size_t classes,
+                   ddprt_stream *stream) {
+    launch(options.label_smoothing > 0 ? cross_entropy_kernel<true> : cross_entropy_kernel<false>,
+           block_each(greater<size_t>(rows, 1), stream, whole_warps(classes / 4)), stream, losses, gradient, hits,
+           counted, logits, labels, options, rows, classes, stream->fault);
 }
 
 } // namespace ddprt

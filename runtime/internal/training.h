@@ -17,9 +17,17 @@ typedef struct {
 /* One step of PyTorch's SGD. `velocity` is NULL without momentum. */
 ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
                             const ddprt_sgd *settings);
-/* For each row of logits: its loss, that loss's gradient, and whether the label has the first largest logit (u8). */
+
+typedef struct {
+    int32_t ignore_index;
+    float label_smoothing;
+} ddprt_cross_entropy_options;
+
+/* For each row of logits: its loss, that loss's gradient, and whether the label has the first largest logit (u8). All
+ * three are 0 where the label is `ignore_index`, whatever the logits. `counted` gets the number of the other rows. */
 ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
-                                 const ddprt_tensor *logits, const ddprt_tensor *labels);
+                                 ddprt_tensor *counted, const ddprt_tensor *logits, const ddprt_tensor *labels,
+                                 const ddprt_cross_entropy_options *options);
 
 typedef struct {
     double lr, beta1, beta2, eps, weight_decay;

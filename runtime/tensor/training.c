@@ -21,7 +21,8 @@ ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const
 }
 
 ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
-                                 const ddprt_tensor *logits, const ddprt_tensor *labels) {
+                                 ddprt_tensor *counted, const ddprt_tensor *logits, const ddprt_tensor *labels,
+                                 const ddprt_cross_entropy_options *options) {
     DDPRT_TRY(ddprt_tensor_expect_float(logits, "the logits"));
     if (logits->shape.ndim != 2 || logits->shape.sizes[1] == 0)
         return ddprt_fail(DDPRT_EINVAL, "the logits must be [samples, classes], not %s", DDPRT_SHAPE_OF(logits));
@@ -31,16 +32,18 @@ ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, d
     if (labels->count != rows)
         return ddprt_fail(DDPRT_EINVAL, "the logits have shape %s, but the labels have shape %s",
                           DDPRT_SHAPE_OF(logits), DDPRT_SHAPE_OF(labels));
-    if (losses->count != rows || hits->count != rows || gradient->count != logits->count)
+    if (losses->count != rows || hits->count != rows || gradient->count != logits->count || counted->count != 1)
         return ddprt_fail(DDPRT_EINVAL, "the results do not fit logits of shape %s", DDPRT_SHAPE_OF(logits));
     ddprt_operation op = ddprt_operation_begin(logits);
     float *each = ddprt_operation_write(&op, losses, DDPRT_F32),
           *slopes = ddprt_operation_write(&op, gradient, DDPRT_F32);
     uint8_t *right = ddprt_operation_write(&op, hits, DDPRT_U8);
+    float *count = ddprt_operation_write(&op, counted, DDPRT_F32);
     const float *scores = ddprt_operation_read(&op, logits, DDPRT_F32);
     const int32_t *wanted = ddprt_operation_read(&op, labels, DDPRT_I32);
-    if (ddprt_operation_is_due(&op, rows))
-        op.kernels->cross_entropy(each, slopes, right, scores, wanted, rows, logits->shape.sizes[1], op.stream);
+    if (ddprt_operation_is_due(&op, counted->count))
+        op.kernels->cross_entropy(each, slopes, right, count, scores, wanted, *options, rows, logits->shape.sizes[1],
+                                  op.stream);
     return ddprt_operation_end(&op);
 }
 

@@ -263,4 +263,54 @@ devices.describe("backward", function(device)
     local first = math.log(math.exp(1) + math.exp(2) + math.exp(3)) - 3
     expect.near({ (first + math.log(3)) / 2, (10 + math.log(1 + math.exp(-10))) / 2 }, losses, 1e-6)
   end)
+
+  it("averages the cross-entropy over the labels that are not ignored, and gives 0 if there is none", function()
+    local found = process.ranks(1, function(ddprt)
+      local nn, results = ddprt.nn, {}
+      local model = nn.module {
+        logits = nn.parameter(ddprt.tensor { { { 1, 2, 3 }, { 9, 0, 0 } }, { { 0, 0, 0 }, { 0, 1 / 0, 0 } } }),
+        forward = function(self)
+          return self.logits
+        end,
+      }
+      for name, given in pairs {
+        plain = { { { 2, -100 }, { 0, -100 } } },
+        smooth = { { { 2, 1 }, { 0, 1 } }, { ignore_index = 1, label_smoothing = 0.3 } },
+        none = { { { -100, -100 }, { -100, -100 } } },
+      } do
+        local function forward()
+          return nn.cross_entropy(model.logits, ddprt.tensor(given[1], { dtype = "i64" }), given[2])
+        end
+        results[name] = { forward():item(), unpack(nn.gradients(model, forward).logits:view(-1):totable()) }
+      end
+      results.empty = nn.cross_entropy(ddprt.zeros { 0, 3 }, ddprt.zeros(0, { dtype = "i32" })):item()
+      return results
+    end, device)[1]
+    local total = math.exp(1) + math.exp(2) + math.exp(3)
+    local a, b, c = math.exp(1) / total / 2, math.exp(2) / total / 2, math.exp(3) / total / 2
+    local loss = (math.log(total) - 3 + math.log(3)) / 2
+    expect.near({ loss, a, b, c - 0.5, 0, 0, 0, 1 / 6 - 0.5, 1 / 6, 1 / 6, 0, 0, 0 }, found.plain, 1e-6)
+    local slopes = { a - 0.05, b - 0.05, c - 0.4, 0, 0, 0, 1 / 6 - 0.4, 1 / 6 - 0.05, 1 / 6 - 0.05, 0, 0, 0 }
+    expect.near({ loss + (0.1 * 2 + 0.1 * 1) / 2, unpack(slopes) }, found.smooth, 1e-6)
+    assert.are.same({ 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }, found.none)
+    assert.are.equal(0, found.empty)
+  end)
+
+  it("refuses a label of -100 if another is ignored, and options out of range", function()
+    local messages = process.ranks(1, function(ddprt)
+      local labels, messages = ddprt.tensor({ -100 }, { dtype = "i32" }), {}
+      for index, options in ipairs { { ignore_index = 0 }, { label_smoothing = 10 }, { ignore = 0 } } do
+        messages[index] = select(
+          2,
+          pcall(function()
+            ddprt.nn.cross_entropy(ddprt.zeros { 1, 3 }, labels, options):item()
+          end)
+        )
+      end
+      return messages
+    end, device)[1]
+    assert.matches("label -100 is out of range: the model has 3 classes", messages[1], 1, true)
+    assert.matches("label_smoothing must be a number from 0 to 1, not 10", messages[2], 1, true)
+    assert.matches("there is no option 'ignore'", messages[3], 1, true)
+  end)
 end)

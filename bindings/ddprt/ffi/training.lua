@@ -72,17 +72,28 @@ function training.sgd(weights, velocity, gradients, lr, options)
   try("sgd", C.ddprt_sgd_step(weights, velocity, gradients, settings))
 end
 
---- For each sample: its loss, that loss's gradient, and whether its label has the largest logit.
+--- The label that the cross-entropy leaves out unless told another, as in PyTorch.
+training.IGNORE_INDEX = -100
+
+local loss_options = library.new "ddprt_cross_entropy_options"
+
+--- For each sample: its loss, that loss's gradient, and whether its label has the largest logit. All three are 0 where
+--- the label is ignored.
 ---@param logits ddprt.Tensor
 ---@param labels ddprt.Tensor
+---@param options? { ignore_index: integer?, label_smoothing: number? }
 ---@return ddprt.Tensor losses
 ---@return ddprt.Tensor gradient
 ---@return ddprt.Tensor hits
-function training.cross_entropy(logits, labels)
+---@return ddprt.Tensor counted one f32: how many labels are not ignored
+function training.cross_entropy(logits, labels, options)
   local losses = tensor.empty(labels:numel(), "f32", logits:device())
   local gradient, hits = tensor.empty_like(logits, "f32"), tensor.empty_like(losses, "u8")
-  try("cross_entropy", C.ddprt_cross_entropy(losses, gradient, hits, logits, labels))
-  return losses, gradient, hits
+  local counted = tensor.empty({}, "f32", logits:device())
+  loss_options.ignore_index = options and options.ignore_index or training.IGNORE_INDEX
+  loss_options.label_smoothing = options and options.label_smoothing or 0
+  try("cross_entropy", C.ddprt_cross_entropy(losses, gradient, hits, counted, logits, labels, loss_options))
+  return losses, gradient, hits, counted
 end
 
 return training

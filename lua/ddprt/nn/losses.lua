@@ -1,5 +1,6 @@
 --- Losses: means over samples, as values of one element.
 local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
 local gradients = require "ddprt.nn.gradient"
 local rows_of = require "ddprt.nn.rows"
 local tape = require "ddprt.nn.tape"
@@ -22,11 +23,24 @@ local function pair_off(a, b)
   return squeezed(a) == squeezed(b)
 end
 
---- The negative log-likelihood of each label under the softmax of its logits.
+local CROSS_ENTROPY = {
+  -- The kernels read labels as i32, and a larger one becomes that type's least or greatest.
+  ignore_index = { kind = check.whole_between(1 - 2 ^ 31, 2 ^ 31 - 2) },
+  label_smoothing = {
+    kind = check.finite("a number from 0 to 1", function(share)
+      return share >= 0 and share <= 1
+    end),
+  },
+}
+
+--- The mean negative log-likelihood of the labels that are not ignored, under the softmax of their logits. With no such
+--- label it is 0, and so is its gradient: other ranks may have some.
 ---@param logits ddprt.Value [..., classes]
 ---@param labels ddprt.Tensor integers from 0, in the shape of the logits' other dimensions
+---@param options? { ignore_index: integer?, label_smoothing: number? } by default -100 and 0
 ---@return ddprt.Value
-function losses.cross_entropy(logits, labels)
+function losses.cross_entropy(logits, labels, options)
+  if options ~= nil then options = check.options("cross_entropy", options, CROSS_ENTROPY) end
   logits = value.of("cross_entropy: the logits", logits)
   labels = data(value.of("cross_entropy: the labels", labels))
   if tensor.is_float(labels) then
@@ -44,16 +58,22 @@ function losses.cross_entropy(logits, labels)
     blame.raise(format, show_shape(logits:shape()), show_shape(labels:shape()))
   end
   local rows = #leading > 1 and classes > 0 and rows_of(logits, classes) or data(logits):view()
-  local each, slopes, hits = training.cross_entropy(rows, labels)
-  local mean, count = each:mean { out = tensor.empty {} }, each:numel()
+  local each, slopes, hits, counted = training.cross_entropy(rows, labels, options)
+  local divisor = counted:clone():clamp(1)
+  local mean = each:sum({ out = tensor.empty {} }):div(divisor)
   rows:close()
   each:close()
   hits:close()
+  counted:close()
   local loss = tape.record(mean, { logits }, function(gradient)
-    gradients.hand_over(logits, slopes:mul(gradient:div(count)):view(-1))
+    gradients.hand_over(logits, slopes:mul(gradient:div(divisor)):view(-1))
     slopes:close()
+    divisor:close()
   end)
-  if not loss._is_tracked then slopes:close() end
+  if not loss._is_tracked then
+    slopes:close()
+    divisor:close()
+  end
   return loss
 end
 

@@ -20,8 +20,11 @@ local function check_sgd(options, count, layout, label)
   if moving then near(moving, velocity, 8 * 16 * ROUNDING, "the velocity, " .. label) end
 end
 
-local function check_cross_entropy(rows, classes, offset, label_dtype)
+-- With options, every third label is ignored, and its row's logits are not finite.
+local function check_cross_entropy(rows, classes, offset, label_dtype, options)
   local labels, losses, gradient, hits = inputs.whole(rows, 0, math.min(classes - 1, 255)), {}, {}, {}
+  local ignored, smoothing = options and options.ignore_index or -100, options and options.label_smoothing or 0
+  local counted = 0
   local logits = list(rows * classes, function()
     return offset + math.random(-16, 16) / 4 -- coarse, so that there are ties and differences are exact
   end)
@@ -32,18 +35,29 @@ local function check_cross_entropy(rows, classes, offset, label_dtype)
       if logits[first + class] > logits[first + best] then best = class end
     end
     if row % 2 == 0 and best <= 255 then labels[row] = best end
+    if options and row % 3 == 1 then labels[row] = ignored end
+    losses[row], hits[row] = 0, 0
     for class = 0, classes - 1 do
-      gradient[first + class] = math.exp(logits[first + class] - offset) / total - (class == labels[row] and 1 or 0)
+      if labels[row] == ignored then
+        logits[first + class], gradient[first + class] = ({ 0 / 0, 1 / 0, -1 / 0, 1 })[(row + class) % 4 + 1], 0
+      else
+        local probability = math.exp(logits[first + class] - offset) / total
+        local target = smoothing / classes + (class == labels[row] and 1 - smoothing or 0)
+        losses[row], gradient[first + class] = losses[row] - target * math.log(probability), probability - target
+      end
     end
-    losses[row], hits[row] = math.log(total) - (logits[first + labels[row]] - offset), best == labels[row] and 1 or 0
+    if labels[row] ~= ignored then
+      counted, hits[row] = counted + 1, best == labels[row] and 1 or 0
+    end
   end
-  local found =
-    { training.cross_entropy(place(logits, "f32", "unaligned", { rows, classes }), place(labels, label_dtype)) }
+  local placed = place(logits, "f32", "unaligned", { rows, classes })
+  local found = { training.cross_entropy(placed, place(labels, label_dtype), options) }
   -- expf is within 4 roundings, in a term and in the total; a loss is under 16, and a slope under 1.
   local label = ("%d x %d"):format(rows, classes)
   near(found[1], losses, 2 * 16 * ROUNDING, "the losses, " .. label)
   near(found[2], gradient, 12 * ROUNDING, "the gradient, " .. label)
   same(found[3], hits, "the hits, " .. label)
+  same(found[4], counted, "the count, " .. label)
 end
 
 return function(case)
@@ -90,6 +104,21 @@ return function(case)
     check_cross_entropy(9, 32, 10000, "i64")
     check_cross_entropy(9, 33, -10000, "i32")
     check_cross_entropy(66, 1000, 0, "i32")
+  end)
+
+  case("leaves ignored labels out of the cross-entropy, whatever their logits", function()
+    check_cross_entropy(1, 3, 0, "i32", {})
+    check_cross_entropy(300, 10, 0, "i64", {})
+    check_cross_entropy(65, 3, 0, "i32", { ignore_index = 0 })
+    check_cross_entropy(65, 21, 0, "u8", { ignore_index = 255 })
+    check_cross_entropy(67, 1000, 0, "i32", { ignore_index = -1 })
+  end)
+
+  case("smooths the cross-entropy's labels", function()
+    check_cross_entropy(2, 1, 0, "i32", { label_smoothing = 0.5 })
+    check_cross_entropy(65, 10, 0, "i64", { label_smoothing = 0.1 })
+    check_cross_entropy(9, 33, 10000, "i32", { label_smoothing = 1 })
+    check_cross_entropy(67, 1000, -10000, "i32", { label_smoothing = 0.25, ignore_index = 7 })
   end)
 
   case("gives a loss of NaN and no hit for a NaN logit, and ignores a logit of minus infinity", function()
