@@ -266,7 +266,7 @@ devices.describe("backward", function(device)
 
   it("averages the cross-entropy over the labels that are not ignored, and gives 0 if there is none", function()
     local found = process.ranks(1, function(ddprt)
-      local nn, results = ddprt.nn, {}
+      local nn, by_name = ddprt.nn, {}
       local model = nn.module {
         logits = nn.parameter(ddprt.tensor { { { 1, 2, 3 }, { 9, 0, 0 } }, { { 0, 0, 0 }, { 0, 1 / 0, 0 } } }),
         forward = function(self)
@@ -281,10 +281,10 @@ devices.describe("backward", function(device)
         local function forward()
           return nn.cross_entropy(model.logits, ddprt.tensor(given[1], { dtype = "i64" }), given[2])
         end
-        results[name] = { forward():item(), unpack(nn.gradients(model, forward).logits:view(-1):totable()) }
+        by_name[name] = { forward():item(), unpack(nn.gradients(model, forward).logits:view(-1):totable()) }
       end
-      results.empty = nn.cross_entropy(ddprt.zeros { 0, 3 }, ddprt.zeros(0, { dtype = "i32" })):item()
-      return results
+      by_name.empty = nn.cross_entropy(ddprt.zeros { 0, 3 }, ddprt.zeros(0, { dtype = "i32" })):item()
+      return by_name
     end, device)[1]
     local total = math.exp(1) + math.exp(2) + math.exp(3)
     local a, b, c = math.exp(1) / total / 2, math.exp(2) / total / 2, math.exp(3) / total / 2
