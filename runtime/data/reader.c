@@ -22,7 +22,8 @@ ddprt_status ddprt_reader_open(ddprt_reader **reader, const char *path) {
     if (stat(path, &found) != 0)
         return ddprt_fail(DDPRT_EIO, "cannot read %s: %s", path, strerror(errno));
     if (!S_ISREG(found.st_mode))
-        return ddprt_fail(DDPRT_EIO, "cannot read %s: it is not a file", path);
+        return ddprt_fail(DDPRT_EIO, "cannot read %s: it is %snot a file", path,
+                          S_ISDIR(found.st_mode) ? "a folder, " : "");
     ddprt_reader *opened = malloc(sizeof *opened + strlen(path) + 1);
     if (!opened)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");

@@ -170,6 +170,33 @@ describe("ddprt.data.text", function()
     end
   end)
 
+  it("refuses a binary file, and says what it is if its first bytes tell", function()
+    local noise = ("x"):rep(999):gsub(".", function()
+      return string.char(math.random(255))
+    end)
+    for _, case in ipairs {
+      { npy("|u1", "9,", ("a"):rep(9)), "it is a .npy file" },
+      { support.gzipped("a.txt" .. ("\0"):rep(252) .. "ustar\0"), "it is a tar archive" },
+      { "PK\3\4 and so on", "it is a zip archive" },
+      { "%PDF-1.7\n1 0 obj", "it is a PDF" },
+      { "version https://git-lfs.github.com/spec/v1\n", "run git lfs pull" },
+      { "x" .. noise, "it is binary" },
+      { packed("uint16_t", { 5962, 22307, 25, 198, 8421 }), "it is binary" },
+      { packed("uint16_t", { 18, 47, 56, 57, 58, 1, 15, 47, 58 }), "it is binary" }, -- which starts as UTF-16 does
+    } do
+      refuses(function()
+        ddprt.data.text(file("text", case[1]), { context = 2 })
+      end, "-text is not text", case[2])
+    end
+  end)
+
+  it("keeps the bytes of a web page, of a terminal's log and of Latin-1", function()
+    for _, text in ipairs { "<html>", "PKG\27[1m\7\8\12\r\n", "\128 caf\233" } do
+      local inputs = support.all(ddprt.data.text(file("text", text .. "."), { context = #text }).train)
+      assert.are.same({ { text:byte(1, -1) } }, inputs)
+    end
+  end)
+
   it("refuses a text that is too short", function()
     refuses(function()
       ddprt.data.text(file("text", "abc"), { context = 3 })

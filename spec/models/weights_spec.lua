@@ -2,6 +2,7 @@ local devices = require "spec.support.devices"
 local expect = require "spec.support.expect"
 local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
+local support = require "spec.data.support"
 
 local function try_everything(ddprt, _, folder)
   local nn, found = ddprt.nn, {}
@@ -119,6 +120,52 @@ devices.describe("nn.load and nn.save", function(device)
     expect.mentions(found.refusals.nothing, "no name in")
     expect.mentions(found.refusals.absent, "absent")
     expect.mentions(found.refusals.cut, "cut short")
+  end)
+end)
+
+describe("nn.load", function()
+  local ddprt = require "ddprt"
+  local nn = ddprt.nn
+
+  it("says what a file of another kind is, as data.read does", function()
+    for path, wanted in pairs {
+      [support.file("m.pt", "PK\3\4" .. ("a"):rep(16))] = "it is a zip archive",
+      [support.file("m.pt", "\128\2" .. ("a"):rep(16))] = "it is a Python pickle",
+      [support.file("m", "version https://git-lfs.github.com/spec/v1\n")] = "it is a Git LFS pointer: run git lfs pull",
+      [support.file("m", "")] = "it is empty",
+      [process.folder()] = "it is a folder",
+    } do
+      expect.mentions(select(2, pcall(nn.load, nn.linear(1, 1), path)), path, wanted)
+      expect.mentions(select(2, pcall(ddprt.data.read, path)), path, wanted)
+    end
+    local gzipped = support.file("m", support.gzipped(jobs.vectors { a = { 1 } }))
+    expect.mentions(select(2, pcall(nn.load, nn.linear(1, 1), gzipped)), "it is gzipped")
+  end)
+
+  -- Two buffers, which are tied if there are two lists.
+  local function load_into(dtype, stored, ctype, a, b)
+    local bytes, model = support.packed(ctype, a), nn.module { forward = print }
+    local header = { a = { dtype = stored, shape = { #a }, data_offsets = { 0, #bytes } } }
+    model.a = nn.buffer(ddprt.zeros(#a, { dtype = dtype }))
+    if b then
+      model.b, header.b = model.a, { dtype = stored, shape = { #b }, data_offsets = { #bytes, 2 * #bytes } }
+    end
+    local path = support.file("m", jobs.safetensors(header, bytes .. support.packed(ctype, b or {})))
+    local ok, problem = pcall(nn.load, model, path)
+    return nn.buffers(model)[1].tensor:totable(), not ok and problem or nil
+  end
+
+  it("refuses a value that f32 cannot hold, and changes nothing", function()
+    local found, problem = load_into("f32", "F64", "double", { 1, -1e39 })
+    assert.are.same({ 0, 0 }, found)
+    expect.mentions(problem, "'a' has the value -1e+39", "too large for f32")
+    assert.are.same({ 1, -math.huge }, (load_into("f32", "F64", "double", { 1, -math.huge })))
+  end)
+
+  it("compares tied integers exactly, and takes a NaN to equal a NaN", function()
+    expect.mentions(select(2, load_into("i64", "I64", "int64_t", { 2 ^ 30 }, { 2 ^ 30 + 1 })), "ties 'b' to 'a'")
+    expect.mentions(select(2, load_into("f32", "F32", "float", { 0 / 0 }, { 1 })), "ties 'b' to 'a'")
+    assert.is_nil((select(2, load_into("f32", "F32", "float", { 0 / 0, 1 }, { 0 / 0, 1 }))))
   end)
 end)
 

@@ -1,6 +1,6 @@
 --- Arrays and text from files, gzipped or not, as read-only tensors on the CPU.
 local blame = require "ddprt.ffi.blame"
-local ffi = require "ffi"
+local formats = require "ddprt.ffi.formats"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -78,25 +78,36 @@ local ENCODINGS = {
   { start = "^%z%Z%z%Z%z%Z", name = "UTF-16BE", mark = 0 },
 }
 
---- All of a file, without a byte order mark, and as UTF-8 if it is UTF-16 or UTF-32.
+--- Drops a byte order mark, and turns UTF-16 and UTF-32 into UTF-8.
 ---@param path string
----@param otherwise string? the encoding to take it for if it is not Unicode; by default its bytes stay as they are
+---@param start string the file's first bytes
 ---@return ddprt.Tensor
-function arrays.text(path, otherwise)
+---@return boolean is_unicode whether its start says so
+local function decoded(path, start)
   local text = arrays.bytes(path)
-  local start = ffi.string(text:pointer(), math.min(text:numel(), 8))
   for _, encoding in ipairs(ENCODINGS) do
     if start:find(encoding.start) then
       text = text:narrow(1, encoding.mark, text:numel() - encoding.mark)
-      return encoding.name and tensor.make(path, C.ddprt_text_to_utf8, text, encoding.name) or text
+      return encoding.name and tensor.make(path, C.ddprt_text_to_utf8, text, encoding.name) or text, true
     end
   end
-  if not otherwise then return text end
-  if ffi.string(text:pointer(), math.min(text:numel(), 4096)):find "%z" then
-    local advice = start:find "^PK" and ": export a spreadsheet as CSV, and unpack an archive" or ""
-    blame.raise("%s is not text%s", path, advice)
+  return text, false
+end
+
+--- All of a text file, without a byte order mark, and as UTF-8 if it is UTF-16 or UTF-32. It raises for a binary file.
+---@param path string
+---@param wanted "table"|"text"
+---@param otherwise string? the encoding to take it for if it is not Unicode; by default its bytes stay as they are
+---@return ddprt.Tensor
+function arrays.text(path, wanted, otherwise)
+  local start = formats.start_of(path)
+  local other = formats.explain(start, wanted)
+  if other then blame.raise("%s is not %s: %s", path, wanted == "table" and "a CSV file" or "text", other) end
+  local text, is_unicode = decoded(path, start)
+  if formats.is_binary(text:pointer(), text:numel()) then
+    blame.raise("%s is not text: it is binary. Save token ids or other numbers as .npy, for ddprt.data.dataset", path)
   end
-  if C.ddprt_text_is_utf8(text:pointer(), text:numel()) then return text end
+  if is_unicode or not otherwise or C.ddprt_text_is_utf8(text:pointer(), text:numel()) then return text end
   return tensor.make(path, C.ddprt_text_to_utf8, text, otherwise)
 end
 

@@ -52,7 +52,7 @@ local DOS_END_OF_FILE = 26
 ---@param path string
 ---@return ddprt.CsvText
 function csv.open(path)
-  local bytes = arrays.text(path, "WINDOWS-1252")
+  local bytes = arrays.text(path, "table", "WINDOWS-1252")
   local start, nbytes = bytes:pointer(), bytes:numel()
   if nbytes > 0 and start[nbytes - 1] == DOS_END_OF_FILE then nbytes = nbytes - 1 end
   return setmetatable({ path = path, bytes = bytes, start = ffi.cast("const char *", start), nbytes = nbytes }, Text)

@@ -3,6 +3,7 @@ local arrays = require "ddprt.ffi.arrays"
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local files = require "ddprt.ffi.files"
+local formats = require "ddprt.ffi.formats"
 local idx_header = require "ddprt.data.idx"
 local npy_header = require "ddprt.data.npy"
 local safetensors_header = require "ddprt.data.safetensors"
@@ -12,16 +13,6 @@ local array = {}
 
 ---@class ddprt.ArrayHeader: ddprt.StoredArray
 ---@field is_fortran boolean? whether the first dimension varies fastest
-
---- How other files that people try begin.
-local OTHERS = {
-  { "^$", "it is empty" },
-  { "^PK", "it is a zip archive: unzip a .npz, and save PyTorch's tensors as safetensors" },
-  { "^\128", "it is a Python pickle: save the array with numpy.save" },
-  { "^\137HDF", "it is HDF5: save the array with numpy.save" },
-  { "^version h", "it is a Git LFS pointer: run git lfs pull" },
-  { "^%s*<", "it is a web page" },
-}
 
 ---@param path string
 ---@param header ddprt.ArrayHeader
@@ -41,19 +32,14 @@ end
 ---@param name string?
 ---@return ddprt.ArrayHeader
 local function header_of(path, name)
-  local start = files.with_reader(path, function(reader)
-    return reader:read(9)
-  end)
+  local start = formats.start_of(path)
   if start:find "^....%z%z%z%z{" then return files.with_reader(path, safetensors_header, name) end
   local read_header = start:find "^\147NUMPY" and npy_header or start:find "^%z%z[\8-\14][\1-\8]" and idx_header
   if read_header then
     if name then blame.raise("%s holds one array, which has no name: leave out %s", path, check.show(name)) end
     return filling_the_file(path, files.with_reader(path, read_header))
   end
-  local advice = "ddprt.data.csv and ddprt.data.text read text"
-  for _, other in ipairs(OTHERS) do
-    advice = start:find(other[1]) and other[2] or advice
-  end
+  local advice = formats.explain(start, "array") or "ddprt.data.csv and ddprt.data.text read text"
   return blame.raise("%s is not an IDX, .npy or safetensors file: %s", path, advice) --[[@as any]]
 end
 

@@ -24,7 +24,7 @@ end
 ---@return ddprt.Datasets
 return function(path, options)
   local chosen = check.options("text", options, OPTIONS)
-  local bytes, context = arrays.text(check.value("text: the path", path, check.string)), chosen.context
+  local bytes, context = arrays.text(check.value("text: the path", path, check.string), "text"), chosen.context
   local count, least = math.floor((bytes:numel() - 1) / context), (chosen.test or 0) > 0 and 2 or 1
   if count < least then
     blame.raise("%s has %d bytes, but a context of %d needs %d", path, bytes:numel(), context, least * context + 1)

@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local header = require "ddprt.safetensors.header"
+local library = require "ddprt.ffi.library"
 local module = require "ddprt.nn.module"
 local open_reader = require "ddprt.safetensors.reader"
 local tensor = require "ddprt.ffi.tensor"
@@ -9,6 +10,10 @@ local value = require "ddprt.nn.value"
 local writer = require "ddprt.safetensors.writer"
 
 local weights = {}
+
+--- The files that `load` has read, by real path. A run that starts from one does not delete it.
+---@type table<string, boolean>
+weights.loaded = {}
 
 local MOST_NAMED = 5
 local IS_FLOAT = { f16 = true, bf16 = true, f32 = true, f64 = true }
@@ -71,15 +76,41 @@ local function expect_fit(file, name, target)
   end
 end
 
+--- The entry's values on the CPU, flat.
+---@param file ddprt.TensorReader
+---@param name string
+---@param dtype string
+---@return ddprt.Tensor
+local function read_as(file, name, dtype)
+  local values = tensor.empty(tensor.count_of(file.entries[name].shape), dtype, "cpu")
+  file:read(name, values)
+  return values
+end
+
+--- A model holds f32 and i64, so only f64 can overflow.
+---@param file ddprt.TensorReader
+---@param name string
+local function expect_in_range(file, name)
+  if file.entries[name].dtype ~= "f64" then return end
+  local stored = read_as(file, name, "f64")
+  local magnitudes = stored:to("f32"):abs()
+  local infinite = magnitudes:eq(math.huge):nonzero()
+  for _, number in ipairs(stored:gather(infinite):totable()) do
+    if math.abs(number) < math.huge then
+      blame.raise("nn.load: %s has the value %g in %s, which is too large for f32", check.show(name), number, file.path)
+    end
+  end
+  stored:close()
+  magnitudes:close()
+end
+
 ---@param file ddprt.TensorReader
 ---@param first string
 ---@param second string of the same shape
-local function expect_equal(file, first, second)
-  local a, b =
-    tensor.empty(file.entries[first].shape, "f32", "cpu"), tensor.empty(file.entries[second].shape, "f32", "cpu")
-  file:read(first, a)
-  file:read(second, b)
-  local differences = a:ne(b):norm(0)
+---@param dtype string the model's
+local function expect_equal(file, first, second, dtype)
+  local a, b = read_as(file, first, dtype), read_as(file, second, dtype)
+  local differences = a:ne(b):where(a:eq(a), b:eq(b)):norm(0) -- a NaN matches a NaN
   a:close()
   b:close()
   if differences > 0 then
@@ -98,12 +129,13 @@ end
 local function match(file, model)
   local sources, unmatched, is_known = {}, { missing = {}, unexpected = {} }, {}
   for _, held in ipairs(state_of(model)) do
-    local source
+    local source, dtype = nil, value.data(held.value):dtype()
     for _, name in ipairs(held.names) do
       is_known[name] = true
       if file.entries[name] then
         expect_fit(file, name, held.value)
-        if source then expect_equal(file, source, name) end
+        expect_in_range(file, name)
+        if source then expect_equal(file, source, name, dtype) end
         source = source or name
       end
     end
@@ -141,6 +173,7 @@ function weights.load(model, path, options)
   check.value("nn.load: the model", model, module.kind)
   local is_strict = check.options("nn.load", options, LOAD).strict
   local file = open_reader(check.value("nn.load: the path", path, check.string))
+  weights.loaded[library.real_path(path) or path] = true
   local sources, unmatched = match(file, model)
   if is_strict then expect_all_matched(path, unmatched) end
   if #sources == 0 then blame.raise("nn.load: no name in %s is one of the model's", path) end

@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local files = require "ddprt.ffi.files"
+local formats = require "ddprt.ffi.formats"
 local header = require "ddprt.safetensors.header"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -45,9 +46,15 @@ end
 ---@param path string
 ---@return ddprt.TensorReader
 return function(path)
+  local other = formats.explain(formats.start_of(path), "weights")
   local file, problem = io.open(path, "rb")
   if not file then blame.raise_at(nil, "cannot read %s", problem) end
   assert(file)
+  other = other or formats.explain(file:read(9), "weights") -- as it is stored, which may be gzipped
+  if other then
+    file:close()
+    blame.raise_at(path, "this is not a safetensors file: %s", other)
+  end
   local file_nbytes = file:seek "end" or 0
   file:seek "set"
   local self = setmetatable({ path = path, file = file }, Reader)
