@@ -1,9 +1,11 @@
 /* Arrays in files: mapped as they lie, or read and converted a piece at a time. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "data/mapping.h"
 #include "data/reader.h"
+#include "data/rounding.h"
 
 enum { MAPPED_FROM = 1 << 20, PIECE_NBYTES = 1 << 16 };
 
@@ -41,12 +43,51 @@ static void swap_bytes(piece_of_array *piece, size_t count, int nbytes) {
         piece->u64[i] = __builtin_bswap64(piece->u64[i]);
 }
 
+/* The columns of an array of doubles, which lie along its last dimension. `run` values in a row are of one column. */
+typedef struct {
+    ddprt_rounding *columns;
+    size_t count, run, column, done_in_run;
+} narrowing;
+
+static ddprt_status begin_narrowing(narrowing *n, const ddprt_stored_array *stored, size_t count) {
+    enum { FEWEST_ROWS = 3 }; /* two numbers are often close by chance */
+    const ddprt_shape *shape = &stored->shape;
+    size_t columns = shape->ndim < 2 ? 1 : shape->sizes[stored->is_fortran ? 0 : shape->ndim - 1];
+    n->count = count > 0 && count / columns >= FEWEST_ROWS ? columns : 1;
+    n->run = stored->is_fortran ? count / n->count : 1;
+    n->columns = malloc(n->count * sizeof *n->columns);
+    if (!n->columns)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    ddprt_rounding_clear(n->columns, n->count);
+    return DDPRT_OK;
+}
+
+static float narrow(narrowing *n, double number) {
+    float rounded = ddprt_rounding_add(&n->columns[n->column], number, 0);
+    if (++n->done_in_run == n->run) {
+        n->done_in_run = 0;
+        n->column = n->column + 1 == n->count ? 0 : n->column + 1;
+    }
+    return rounded;
+}
+
+static ddprt_status expect_no_loss(const narrowing *n, const char *path) {
+    for (size_t i = 0; i < n->count; i++)
+        if (ddprt_rounding_is_lossy(&n->columns[i]))
+            return ddprt_fail(DDPRT_EINVAL,
+                              "%s: column %zu runs from %.16g to %.16g, and f32 would round that by up to %.3g: "
+                              "standardise it before saving, or save float32 to accept the loss",
+                              path, i + 1, n->columns[i].least, n->columns[i].greatest, n->columns[i].error);
+    return DDPRT_OK;
+}
+
 /* Returns whether every value fits its new dtype. */
-static bool convert(void *values, const piece_of_array *piece, size_t count, ddprt_stored_kind kind, int nbytes) {
+static bool convert(void *values, const piece_of_array *piece, size_t count, ddprt_stored_kind kind, int nbytes,
+                    narrowing *doubles) {
     int misfits = 0;
-    if (kind == DDPRT_STORED_FLOAT && nbytes == 8) {
+    if (doubles->columns) {
         for (size_t i = 0; i < count; i++) {
-            float narrowed = ((float *)values)[i] = (float)piece->f64[i];
+            float narrowed = ((float *)values)[i] = narrow(doubles, piece->f64[i]);
             misfits |= (fabsf(narrowed) == INFINITY) & (fabs(piece->f64[i]) != INFINITY);
         }
     } else if (kind == DDPRT_STORED_SIGNED && nbytes <= 2) {
@@ -65,8 +106,10 @@ static bool convert(void *values, const piece_of_array *piece, size_t count, ddp
 }
 
 static ddprt_status read_pieces(ddprt_tensor *array, ddprt_reader *reader, const char *path,
-                                const ddprt_stored_array *stored) {
+                                const ddprt_stored_array *stored, narrowing *doubles) {
     int nbytes = stored->element_nbytes;
+    if (stored->kind == DDPRT_STORED_FLOAT && nbytes == 8)
+        DDPRT_TRY(begin_narrowing(doubles, stored, array->count));
     piece_of_array piece;
     uint64_t skipped;
     DDPRT_TRY(ddprt_reader_skip(&skipped, reader, stored->offset));
@@ -77,12 +120,14 @@ static ddprt_status read_pieces(ddprt_tensor *array, ddprt_reader *reader, const
             return ddprt_fail(DDPRT_EIO, "%s is cut short: it ends inside shape %s", path, DDPRT_SHAPE_OF(array));
         if (stored->is_big_endian != HOST_IS_BIG_ENDIAN)
             swap_bytes(&piece, count, nbytes);
-        if (!convert(array->data + done * ddprt_dtype_nbytes(array->dtype), &piece, count, stored->kind, nbytes))
+        if (!convert(array->data + done * ddprt_dtype_nbytes(array->dtype), &piece, count, stored->kind, nbytes,
+                     doubles))
             return ddprt_fail(DDPRT_EINVAL, "%s has a value that is too large for %s", path,
                               ddprt_dtype_name(array->dtype));
     }
     /* Reading on to the end makes zlib compare its checksum. */
-    return ddprt_reader_skip(&skipped, reader, ddprt_reader_is_gzipped(reader) ? UINT64_MAX : 0);
+    DDPRT_TRY(ddprt_reader_skip(&skipped, reader, ddprt_reader_is_gzipped(reader) ? UINT64_MAX : 0));
+    return expect_no_loss(doubles, path);
 }
 
 static ddprt_status read_whole(ddprt_tensor **array, const char *path, const ddprt_stored_array *stored,
@@ -91,9 +136,11 @@ static ddprt_status read_whole(ddprt_tensor **array, const char *path, const ddp
     ddprt_reader *reader;
     DDPRT_TRY(ddprt_device_open(&cpu, "cpu"));
     DDPRT_TRY(ddprt_reader_open(&reader, path));
+    narrowing doubles = {0};
     ddprt_status status = ddprt_tensor_new(array, cpu, dtype, &stored->shape);
     if (status == DDPRT_OK)
-        status = ddprt_tensor_deliver(array, read_pieces(*array, reader, path, stored));
+        status = ddprt_tensor_deliver(array, read_pieces(*array, reader, path, stored, &doubles));
+    free(doubles.columns);
     ddprt_reader_free(reader);
     return status;
 }

@@ -35,7 +35,7 @@ static bool take_sign(scanner *s) {
     return !take_byte(s, '+') && (take_byte(s, '-') || take(s, "\u2212"));
 }
 
-/* The value is `significand` times ten to the `exponent`. Digits past the 19th are far below what f32 keeps. */
+/* The value is `significand` times ten to the `exponent`. Digits past the 19th are below what a double keeps. */
 typedef struct {
     uint64_t significand;
     int64_t exponent;

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "internal/data.h"
+#include "data/rounding.h"
 #include "tensor/tensor.h"
 
 enum { LONGEST_QUOTE = 40, NO_CODE = -1 };
@@ -56,7 +56,48 @@ static ddprt_status fill(void **data, ddprt_tensor *result, ddprt_csv_cursor *cu
 typedef struct {
     ddprt_csv_column *columns;
     size_t width;
+    const ddprt_csv_cursor *cursor;
+    ddprt_csv_cell *line; /* room for a row */
 } survey;
+
+static bool is_number(const char *text, ddprt_csv_cell cell) {
+    ddprt_cell_kind kind = ddprt_cell_classify(text + cell.offset, cell.nbytes);
+    return kind != DDPRT_CELL_MISSING && kind != DDPRT_CELL_TEXT;
+}
+
+/* Whether the next line has `count` cells, with no word where `cells` has a number. */
+static bool is_line_like(const survey *s, ddprt_csv_cursor *cursor, const ddprt_csv_cell *cells, size_t count) {
+    size_t found, filled;
+    if (ddprt_csv_row(s->line, &found, &filled, cursor, count) != DDPRT_OK || filled == 0 || found < count ||
+        filled > count)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (is_number(cursor->text, cells[i]) &&
+            ddprt_cell_classify(cursor->text + s->line[i].offset, s->line[i].nbytes) == DDPRT_CELL_TEXT)
+            return false;
+    return true;
+}
+
+/* Two stray quotes, such as ditto marks, make one cell of all between them. It shows in the lines: the first ends the
+ * row that it is in, and the second is a whole row. */
+static ddprt_status expect_no_rows_inside(const survey *s, const ddprt_csv_cell *cells, size_t column) {
+    ddprt_csv_cursor plain = *s->cursor;
+    size_t closing = cells[column].offset + cells[column].nbytes;
+    plain.offset = cells[column].offset - 1, plain.ignores_quotes = true;
+    while (plain.text[plain.offset] != '"') /* a cell is trimmed */
+        plain.offset--;
+    while (plain.text[closing] != '"')
+        closing++;
+    const char *inside = plain.text + plain.offset;
+    bool has_break = memchr(inside, '\n', closing - plain.offset) || memchr(inside, '\r', closing - plain.offset);
+    if (has_break && is_line_like(s, &plain, cells + column, s->width - column) &&
+        is_line_like(s, &plain, cells, s->width))
+        return ddprt_fail(DDPRT_EINVAL,
+                          "line %" PRId64
+                          " opens a quote in column %zu that takes in the rows below: remove the stray quotes",
+                          cells[column].line, column + 1);
+    return DDPRT_OK;
+}
 
 static ddprt_status note_kinds(void *context, const char *text, const ddprt_csv_cell *cells, size_t row) {
     const survey *s = context;
@@ -64,18 +105,25 @@ static ddprt_status note_kinds(void *context, const char *text, const ddprt_csv_
         ddprt_csv_cell *first = &s->columns[i].first[ddprt_cell_classify(text + cells[i].offset, cells[i].nbytes)];
         if (first->line == 0)
             *first = cells[i];
+        if (cells[i].is_quoted)
+            DDPRT_TRY(expect_no_rows_inside(s, cells, i));
     }
     return DDPRT_OK;
 }
 
 ddprt_status ddprt_csv_survey(ddprt_csv_column *columns, size_t *rows, ddprt_csv_cursor *cursor, size_t width) {
     memset(columns, 0, width * sizeof *columns);
-    return visit_rows(rows, cursor, width, SIZE_MAX, note_kinds, &(survey){columns, width});
+    survey s = {columns, width, cursor, calloc(width + 1, sizeof *s.line)};
+    if (!s.line)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    ddprt_status status = visit_rows(rows, cursor, width, SIZE_MAX, note_kinds, &s);
+    free(s.line);
+    return status;
 }
 
 typedef struct {
     void *numbers;
-    const size_t *picks;
+    ddprt_csv_pick *picks;
     size_t picked;
     char decimal;
 } parsing;
@@ -84,9 +132,12 @@ static ddprt_status parse_row(void *context, const char *text, const ddprt_csv_c
     const parsing *p = context;
     float *numbers = (float *)p->numbers + row * p->picked;
     for (size_t i = 0; i < p->picked; i++) {
-        ddprt_csv_cell cell = cells[p->picks[i]];
+        ddprt_csv_pick *pick = &p->picks[i];
+        ddprt_csv_cell cell = cells[pick->column];
         double number;
-        numbers[i] = ddprt_cell_number(&number, text + cell.offset, cell.nbytes, p->decimal) ? (float)number : NAN;
+        numbers[i] = ddprt_cell_number(&number, text + cell.offset, cell.nbytes, p->decimal)
+                         ? ddprt_rounding_add(&pick->rounding, number, pick->origin)
+                         : NAN;
         if (isinf(numbers[i]))
             return ddprt_fail(DDPRT_EINVAL, "line %" PRId64 " has '%.*s', which is too large for f32", cell.line,
                               cell.nbytes < LONGEST_QUOTE ? (int)cell.nbytes : LONGEST_QUOTE, text + cell.offset);
@@ -98,13 +149,15 @@ static ddprt_status expect_column(size_t column, size_t width) {
     return column < width ? DDPRT_OK : ddprt_fail(DDPRT_EINVAL, "there is no column %zu among %zu", column, width);
 }
 
-ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_cursor *cursor, size_t width, const size_t *picks,
+ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_pick *picks, ddprt_csv_cursor *cursor, size_t width,
                                char decimal) {
     if (numbers->dtype != DDPRT_F32 || numbers->shape.ndim != 2)
         return ddprt_fail(DDPRT_EINVAL, "the numbers must be a matrix of f32");
     parsing p = {.picks = picks, .picked = numbers->shape.sizes[1], .decimal = decimal};
-    for (size_t i = 0; i < p.picked; i++)
-        DDPRT_TRY(expect_column(picks[i], width));
+    for (size_t i = 0; i < p.picked; i++) {
+        DDPRT_TRY(expect_column(picks[i].column, width));
+        ddprt_rounding_clear(&picks[i].rounding, 1);
+    }
     return fill(&p.numbers, numbers, cursor, width, parse_row, &p);
 }
 

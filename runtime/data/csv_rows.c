@@ -76,7 +76,7 @@ static ddprt_status take_quoted(ddprt_csv_cell *cell, ddprt_csv_cursor *cursor) 
 static ddprt_status take_cell(ddprt_csv_cell *cell, ddprt_csv_cursor *cursor) {
     skip_blanks(cursor);
     *cell = (ddprt_csv_cell){.offset = cursor->offset, .line = cursor->line};
-    if (!is_at_row_end(cursor) && cursor->text[cursor->offset] == '"')
+    if (!is_at_row_end(cursor) && cursor->text[cursor->offset] == '"' && !cursor->ignores_quotes)
         DDPRT_TRY(take_quoted(cell, cursor));
     if (!cell->is_quoted) {
         while (!is_at_cell_end(cursor))

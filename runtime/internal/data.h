@@ -17,6 +17,14 @@ void ddprt_reader_free(ddprt_reader *reader);
  * record agrees with `expected`, which is 0 if nothing is. */
 ddprt_status ddprt_content_nbytes(uint64_t *nbytes, const char *path, uint64_t expected);
 
+/* Of a column that was rounded to f32: its least and greatest finite number, and the most that one was moved. */
+typedef struct {
+    double least, greatest, error;
+} ddprt_rounding;
+
+/* Whether the error is over a thousandth of the range, as it is for Unix times that span an hour. */
+bool ddprt_rounding_is_lossy(const ddprt_rounding *column);
+
 /* ---- Arrays ---- */
 
 typedef enum {
@@ -34,10 +42,12 @@ typedef struct {
     ddprt_stored_kind kind;
     int element_nbytes;
     bool is_big_endian;
+    bool is_fortran; /* `shape` is then the array's own, reversed */
 } ddprt_stored_array;
 
-/* A read-only tensor of the smallest dtype that holds the values, or of f32 for doubles. A large array that needs no
- * conversion is mapped. Reading a part of it that the file has since lost ends the process, with a message. */
+/* A read-only tensor of the smallest dtype that holds the values, or of f32 for doubles, unless that is lossy for a
+ * column. A large array that needs no conversion is mapped. Reading a part of it that the file has since lost ends the
+ * process, with a message. */
 ddprt_status ddprt_array_read(ddprt_tensor **array, const char *path, const ddprt_stored_array *stored);
 /* Fails if the tensor is a view of a mapped file that has been written to since. */
 ddprt_status ddprt_array_expect_unchanged(const ddprt_tensor *array);
@@ -56,6 +66,7 @@ typedef struct {
     size_t nbytes, offset;
     int64_t line;   /* from 1 */
     char separator; /* a space stands for any run of spaces and tabs */
+    bool ignores_quotes;
 } ddprt_csv_cursor;
 
 /* Without the spaces and quotes around it. If `is_quoted`, the quotes inside are still doubled. */
@@ -89,10 +100,19 @@ typedef struct {
     ddprt_csv_cell first[DDPRT_CELL_KINDS];
 } ddprt_csv_column;
 
-/* Counts the rows that are left. Here and below, each must have `width` cells, apart from empty ones after those. */
+/* Counts the rows that are left, and fails if stray quotes have made one cell of several rows. Here and below, each row
+ * must have `width` cells, apart from empty ones after those. */
 ddprt_status ddprt_csv_survey(ddprt_csv_column *columns, size_t *rows, ddprt_csv_cursor *cursor, size_t width);
-/* Fills f32 [rows, picked] from the columns at `picks`, with NaN for what is no number. */
-ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_cursor *cursor, size_t width, const size_t *picks,
+
+/* A column to read as numbers. The caller gives the first two fields. */
+typedef struct {
+    size_t column;
+    double origin; /* subtracted before rounding */
+    ddprt_rounding rounding;
+} ddprt_csv_pick;
+
+/* Fills f32 [rows, picked] from the picked columns, with NaN for what is no number. */
+ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_pick *picks, ddprt_csv_cursor *cursor, size_t width,
                                char decimal);
 /* Numbers the distinct cells of a column as they first come: `codes` is i32 [rows], and `distinct` has room for as
  * many. */

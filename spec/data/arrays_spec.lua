@@ -98,6 +98,21 @@ describe("ddprt.data.read", function()
     end)
   end
 
+  it("refuses doubles with a column that f32 would blur, in either order", function()
+    local t = 1700000000
+    for _, bytes in ipairs {
+      npy("<f8", "3, 2", packed("double", { 0, t + 1, 9e9, t + 30, 0 / 0, t + 60 })),
+      npy("<f8", "1, 3, 2", packed("double", { 0, t + 1, 9e9, t + 30, 1 / 0, t + 60 })),
+      npy("<f8", "3, 2", packed("double", { 0, 9e9, 0.1, t + 1, t + 30, t + 60 }), { fortran = true }),
+    } do
+      refuses(function()
+        read(bytes)
+      end, "-array: column 2 runs from 1700000001 to 1700000060", "by up to 60")
+    end
+    local wide = packed("double", { t + 1, 0.1, 2 * t, 0.1, 3 * t, 0.1 })
+    assert.are.same({ 3, 2 }, read(npy("<f8", "3, 2", wide)):shape())
+  end)
+
   local ROWS = 2 ^ 17
   local large = packed("float", { 1, 2, 3, 4 }):rep(ROWS - 1) .. packed("float", { 5, 6, 7, 8 })
 

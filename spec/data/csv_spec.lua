@@ -19,6 +19,10 @@ local function changed(...)
   return text
 end
 
+local function with_first_column(...)
+  return "," .. changed("\n(.)", "\n%%s,%1"):format(...)
+end
+
 describe("ddprt.data.csv", function()
   local latin = changed("é", "\233")
   for _, case in ipairs {
@@ -51,11 +55,18 @@ describe("ddprt.data.csv", function()
     { "trailing separators on some rows", changed("fig", "fig,") },
     { "no header", BODY },
     { "a title and no header", "Harvest\n" .. BODY },
-    { "pandas' row numbers", "," .. changed("\n(.)", "\n7,%1") },
+    { "pandas' row numbers", with_first_column(0, 1, 2) },
+    { "row numbers from the middle of a table", with_first_column(700, 701, 702) },
+    { "row numbers that were filtered and shuffled", with_first_column(5, 0, 2) },
+    { "row numbers that became floats", with_first_column("0.0", "1.0", "2.0") },
+    { "R's row names", with_first_column('"Fiat"', '"Lotus"', '"Volvo"') },
+    { "a first column with no name, left out", with_first_column(1.5, 2, 9), { label = -1, ignore = 1 } },
+    { "a first column with no name, as a feature", changed("length", ""), { label = -1, features = { 1, 2 } } },
     { "a header of years", changed("length,mass", "2023,2024"), { label = "kind" } },
     { "a header of numbers", "0,1,2\n" .. BODY, { label = 3, header = true } },
     { "the label under a usual name", changed("kind", "Class"), {} },
     { "a column of remarks", changed("\n", ',"a\nb"\n'), { label = "kind", ignore = -1 } },
+    { "remarks with lines of as many cells", changed("\n", ',"a\nb, c, d, e"\n'), { label = "kind", ignore = -1 } },
     { "a row of totals", CLEAN .. "1,2,Total\n,,\n", { label = -1, skip_last = 1 } },
     { "a wide title", "a,b,c\n" .. CLEAN, { label = -1, skip_first = 1 } },
     { "rows with gaps", CLEAN .. "NA,1,fig\n1,,fig\n1,2,\n", { label = -1, missing = "skip" } },
@@ -99,6 +110,60 @@ describe("ddprt.data.csv", function()
     { "a header alone", "a,b\n", { "no samples after line 1" } },
     { "an empty file", "", { "has no rows" } },
     { "one column", "a\n1\n2\n", { "have one column" } },
+    { "a header of wavelengths", "400,410,kind\n4.9,3,b\n4.7,3.2,a\n4.1,3.3,a\n", { "line 1 could be a header" } },
+    {
+      "a header of years over numbers as large",
+      "land,2019,2020\nfr,2700,2600\nit,2000,1890\nes,1390,1280\n",
+      { "line 1 could be a header" },
+      { target = -1, ignore = 1 },
+    },
+    { "a header of eight steps", "1,2,4,8,16,32,64,128\n5,1,9,2,7,3,8,0\n4,4,1,9,2,2,7,1\n", { "could be a header" } },
+    { "a header of other numbers", "5,3,kind\n4,3,b\n6,2,a\n4,4,a\n", { "line 1 has 'kind'", "header = true" } },
+    { "stray quotes round labels", 'x,z,k\n1,2,"a\n3,4,b\n5,6,a"\n7,8,b\n', { "line 2 opens a quote in column 3" } },
+    {
+      "ditto marks in a column that is left out",
+      'who,x,k\r\nAda,1,a\r\n",2,b\r\n",3,a\r\nBo,4,b\r\n',
+      { "line 3 opens a quote in column 1" },
+      { label = -1, ignore = 1 },
+    },
+    { "measurements with no name", with_first_column(10.5, 20.1, 35.7), { "column 1 has no name", "ignore = 1" } },
+    { "whole measurements with no name", with_first_column(10, 20, 35), { "column 1 has no name" } },
+    { "repeated measurements with no name", with_first_column(1, 0, 1), { "column 1 has no name" } },
+    { "categories with no name", with_first_column("f", "m", "f"), { "column 1 has no name" } },
+    {
+      "times that f32 merges",
+      "t,k\n1700000001,a\n1700000030,b\n1700000060,a\n",
+      { "column 't' runs from 1700000001 to 1700000060", "subtract = { t = 1700000001 }" },
+    },
+    { "dates that f32 merges", "x,day\n1,20240101\n2,20240130\n", { "column 'day' runs from" }, { target = -1 } },
+    { "ids that f64 merges", "id,k\n1234567890123456789,a\n1234567890123456790,b\n", { "'id'", "12th digit" } },
+    { "numbers that f32 makes 0", "m,k\n1e-50,a\n3e-50,b\n", { "column 'm' runs from 1e-50", "a smaller unit" } },
+    {
+      "totals that are named in a column that is left out",
+      "who,x,y\na,1,10\nb,5,25\nc,2,5\nSumme,8,40\n",
+      { "the last row is the sum", "skip_last" },
+      { target = "y", ignore = "who" },
+    },
+    { "a sample that was commented out", "k,x\na,1\n# b,2\nb,3\n", { "line 3 has '# b'" }, { label = 1 } },
+    { "labels that differ in leading zeros", "a,b\n1,01\n2,1\n", { "line 3 has '1'", "line 2 has '01'" } },
+    { "-100 among labels with gaps", "a,b\n1,0\n2,100\n3,-100\n", { "line 4 has '-100'", "the loss ignores" } },
+    {
+      "a feature given twice",
+      CLEAN,
+      { "'mass' is among the features twice" },
+      { label = 3, features = { 2, "mass" } },
+    },
+    { "a label that is ignored", CLEAN, { "'kind' is ignored, but is also predicted" }, { label = 3, ignore = 3 } },
+    { "subtracting from the label", CLEAN, { "subtract has column 'kind'" }, { label = 3, subtract = { kind = 1 } } },
+    {
+      "a header that lacks a cell",
+      "a,b\n1,5,0\n2,6,1\n3,7,0\n",
+      { "line 1 has 2 cells" },
+      { label = -1, header = true },
+    },
+    { "a short first sample", "a,5\nb,6,1\na,7,0\n", { "line 1 has 2 cells" }, { label = 1, header = false } },
+    { "a zero byte", changed("fig", "f\0g"), { "byte 27 is zero" } },
+    { "a download that failed", "<!DOCTYPE html>\n<p>1, 2</p>\n", { "it is a web page" } },
     { "a workbook", "PK\3\4\20\0\0\0", { "export a spreadsheet as CSV" } },
   } do
     it("refuses " .. case[1], function()
@@ -157,14 +222,61 @@ describe("ddprt.data.csv", function()
     end
   end)
 
-  it("warns once of labels that are nearly the same", function()
-    local labels = { "New York", "A", "A-", "new_york", "École", "école", "-A", "Oslo", "Ｏｓｌｏ" }
-    local path = support.file("table.csv", "a,label\n1," .. table.concat(labels, "\n1,"))
-    local script = support.file("read.lua", ("require('ddprt').data.csv %q"):format(path))
-    local warnings = process.expect_success(process.ddprt { "run", "-n", 2, script }).stderr
-    expect.mentions(warnings, "line 2 has 'New York' and line 5 has 'new_york'", "line 6 has 'École' and line 7")
-    expect.mentions(warnings, "line 9 has 'Oslo' and line 10")
-    assert.are.equal(3, select(2, warnings:gsub("warning", "")))
+  it("refuses labels that are nearly the same, unless they are listed", function()
+    for _, twins in ipairs { { "New York", "new_york" }, { "École", "école" }, { "Oslo", "Ｏｓｌｏ" } } do
+      local text = "a,label\n1," .. table.concat(twins, "\n1,")
+      support.refuses(function()
+        csv(text)
+      end, ("line 3 has '%s'"):format(twins[2]), ("line 2 has '%s'"):format(twins[1]))
+      assert.are.equal(2, csv(text, { classes = twins }).train.classes)
+    end
+    assert.are.equal(3, csv("a,label\n1,A\n1,A-\n1,-A").train.classes)
+  end)
+
+  it("keeps apart labels that are one number, if they are listed", function()
+    local train = csv("a,label\n1,1.10\n2,1.1\n3,2.0\n", { classes = { "1.1", "1.10", 2 } }).train
+    assert.are.same({ 1, 0, 2 }, select(2, support.all(train)))
+  end)
+
+  it("passes on a label of -100, which is no class", function()
+    for _, options in ipairs { {}, { classes = 2 }, { missing = "skip" } } do
+      local train = csv("a,label\n1,0\n2,-100\n3,1\n", options).train
+      assert.are.same({ { 0, -100, 1 }, 2 }, { select(2, support.all(train)), train.classes })
+    end
+  end)
+
+  it("does not take a target of many whole numbers for classes", function()
+    local text = "a,target\n" .. ("x"):rep(30):gsub("()x", "1,%1\n")
+    support.refuses(function()
+      csv(text, {})
+    end, "'target' has 30 different numbers", "for a regression")
+    assert.are.equal(31, csv(text, { label = "target" }).train.classes)
+  end)
+
+  it("takes a first row for a sample if told to, or if the others are like it", function()
+    assert.are.equal(4, csv("400,410,c\n4,3,b\n5,2,a\n4,4,a\n", { label = -1, header = false }).train.count)
+    assert.are.equal(3, csv("1990,2001,a\n1985,1999,b\n1970,2020,a\n").train.count)
+  end)
+
+  it("subtracts before it rounds, in both files", function()
+    local test = support.file("test.csv", "y,t\n20240103,1700000002.5\n")
+    local subtract = { t = 1700000000, [-1] = 20240100 }
+    local data =
+      csv("t,y\n1700000001,20240101\n1700000030,20240130\n", { target = "y", subtract = subtract, test = test })
+    assert.are.same({ { { 1 }, { 30 } }, { { 1 }, { 30 } } }, { support.all(data.train) })
+    assert.are.same({ { { 2.5 } }, { { 3 } } }, { support.all(data.test) })
+  end)
+
+  it("rounds where that loses little: over a wide range, and in a constant's last bits", function()
+    local text = "t,one,same,k\n1700000001,1,1e20,a\n1731000001,0.9999999999999999,1e20,b\n"
+    local inputs = support.all(csv(text).train)
+    assert.are.same({ 1700000000, 1, 1730999936 + 128, 1 }, { inputs[1][1], inputs[1][2], inputs[2][1], inputs[2][2] })
+  end)
+
+  it("refuses ignore beside features", function()
+    support.refuses(function()
+      csv(CLEAN, { label = 3, features = 1, ignore = 2 })
+    end, "ignore would do nothing")
   end)
 end)
 

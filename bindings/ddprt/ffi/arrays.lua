@@ -16,6 +16,7 @@ local READ_ONLY = "it holds a file's data; change a clone"
 ---@field kind "float"|"bfloat"|"signed"|"unsigned"|"bool"
 ---@field nbytes integer of one element
 ---@field is_big_endian boolean?
+---@field is_fortran boolean? whether the first dimension varies fastest
 
 --- How many bytes can be read from a file. Saying how many are expected saves inflating it to count them.
 ---@param path string
@@ -36,6 +37,7 @@ function arrays.read(path, array)
   tensor.c_shape(path, array.shape, nil, stored.shape)
   stored.offset, stored.kind = array.offset, C["DDPRT_STORED_" .. array.kind:upper()]
   stored.element_nbytes, stored.is_big_endian = array.nbytes, array.is_big_endian or false
+  stored.is_fortran = array.is_fortran or false
   return tensor.make(nil, C.ddprt_array_read, path, stored)
 end
 
@@ -104,8 +106,9 @@ function arrays.text(path, wanted, otherwise)
   local other = formats.explain(start, wanted)
   if other then blame.raise("%s is not %s: %s", path, wanted == "table" and "a CSV file" or "text", other) end
   local text, is_unicode = decoded(path, start)
-  if formats.is_binary(text:pointer(), text:numel()) then
-    blame.raise("%s is not text: it is binary. Save token ids or other numbers as .npy, for ddprt.data.dataset", path)
+  local binary = formats.explain_binary(text:pointer(), text:numel())
+  if binary then
+    blame.raise("%s is not text: %s. For token ids or other arrays, use ddprt.data.dataset", path, binary)
   end
   if is_unicode or not otherwise or C.ddprt_text_is_utf8(text:pointer(), text:numel()) then return text end
   return tensor.make(path, C.ddprt_text_to_utf8, text, otherwise)

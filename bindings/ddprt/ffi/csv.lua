@@ -152,19 +152,29 @@ end
 ---@field width integer
 ---@field count integer
 
---- The columns' values as f32, with NaN for what is no number.
+---@alias ddprt.Rounding { least: number, greatest: number, error: number, is_lossy: boolean }
+
+--- The columns' values as f32, with NaN for what is no number, and what rounding did to each column.
 ---@param body ddprt.CsvBody
 ---@param columns integer[]
 ---@param decimal string
+---@param origins table<integer, number>? what to subtract first, by place among `columns`
 ---@return ddprt.Tensor
-function Text:numbers(body, columns, decimal)
-  local numbers, picks = tensor.empty({ body.count, #columns }, "f32", "cpu"), library.new("size_t[?]", #columns)
+---@return ddprt.Rounding[]
+function Text:numbers(body, columns, decimal, origins)
+  local numbers = tensor.empty({ body.count, #columns }, "f32", "cpu")
+  local picks, roundings = library.new("ddprt_csv_pick[?]", #columns), {}
   for index, column in ipairs(columns) do
-    picks[index - 1] = column - 1
+    picks[index - 1].column, picks[index - 1].origin = column - 1, origins and origins[index] or 0
   end
-  try(self.path, C.ddprt_csv_numbers(numbers, cursor_at(self, body.place), body.width, picks, decimal:byte()))
+  try(self.path, C.ddprt_csv_numbers(numbers, picks, cursor_at(self, body.place), body.width, decimal:byte()))
   arrays.expect_unchanged(self.bytes)
-  return numbers
+  for index = 1, #columns do
+    local found = picks[index - 1].rounding
+    local is_lossy = C.ddprt_rounding_is_lossy(found)
+    roundings[index] = { least = found.least, greatest = found.greatest, error = found.error, is_lossy = is_lossy }
+  end
+  return numbers, roundings
 end
 
 --- A column's distinct cells as they first come, and for each row which of them it has, from 0.

@@ -72,15 +72,16 @@ end
 --- is such a character.
 ---@param bytes any their address, after any decoding
 ---@param nbytes integer
----@return boolean
-function formats.is_binary(bytes, nbytes)
+---@return string? cause if they are not text
+function formats.explain_binary(bytes, nbytes)
   local sampled, controls = math.min(nbytes, SAMPLED_NBYTES), 0
   for index = 0, sampled - 1 do
     local byte = bytes[index]
-    if byte == 0 then return true end
+    if byte == 0 then return ("it is binary: byte %d is zero"):format(index) end
     if byte < 7 or byte > 13 and byte < 26 then controls = controls + 1 end
   end
-  return controls > 1 + sampled / 50
+  if controls <= 1 + sampled / 50 then return nil end
+  return ("it is binary: %d of its first %d bytes are control characters"):format(controls, sampled)
 end
 
 return formats

@@ -11,12 +11,9 @@ local tensor = require "ddprt.ffi.tensor"
 
 local array = {}
 
----@class ddprt.ArrayHeader: ddprt.StoredArray
----@field is_fortran boolean? whether the first dimension varies fastest
-
 ---@param path string
----@param header ddprt.ArrayHeader
----@return ddprt.ArrayHeader
+---@param header ddprt.StoredArray
+---@return ddprt.StoredArray
 local function filling_the_file(path, header)
   local needed = tensor.count_of(header.shape) * header.nbytes
   local found = arrays.content_nbytes(path, header.offset + needed) - header.offset
@@ -30,7 +27,7 @@ end
 
 ---@param path string
 ---@param name string?
----@return ddprt.ArrayHeader
+---@return ddprt.StoredArray
 local function header_of(path, name)
   local start = formats.start_of(path)
   if start:find "^....%z%z%z%z{" then return files.with_reader(path, safetensors_header, name) end

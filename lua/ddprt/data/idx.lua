@@ -12,7 +12,7 @@ local TYPES = {
 
 ---@param reader ddprt.Reader
 ---@param path string
----@return ddprt.ArrayHeader
+---@return ddprt.StoredArray
 return function(reader, path)
   local code, ndim = reader:read(4):byte(3, 4)
   local kind, nbytes = unpack(TYPES[code] or {})

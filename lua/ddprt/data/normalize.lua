@@ -6,8 +6,10 @@ local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
 local BATCH_ELEMENTS = 2 ^ 20
---- A deviation under this share of the mean is f32's rounding, and so the feature is constant.
-local ROUNDING = 2 ^ -23
+--- f32 holds every whole number up to this.
+local EXACT_UP_TO = 2 ^ 24
+--- Under this variance, squares may have underflowed. Scaled up, even f32's smallest number has a square.
+local TINY_VARIANCE, SCALE_UP = 2 ^ -90, 2 ^ 90
 
 --- The shape of the statistics: one for each feature of a vector or channel of an image, and otherwise one for all.
 ---@param batch_shape integer[]
@@ -18,16 +20,18 @@ end
 
 --- The mean, over all samples, of each group of the values that `change` leaves.
 ---@param set ddprt.Dataset
----@param change fun(inputs: ddprt.Tensor)
+---@param change fun(inputs: ddprt.Tensor, given: ddprt.Tensor) gets a batch as f32, and as the set gave it
 ---@return number[]
 ---@return integer[] shape
 local function means_of(set, change)
   local batch_size, means, shape = math.ceil(BATCH_ELEMENTS / tensor.count_of(set.shape)), {}, {}
   for first = 0, set.count - 1, batch_size do
     local count = math.min(batch_size, set.count - first)
-    local inputs = dataset.range(set, first, count):to "f32"
+    local given = dataset.range(set, first, count)
+    local inputs = given:to "f32"
     shape = statistics_shape(inputs:shape())
-    change(inputs)
+    change(inputs, given)
+    given:close()
     local total, over_samples = inputs:numel() / count / shape[1] * set.count, inputs:view(count, -1):sum { dim = 1 }
     for group, sum in ipairs(over_samples:view(shape[1], -1):sum({ dim = 2 }):view(-1):totable()) do
       means[group] = (means[group] or 0) + sum / total
@@ -37,25 +41,83 @@ local function means_of(set, change)
   return means, shape
 end
 
+--- The mean square of each group's distances from its centre, after `change`.
+---@param set ddprt.Dataset
+---@param centres ddprt.Tensor
+---@param scale number? of the distances
+---@param change? fun(inputs: ddprt.Tensor, given: ddprt.Tensor)
+---@return number[]
+local function variances_of(set, centres, scale, change)
+  return (
+    means_of(set, function(inputs, given)
+      if change then change(inputs, given) end
+      inputs:sub(centres:expand(inputs:shape()))
+      if scale then inputs:mul(scale) end
+      inputs:mul(inputs)
+    end)
+  )
+end
+
+---@param train ddprt.Dataset
+---@param mean ddprt.Tensor
+---@return number[]
+local function deviations_of(train, mean)
+  local deviations, scaled = {}, nil
+  for group, variance in ipairs(variances_of(train, mean)) do
+    if variance ~= variance or variance == math.huge then
+      local format = "normalize: feature or channel %d of the training set holds NaN, inf or values too large to square"
+      blame.raise(format, group)
+    end
+    if variance < TINY_VARIANCE then scaled = scaled or variances_of(train, mean, SCALE_UP) end
+    deviations[group] = variance < TINY_VARIANCE and math.sqrt(assert(scaled)[group]) / SCALE_UP or math.sqrt(variance)
+  end
+  return deviations
+end
+
+--- Leaves in `inputs` what rounding took from the integers.
+---@param inputs ddprt.Tensor
+---@param given ddprt.Tensor
+local function to_rounding_errors(inputs, given)
+  inputs:copy(given:to("i64"):sub(inputs:to "i64"))
+end
+
+--- Raises if rounding large integers to f32 blurs a group, as it does to Unix times.
+---@param train ddprt.Dataset
+---@param deviations number[]
+local function expect_integers_held(train, deviations)
+  local errors, shape = means_of(train, to_rounding_errors)
+  for group, variance in ipairs(variances_of(train, values.tensor(errors):view(shape), nil, to_rounding_errors)) do
+    -- For values that are spread evenly, the readers' limit on the largest error comes to this.
+    if math.sqrt(variance) > deviations[group] / 500 then
+      local format = "normalize: feature or channel %d holds integers that are too large and close together for f32: %s"
+      blame.raise(format, group, "subtract the least from them first, as a transform can")
+    end
+  end
+end
+
 ---@param train ddprt.Dataset
 ---@return ddprt.Tensor mean
 ---@return ddprt.Tensor deviation
 local function statistics_of(train)
-  local means, shape = means_of(train, function() end)
-  local mean = values.tensor(means):view(shape)
-  local deviations = means_of(train, function(inputs)
-    inputs:mul(inputs:sub(mean:expand(inputs:shape())))
+  local has_large_integers = false
+  local means, shape = means_of(train, function(_, given)
+    local is_wide = given:dtype() == "i32" or given:dtype() == "i64"
+    has_large_integers = has_large_integers or is_wide and math.max(-given:min(), given:max()) > EXACT_UP_TO
   end)
-  for group, variance in ipairs(deviations) do
-    if variance ~= variance or variance == math.huge then
-      blame.raise(
-        "normalize: feature or channel %d of the training set holds NaN, inf or values too large to square",
-        group
-      )
+  local mean = values.tensor(means):view(shape)
+  local deviations, misses = deviations_of(train, mean), nil
+  -- A mean is off by a rounding or two. For a feature that is constant or nearly so, that would be its deviation.
+  for group, deviation in ipairs(deviations) do
+    if deviation > 0 and deviation < 2 ^ -16 * math.abs(means[group]) then
+      misses = misses or means_of(train, function(inputs)
+        inputs:sub(mean:expand(inputs:shape()))
+      end)
     end
-    deviations[group] = math.sqrt(variance) > ROUNDING * math.abs(means[group]) and math.sqrt(variance) or 1
   end
-  return mean, values.tensor(deviations):view(shape)
+  if misses then deviations = deviations_of(train, mean:add(values.tensor(misses):view(shape))) end
+  if has_large_integers then expect_integers_held(train, deviations) end
+  local deviation = values.tensor(deviations):view(shape)
+  return mean, deviation:where(deviation:gt(0), 1)
 end
 
 local SETS = { train = { kind = dataset.kind }, test = { kind = dataset.kind } }

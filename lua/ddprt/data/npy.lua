@@ -39,7 +39,7 @@ end
 
 ---@param reader ddprt.Reader
 ---@param path string
----@return ddprt.ArrayHeader
+---@return ddprt.StoredArray
 return function(reader, path)
   local text, offset = read_text(reader, path)
   local function field(name, pattern)

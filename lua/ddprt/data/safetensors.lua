@@ -11,7 +11,7 @@ local KINDS = { f = "float", bf = "bfloat", i = "signed", u = "unsigned", bool =
 ---@param reader ddprt.Reader
 ---@param path string
 ---@param name string? which may be left out if there is only one
----@return ddprt.ArrayHeader
+---@return ddprt.StoredArray
 return function(reader, path, name)
   local entries, _, data_offset = header.read(path, function(nbytes)
     return reader:read(nbytes)

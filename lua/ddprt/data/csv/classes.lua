@@ -2,14 +2,16 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local csv = require "ddprt.ffi.csv"
-local job = require "ddprt.ffi.job"
 local quote = require("ddprt.data.csv.sheet").quote
-local show = require "ddprt.show"
+local training = require "ddprt.ffi.training"
 local values = require "ddprt.ffi.values"
 
 local classes = {}
 
-local MOST_CLASSES, NO_LABEL = 2 ^ 24, -1
+--- The class of a row that is to be left out, for lack of a label.
+classes.NO_LABEL = -1
+
+local MOST_CLASSES = 2 ^ 24
 local LIST_THEM = "if it is a class, list them all in classes"
 
 ---@class ddprt.LabelColumn
@@ -22,7 +24,8 @@ local LIST_THEM = "if it is a class, list them all in classes"
 ---@class ddprt.Classes
 ---@field count integer?
 ---@field names string[]|false false if the labels are the classes' numbers
----@field package index table<string|number, integer>?
+---@field package index table<string|number, integer|false>? false for a number that is listed in several spellings
+---@field package ignores boolean? whether -100 is the label that the loss ignores
 ---@field package in_training table<string|number, boolean>? the numbers found there, if no option gave the classes
 
 --- 1 and 1.0 are one label, and so are True and TRUE.
@@ -33,14 +36,18 @@ local function key_of(text, decimal)
   return csv.number_of(text, decimal) or text
 end
 
+--- A label is looked up by its text first, so listing "1.1" and "1.10" keeps them apart.
 ---@param list (string|number)[]
 ---@return ddprt.Classes
 local function listed(list)
-  local names, index = {}, {}
+  local names, index, is_listed = {}, {}, {}
   for place, name in ipairs(list) do
+    if name ~= name then blame.raise "csv: classes has NaN" end
+    local text = type(name) == "number" and ("%.16g"):format(name) or name --[[@as string]]
     local key = type(name) == "string" and key_of(name, ".") or name
-    if index[key] then blame.raise("csv: classes has %s twice", check.show(name)) end
-    names[place], index[key] = tostring(name), place - 1
+    if is_listed[text] then blame.raise("csv: classes has %s twice", check.show(name)) end
+    index[key] = index[key] == nil and place - 1
+    names[place], index[text], is_listed[text] = text, place - 1, true
   end
   return { count = #names, names = names, index = index }
 end
@@ -87,11 +94,11 @@ local function to_narrow(high, low)
   return code > 32 and code < 127 and string.char(code) or nil
 end
 
---- Warns of an earlier label that differs only in how its words are joined, or in its letters' width or case.
----@param labels ddprt.LabelColumn
+--- An earlier label that differs only in how its words are joined, or in its letters' width or case.
 ---@param seen table<string, ddprt.Cell>
 ---@param cell ddprt.Cell
-local function warn_of_near_twin(labels, seen, cell)
+---@return ddprt.Cell?
+local function near_twin(seen, cell)
   local bare =
     cell.text:gsub("\239([\188\189])([\128-\191])", to_narrow):lower():gsub("[\194-\223][\128-\191]", to_small)
   for _, unseen in ipairs(UNSEEN) do
@@ -100,12 +107,7 @@ local function warn_of_near_twin(labels, seen, cell)
   bare = bare:gsub("%s", ""):gsub("(%S)[-_]+%f[%w]", "%1")
   local twin = seen[bare]
   seen[bare] = twin or cell
-  if twin and job.rank() == 0 then
-    local format = "ddprt: warning: %s: line %d has %s and line %d has %s, which become two classes\n"
-    io.stderr:write(
-      format:format(show.plain(labels.sheet.path), twin.line, quote(twin.text), cell.line, quote(cell.text))
-    )
-  end
+  return twin
 end
 
 --- Labels that are words, in the order of their bytes. What looks like a slip is refused, or it would be a class.
@@ -114,7 +116,7 @@ end
 local function words_in(labels)
   local sheet, column, words, seen, seen_bare = labels.sheet, labels.column, {}, {}, {}
   for _, cell in ipairs(labels.distinct) do
-    local folded, alike = cell.text:lower(), look_alike(seen, cell)
+    local folded, alike = cell.text:lower(), look_alike(seen, cell) or cell.text ~= "" and near_twin(seen_bare, cell)
     if alike and alike.text ~= cell.text then
       sheet:refuse(column, cell, "and line %d has %s: %s", alike.line, quote(alike.text), LIST_THEM)
     elseif csv.number_of(cell.text, labels.decimal) then
@@ -125,29 +127,73 @@ local function words_in(labels)
       sheet:refuse(column, cell, "which may stand for a missing label: %s", LIST_THEM)
     elseif folded:find "^totals?:?$" or folded:find "^grand total" or folded == "sum" then
       sheet:refuse(column, cell, "which may be a row of totals: leave it out with skip_last, or %s", LIST_THEM)
+    elseif folded:find "^#%s" then
+      sheet:refuse(column, cell, "which may start a comment: remove the line, or %s", LIST_THEM)
     end
-    if cell.text ~= "" and not alike then
-      warn_of_near_twin(labels, seen_bare, cell)
-      table.insert(words, cell.text)
-    end
+    if cell.text ~= "" and not alike then table.insert(words, cell.text) end
   end
   table.sort(words)
   return words
 end
 
---- The classes as the options give them, or as the training file has them.
----@param given integer|(string|number)[]|nil
+--- Over a column of words, a header is just another word, but one that does not come again.
+---@param labels ddprt.LabelColumn
+local function expect_first_is_sample(labels)
+  local sheet, first = labels.sheet, labels.distinct[1]
+  if csv.kind_of(first.text) == "text" and #labels.distinct < sheet.count and labels.codes:eq(0):sum() == 1 then
+    local cause = "and no other row has, so it could be a header or a sample: give header = true or false"
+    sheet:refuse(labels.column, first, cause)
+  end
+end
+
+--- The usual names `target` and `y` are given to quantities too, which may be whole numbers.
+---@param labels ddprt.LabelColumn
+local function expect_no_quantity(labels)
+  local sheet, count = labels.sheet, #labels.distinct
+  local name = sheet.names[labels.column]:lower()
+  if (name == "target" or name == "y") and count > 20 and count > sheet.count / 10 then
+    local format = "%s: %s has %d different numbers in %d rows: give it as target for a regression, or as label"
+    blame.raise(format, sheet.path, sheet:describe(labels.column), count, sheet.count)
+  end
+end
+
+--- Labels that are the classes' numbers.
 ---@param labels ddprt.LabelColumn
 ---@return ddprt.Classes
-function classes.decide(given, labels)
-  if type(given) == "table" then return listed(given) end
-  if given then return { count = given, names = false } end
-  if labels.sheet.kinds[labels.column].text then return listed(words_in(labels)) end
-  local in_training = {}
+local function numbers_in(labels)
+  local in_training, in_digits, count, largest = {}, {}, 0, 0
   for _, cell in ipairs(labels.distinct) do
-    in_training[key_of(cell.text, labels.decimal)] = true
+    local key = key_of(cell.text, labels.decimal)
+    local twin = cell.text:find "^%d+$" and in_digits[key]
+    if twin and twin.text ~= cell.text then
+      local cause = "and line %d has %s: list both in classes to keep them apart, or give their number to merge them"
+      labels.sheet:refuse(labels.column, cell, cause, twin.line, quote(twin.text))
+    end
+    if cell.text:find "^%d+$" then in_digits[key] = cell end
+    if check.whole.test(key) and not in_training[key] then
+      count, largest = count + 1, math.max(largest, key --[[@as number]])
+    end
+    in_training[key] = true
   end
-  return { names = false, in_training = in_training }
+  -- Beside 0 and 100, -100 would be a class.
+  return { names = false, in_training = in_training, ignores = count > 1 and count == largest + 1 }
+end
+
+--- The classes as the options give them, or as the training file has them.
+---@param options table those of `ddprt.data.csv`
+---@param labels ddprt.LabelColumn
+---@return ddprt.Classes
+function classes.decide(options, labels)
+  local given, sheet = options.classes, labels.sheet
+  if type(given) == "table" then return listed(given) end
+  if given then return { count = given, names = false, ignores = true } end
+  if sheet.kinds[labels.column].text then
+    local words = words_in(labels)
+    if not sheet.names and options.header == nil then expect_first_is_sample(labels) end
+    return listed(words)
+  end
+  if not options.label then expect_no_quantity(labels) end
+  return numbers_in(labels)
 end
 
 ---@param known ddprt.Classes
@@ -157,12 +203,13 @@ end
 ---@return integer
 local function class_of(known, labels, cell, may_lack)
   local sheet, column, key = labels.sheet, labels.column, key_of(cell.text, labels.decimal)
-  if known.index and known.index[key] then return known.index[key] end
+  local place = known.index and (known.index[cell.text] or known.index[key])
+  if place then return place end
   if csv.kind_of(cell.text) == "missing" then
     if not may_lack then
       sheet:refuse(column, cell, "where a label is needed: missing = 'skip' leaves out such rows")
     end
-    return NO_LABEL
+    return classes.NO_LABEL
   elseif known.names then
     local shown = table.concat(known.names, ", ", 1, math.min(10, known.count)):gsub("%c", "?")
     sheet:refuse(
@@ -173,6 +220,10 @@ local function class_of(known, labels, cell, may_lack)
       known.count > 10 and ", ..." or "",
       LIST_THEM
     )
+  elseif key == training.IGNORE_INDEX then
+    if not known.ignores then
+      sheet:refuse(column, cell, "which the loss ignores: if that is meant, give the number of classes; %s", LIST_THEM)
+    end
   elseif not check.whole_between(0, (known.count or MOST_CLASSES) - 1).test(key) then
     local range = known.count and ("the classes are 0 to %d"):format(known.count - 1) or "classes count from 0"
     sheet:refuse(column, cell, "but %s: list the labels in classes, or for a regression give target", range)
@@ -182,7 +233,7 @@ local function class_of(known, labels, cell, may_lack)
   return key --[[@as integer]]
 end
 
---- Each row's class as i32, which is -1 for a row that may lack a label and does.
+--- Each row's class as i32, which is `NO_LABEL` for a row that may lack a label and does.
 ---@param known ddprt.Classes
 ---@param labels ddprt.LabelColumn
 ---@param may_lack boolean

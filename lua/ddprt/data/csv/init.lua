@@ -3,6 +3,8 @@ local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local classes = require "ddprt.data.csv.classes"
 local dataset = require "ddprt.data.dataset"
+local is_filler = require "ddprt.data.csv.fillers"
+local numbers = require "ddprt.data.csv.numbers"
 local sheets = require "ddprt.data.csv.sheet"
 local split = require "ddprt.data.split"
 
@@ -40,6 +42,15 @@ local OPTIONS = {
     kind = check.kind("a number or 'skip'", function(value)
       return value == "skip" or type(value) == "number" and math.abs(value) < 1e38
     end),
+  },
+  subtract = {
+    kind = check.kind("a number for each of some columns, as in { time = 1700000000 }", function(value)
+      for column, origin in pairs(type(value) == "table" and value or {}) do
+        if not (COLUMN.test(column) and type(origin) == "number" and math.abs(origin) < 1e38) then return false end
+      end
+      return type(value) == "table"
+    end),
+    default = {},
   },
   separator = {
     kind = check.kind("one character, such as ';' or '\\t'", function(value)
@@ -86,30 +97,62 @@ local function usual_label(sheet)
   return found
 end
 
----@alias ddprt.CsvRoles { features: integer[], answers: integer[] }
+--- What the `subtract` option takes from the columns, by their places in each role.
+---@param sheet ddprt.Sheet
+---@param roles { features: integer[], answers: integer[] }
+---@param options table
+---@return table<string, table<integer, number>>
+local function origins_in(sheet, roles, options)
+  local places, origins = {}, { features = {}, answers = {} }
+  for _, role in ipairs { "features", options.target and "answers" or nil } do
+    for index, column in ipairs(roles[role]) do
+      places[column] = { role = role, index = index }
+    end
+  end
+  for _, key in ipairs(check.sorted_keys(options.subtract)) do
+    local column = sheet:find(key)
+    local place = places[column]
+    if not place or origins[place.role][place.index] then
+      local cause = place and "twice" or "but it is neither a feature nor a target"
+      blame.raise("%s: subtract has %s, %s", sheet.path, sheet:describe(column), cause)
+    end
+    origins[place.role][place.index] = options.subtract[key]
+  end
+  return origins
+end
+
+---@class ddprt.CsvRoles
+---@field features integer[]
+---@field answers integer[]
+---@field origins table<string, table<integer, number>>
 
 ---@param sheet ddprt.Sheet
 ---@param options table
 ---@return ddprt.CsvRoles
 local function roles_in(sheet, options)
   local given = options.label or options.target
-  local answers, features, is_taken = given and find_all(sheet, given) or usual_label(sheet), {}, {}
-  for _, list in ipairs { answers, find_all(sheet, options.ignore) } do
-    for _, column in ipairs(list) do
-      is_taken[column] = true
+  local answers, features = given and find_all(sheet, given) or usual_label(sheet), find_all(sheet, options.features)
+  local role_of = {}
+  for _, role in ipairs {
+    { name = "predicted", columns = answers },
+    { name = "ignored", columns = find_all(sheet, options.ignore) },
+    { name = "among the features", columns = features },
+  } do
+    for _, column in ipairs(role.columns) do
+      if role_of[column] then
+        local also = role_of[column] == role.name and " twice" or ", but is also " .. role_of[column]
+        blame.raise("%s: %s is %s%s", sheet.path, sheet:describe(column), role.name, also)
+      end
+      role_of[column] = role.name
     end
-  end
-  for _, column in ipairs(find_all(sheet, options.features)) do
-    if is_taken[column] then
-      blame.raise("%s: %s is among the features, but is also predicted or ignored", sheet.path, sheet:describe(column))
-    end
-    table.insert(features, column)
   end
   for column = 1, options.features and 0 or sheet.width do
-    if not (is_taken[column] or sheet:is_filler(column)) then table.insert(features, column) end
+    if not (role_of[column] or is_filler(sheet, column)) then table.insert(features, column) end
   end
   if #features == 0 then blame.raise("%s has no column left to learn from", sheet.path) end
-  return { features = features, answers = answers }
+  local roles = { features = features, answers = answers }
+  roles.origins = origins_in(sheet, roles, options)
+  return roles
 end
 
 --- The test file's columns for the training file's: by name, or by place if neither has names.
@@ -126,7 +169,7 @@ local function same_roles(test, train, roles)
   if not by_name and test.width ~= train.width then
     blame.raise("%s has %d columns, but %s has %d", test.path, test.width, train.path, train.width)
   end
-  local found, stands_for = { features = {}, answers = {} }, {}
+  local found, stands_for = { features = {}, answers = {}, origins = roles.origins }, {}
   for _, role in ipairs { "features", "answers" } do
     for index, column in ipairs(roles[role]) do
       local own = by_name and test:find(train.names[column]) or column
@@ -141,19 +184,20 @@ local function same_roles(test, train, roles)
 end
 
 --- Of a matrix, whether each row is free of NaN.
----@param numbers ddprt.Tensor
+---@param matrix ddprt.Tensor
 ---@return ddprt.Tensor
-local function is_complete(numbers)
-  return numbers:ne(numbers):to("f32"):sum({ dim = 2 }):eq(0):view(-1)
+local function is_complete(matrix)
+  return matrix:ne(matrix):to("f32"):sum({ dim = 2 }):eq(0):view(-1)
 end
 
 ---@param sheet ddprt.Sheet
 ---@param roles ddprt.CsvRoles
 ---@param options table
+---@param is_training boolean
 ---@param known ddprt.Classes? the training file's
 ---@return ddprt.Dataset
 ---@return ddprt.Classes?
-local function load(sheet, roles, options, known)
+local function load(sheet, roles, options, is_training, known)
   local skips, numeric = options.missing == "skip", {}
   local about_gaps = not options.missing and "give missing = 'skip', or a number to put there" or nil
   sheet:expect_numbers(roles.features, "correct it, or leave the column out with ignore", about_gaps)
@@ -168,16 +212,18 @@ local function load(sheet, roles, options, known)
   local decimal = sheet:decimal_mark(numeric, options.decimal)
   local labels
   if options.target then
-    labels = sheet.text:numbers(sheet, roles.answers, decimal)
+    labels = numbers.read(sheet, roles.answers, decimal, roles.origins.answers, is_training)
   else
     local column = { sheet = sheet, column = roles.answers[1], decimal = decimal }
     column.distinct, column.codes = sheet.text:codes(sheet, column.column)
-    known = known or classes.decide(options.classes, column)
+    known = known or classes.decide(options, column)
     labels = classes.of_rows(known, column, skips)
   end
-  local inputs = sheet.text:numbers(sheet, roles.features, decimal)
+  local inputs = numbers.read(sheet, roles.features, decimal, roles.origins.features, is_training)
+  numbers.expect_no_totals(sheet, { inputs, options.target and labels or nil })
   if skips then
-    local kept = is_complete(inputs):mul(options.target and is_complete(labels) or labels:ge(0)):nonzero()
+    local kept =
+      is_complete(inputs):mul(options.target and is_complete(labels) or labels:ne(classes.NO_LABEL)):nonzero()
     if kept:numel() == 0 then blame.raise("%s has no row without a missing value", sheet.path) end
     inputs, labels = inputs:gather(kept, { dim = 1 }), labels:gather(kept, { dim = 1 })
   elseif options.missing then
@@ -214,15 +260,18 @@ return function(path, given)
   if options.target and (options.label or options.classes) then
     blame.raise "csv: label and classes are for a classification, and target is for a regression: give one or the other"
   end
+  if options.features and options.ignore then
+    blame.raise "csv: features leaves out all other columns, so ignore would do nothing: give one or the other"
+  end
   local answer = as_list(options.label or options.target)[1]
   local name = type(answer) == "string" and answer or nil
   local sheet = sheets.open(path, options, name)
   local roles = roles_in(sheet, options)
-  local train, known = load(sheet, roles, options)
+  local train, known = load(sheet, roles, options, true)
   local test
   if type(options.test) == "string" then
     local test_sheet = sheets.open(options.test, options, name)
-    test = load(test_sheet, same_roles(test_sheet, sheet, roles), options, known)
+    test = load(test_sheet, same_roles(test_sheet, sheet, roles), options, false, known)
   end
   describe({ train, test }, sheet, roles, known)
   return test and { train = train, test = test } or split.at_random(train, { test = options.test })

@@ -1,6 +1,7 @@
 --- Works out from a CSV's first rows what separates its cells, and where its header and its samples begin.
 local blame = require "ddprt.ffi.blame"
 local csv = require "ddprt.ffi.csv"
+local may_be_headings = require "ddprt.data.csv.headings"
 
 --- In order of preference: a comma or a space is more often part of a cell.
 local SEPARATORS = { "\t", ";", "|", ",", " " }
@@ -166,13 +167,21 @@ end
 
 --- Raises unless it is plain that a file has no header.
 ---@param path string
----@param row ddprt.CsvRow the first that could be a sample
+---@param rows ddprt.CsvRow[]
+---@param index integer of the first that could be a sample
 ---@param has_words boolean where the others have numbers
----@param above ddprt.CsvRow?
-local function expect_no_header(path, row, has_words, above)
-  if has_words or counts_up(row) then
+local function expect_no_header(path, rows, index, has_words)
+  local row = rows[index]
+  if has_words or counts_up(row) or may_be_headings(row, { unpack(rows, index + 1) }) then
     blame.raise("%s: line %d could be a header or a sample: give header = true or false", path, row.line)
   end
+end
+
+--- Raises if the row that would be passed over is wide enough to be a header or a sample that lacks a few cells.
+---@param path string
+---@param above ddprt.CsvRow?
+---@param row ddprt.CsvRow the table's first
+local function expect_title(path, above, row)
   if above and #above.cells > math.max(1, #row.cells / 2 - 1) and not is_comment(above) then
     local format = "%s: line %d has %d cells and line %d has %d: if the first is a title, leave it out with skip_first"
     blame.raise(format, path, above.line, #above.cells, row.line, #row.cells)
@@ -198,9 +207,12 @@ local function find_header(path, rows, width, has_header)
     elseif header then
       break
     elseif is_heading then
+      if numbers > 0 then expect_title(path, rows[index - 1], row) end
       header = index
     elseif not is_comment(row) and (is_wide or numbers > 0 and words == 0 and is_number(row.cells[1])) then
-      if has_header == nil then expect_no_header(path, row, words > 0, rows[index - 1]) end
+      if has_header == nil then expect_no_header(path, rows, index, words > 0) end
+      local above = rows[index - 1]
+      if has_header == nil or above and has_number(above) then expect_title(path, above, row) end
       return nil, index
     end
   end

@@ -73,15 +73,6 @@ function Sheet:find(wanted)
   return blame.raise("%s has no column %s; %s", self.path, name, check.suggest(wanted, known):sub(1, 300)) --[[@as any]]
 end
 
---- Whether a column is no part of the data: it has neither name nor values, or is the row numbers of pandas or R.
----@param column integer
----@return boolean
-function Sheet:is_filler(column)
-  local name, kinds = self.names and self.names[column] or "", self.kinds[column]
-  if self.names and column == 1 and (name == "" or name == "Unnamed: 0") then return true end
-  return name == "" and kinds.missing ~= nil and kinds.missing.text == "" and #check.sorted_keys(kinds) == 1
-end
-
 --- The earliest cell of a kind among the columns.
 ---@param columns integer[]
 ---@param kind ddprt.CellKind
