@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local dataset = require "ddprt.data.dataset"
+local expect_pair = require "ddprt.data.pair"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
@@ -130,6 +131,7 @@ return function(data)
   local train, test = check.value("normalize: train", sets.train, dataset.kind), sets.test
   if train._is_own then blame.raise "normalize before skew, or each rank would have its own statistics" end
   if train.mean or test and test.mean then blame.raise "normalize: the data is normalised already" end
+  expect_pair(train, test)
   local mean, deviation = statistics_of(train)
   return {
     train = dataset.with(train, { mean = mean, deviation = deviation }),
