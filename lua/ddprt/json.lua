@@ -1,18 +1,33 @@
 --- JSON. Objects are written with their keys sorted, so that the same data is the same text; NaN and infinity as null.
 local check = require "ddprt.ffi.check"
 local dkjson = require "dkjson"
+local utf8 = require "ddprt.utf8"
 
 local json = {}
 
 local OBJECT, ARRAY = {}, {}
 
+---@param byte string
+---@return string
+local function spell(byte)
+  return ("\\x%02X"):format(byte:byte())
+end
+
+--- Other programs refuse a whole file for one byte that is not UTF-8. Spelt out, two such names still differ.
+---@param text string
+---@return string
+local function quote(text)
+  return dkjson.quotestring(utf8.repair(text, spell))
+end
+
 ---@param value any
 ---@return string
 function json.encode(value)
+  if type(value) == "string" then return quote(value) end
   if type(value) ~= "table" then return tostring(dkjson.encode(value)) end
   local is_list, fields = #value > 0 or not next(value), {}
   for index, key in ipairs(check.sorted_keys(value)) do
-    fields[index] = (is_list and "" or dkjson.quotestring(key) .. ":") .. json.encode(value[key])
+    fields[index] = (is_list and "" or quote(tostring(key)) .. ":") .. json.encode(value[key])
   end
   return (is_list and "[%s]" or "{%s}"):format(table.concat(fields, ","))
 end

@@ -1,5 +1,6 @@
 --- Runs the ddprt command, and scripts on real ranks, under a deadline.
 local dkjson = require "dkjson"
+local serialize = require "spec.support.serialize"
 
 local process = {}
 
@@ -115,11 +116,11 @@ end
 local RANK_SCRIPT = [[
 package.path = %q .. "/?.lua;" .. package.path
 assert = require "luassert"
-local ddprt, buffer = require "ddprt", require "string.buffer"
+local ddprt, serialize = require "ddprt", require "spec.support.serialize"
 local world = ddprt.world()
-local result = loadstring(%q)(ddprt, world, buffer.decode(%q))
+local result = loadstring(%q)(ddprt, world, serialize.decode(%q))
 local file = io.open(%q .. "/" .. world.rank, "wb")
-file:write(buffer.encode { result })
+file:write(serialize.encode(result))
 file:close()
 ]]
 
@@ -128,12 +129,12 @@ file:close()
 function process.ranks(count, body, options)
   local upvalue = debug.getupvalue(body, 1)
   if upvalue then error("the body runs in another process, so it cannot use the local " .. upvalue, 2) end
-  local buffer, folder, results = require "string.buffer", process.folder(), {}
+  local folder, results = process.folder(), {}
   local source =
-    RANK_SCRIPT:format(process.root, string.dump(body), buffer.encode(options and options.argument), folder)
+    RANK_SCRIPT:format(process.root, string.dump(body), serialize.encode(options and options.argument), folder)
   process.expect_success(process.ddprt({ "run", "-n", count, process.write(folder .. "/ranks.lua", source) }, options))
   for rank = 0, count - 1 do
-    results[rank + 1] = buffer.decode(process.read(folder .. "/" .. rank))[1]
+    results[rank + 1] = serialize.decode(process.read(folder .. "/" .. rank))
   end
   return results
 end

@@ -44,4 +44,26 @@ function texts.broadcast(comm, purpose, text)
   return texts.allgather(comm, purpose, comm.rank == 0 and text or "")[1]
 end
 
+--- The Lua source of a string, a boolean, a list's index, or a table of those.
+---@param value any
+---@return string
+local function source_of(value)
+  if type(value) == "string" then return ("%q"):format(value) end
+  if type(value) ~= "table" then return tostring(value) end
+  local fields = {}
+  for key, entry in pairs(value) do
+    fields[#fields + 1] = ("[%s]=%s"):format(source_of(key), source_of(entry))
+  end
+  return "{" .. table.concat(fields, ",") .. "}"
+end
+
+--- Returns a copy of rank 0's table of strings, booleans and such tables.
+---@param comm ddprt.Comm
+---@param purpose string
+---@param entries table
+---@return table
+function texts.broadcast_table(comm, purpose, entries)
+  return assert(loadstring("return " .. texts.broadcast(comm, purpose, source_of(entries))))()
+end
+
 return texts

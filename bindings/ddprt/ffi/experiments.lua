@@ -33,27 +33,27 @@ end
 
 local f32, f64 = library.new "float[1]", library.new "double[1]"
 
----@param into string.buffer
 ---@param number number
-function experiments.put_f32(into, number)
+---@return string
+function experiments.f32_bytes(number)
   f32[0] = number
-  into:putcdata(f32, 4)
+  return ffi.string(f32, 4)
 end
 
----@param into string.buffer
 ---@param number number
-function experiments.put_f64(into, number)
+---@return string
+function experiments.f64_bytes(number)
   f64[0] = number
-  into:putcdata(f64, 8)
+  return ffi.string(f64, 8)
 end
 
---- Appends `data` as a TFRecord.
----@param into string.buffer
----@param data string.buffer
-function experiments.put_record(into, data)
-  local bytes, nbytes = data:ref()
-  C.ddprt_tfrecord_frame((into:reserve(nbytes + FRAME_BYTES)), bytes, nbytes)
-  into:commit(nbytes + FRAME_BYTES)
+--- `data` as a TFRecord.
+---@param data string
+---@return string
+function experiments.record(data)
+  local record = library.new("char[?]", #data + FRAME_BYTES)
+  C.ddprt_tfrecord_frame(record, data, #data)
+  return ffi.string(record, #data + FRAME_BYTES)
 end
 
 return experiments

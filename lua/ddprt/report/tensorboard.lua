@@ -1,5 +1,4 @@
 --- Writes a run's numbers as a TensorBoard event file: TFRecords of the protocol buffer `tensorflow.Event`.
-local buffer = require "string.buffer"
 local experiments = require "ddprt.ffi.experiments"
 local files = require "ddprt.ffi.files"
 local job = require "ddprt.ffi.job"
@@ -7,7 +6,7 @@ local output = require "ddprt.output"
 local text = require "ddprt.report.text"
 
 --- TensorBoard looks at a file only every few seconds, so a write for each step would buy nothing.
-local FLUSH_SECONDS, FLUSH_BYTES = 1, 2 ^ 16
+local FLUSH_SECONDS, FLUSH_RECORDS = 1, 256
 
 -- A field starts with its number times 8 plus its wire type.
 local WALL_TIME, STEP, FILE_VERSION, SUMMARY, SESSION_LOG = "\9", "\16", "\26", "\42", "\58"
@@ -18,9 +17,7 @@ local VALUE, TAG, SIMPLE_VALUE, STATUS_START = "\10", "\10", "\21", "\8\1"
 ---@field package clock_offset number from the monotonic clock to the time of day
 ---@field package flushed_at number
 ---@field package prefixes table<string, string> by name, all of a scalar's bytes but its value
----@field package scalars string.buffer
----@field package event string.buffer
----@field package unwritten string.buffer
+---@field package unwritten string[] records
 local Events = {}
 Events.__index = Events
 
@@ -42,30 +39,31 @@ end
 ---@param self ddprt.Events
 ---@param step integer
 ---@param field string
----@param contents string|string.buffer
+---@param contents string
 local function put_event(self, step, field, contents)
-  local event = self.event:reset():put(WALL_TIME)
-  experiments.put_f64(event, job.seconds() + self.clock_offset)
-  experiments.put_record(self.unwritten, event:put(STEP, varint(step), field, varint(#contents), contents))
+  local time = experiments.f64_bytes(job.seconds() + self.clock_offset)
+  local event = WALL_TIME .. time .. STEP .. varint(step) .. field .. varint(#contents) .. contents
+  table.insert(self.unwritten, experiments.record(event))
 end
 
 function Events:flush()
-  self.file:write(self.unwritten:get())
-  self.flushed_at = job.seconds()
+  local records = table.concat(self.unwritten)
+  self.unwritten, self.flushed_at = {}, job.seconds()
+  self.file:write(records)
 end
 
 --- Takes a line of metrics.jsonl. Booleans become 0 and 1, and strings are left out.
 ---@param line table<string, any>
 function Events:add(line)
-  local scalars, prefixes = self.scalars:reset(), self.prefixes
+  local scalars, prefixes = {}, self.prefixes
   for name, value in pairs(line) do
     if name ~= "step" and type(value) ~= "string" then
       prefixes[name] = prefixes[name] or prefix_of(name)
-      experiments.put_f32(scalars:put(prefixes[name]), value == true and 1 or value or 0)
+      scalars[#scalars + 1] = prefixes[name] .. experiments.f32_bytes(value == true and 1 or value or 0)
     end
   end
-  if #scalars > 0 then put_event(self, line.step, SUMMARY, scalars) end
-  if #self.unwritten >= FLUSH_BYTES or job.seconds() - self.flushed_at >= FLUSH_SECONDS then self:flush() end
+  if #scalars > 0 then put_event(self, line.step, SUMMARY, table.concat(scalars)) end
+  if #self.unwritten >= FLUSH_RECORDS or job.seconds() - self.flushed_at >= FLUSH_SECONDS then self:flush() end
 end
 
 function Events:close()
@@ -93,9 +91,7 @@ return function(folder, resumed_step)
     file = output.open(new_path(folder)),
     clock_offset = os.time() - job.seconds(),
     prefixes = {},
-    scalars = buffer.new(),
-    event = buffer.new(),
-    unwritten = buffer.new(),
+    unwritten = {},
   }, Events)
   put_event(self, 0, FILE_VERSION, "brain.Event:2")
   put_event(self, (resumed_step or 0) + 1, SESSION_LOG, STATUS_START)

@@ -1,5 +1,4 @@
 --- Writes a line of metrics as `json.encode` would, at a fraction of the cost: most lines have the last one's keys.
-local buffer = require "string.buffer"
 local check = require "ddprt.ffi.check"
 local json = require "ddprt.json"
 
@@ -17,13 +16,14 @@ end
 
 ---@return fun(line: table<string, number|string|boolean>): string
 return function()
-  local text, keys, prefixes = buffer.new(), {}, {}
+  local keys, parts = {}, {} -- the parts are each key's text and then its value
   return function(line)
     if not has_just(line, keys) then
-      keys = check.sorted_keys(line)
+      keys, parts = check.sorted_keys(line), {}
       for index, key in ipairs(keys) do
-        prefixes[index] = (index == 1 and "{" or ",") .. json.encode(key) .. ":"
+        parts[2 * index - 1] = (index == 1 and "{" or ",") .. json.encode(key) .. ":"
       end
+      parts[2 * #keys + 1] = "}\n"
     end
     for index, key in ipairs(keys) do
       local value = line[key]
@@ -32,8 +32,8 @@ return function()
       elseif type(value) ~= "number" or value - value ~= 0 then
         value = json.encode(value)
       end
-      text:put(prefixes[index], value)
+      parts[2 * index] = value
     end
-    return text:put("}\n"):get()
+    return table.concat(parts)
   end
 end

@@ -2,7 +2,6 @@
 --- load its new text before the same step.
 local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.ffi.blame"
-local buffer = require "string.buffer"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
@@ -80,7 +79,7 @@ function Watcher:reload(logged)
   for index, load in ipairs(self.loads) do
     news.saved[index] = table.concat(changes(load.read, self.seen), ", ")
   end
-  news = buffer.decode(texts.broadcast(comm.world(), sources.PURPOSE, buffer.encode(news))) --[[@as table]]
+  news = texts.broadcast_table(comm.world(), sources.PURPOSE, news)
   self.tried = news.texts
   for index, paths in ipairs(news.saved) do
     if paths ~= "" then

@@ -1,6 +1,5 @@
 --- Under `--watch`: where users' Lua comes from, and which files each load has read. While a load is shared, all ranks
 --- get rank 0's files.
-local buffer = require "string.buffer"
 local comm = require "ddprt.ffi.comm"
 local read_file = require "ddprt.read_file"
 local texts = require "ddprt.ffi.comm_texts"
@@ -42,9 +41,7 @@ local function exchange(question)
     local kind, subject = asked:match "^(%a+) (.*)$"
     if kind then found[asked] = { ANSWERERS[kind](subject) } end
   end
-  for asked, answer in
-    pairs(buffer.decode(texts.broadcast(world, sources.PURPOSE, buffer.encode(found))) --[[@as table]])
-  do
+  for asked, answer in pairs(texts.broadcast_table(world, sources.PURPOSE, found)) do
     assert(answers)[asked] = answer
   end
   return true
