@@ -6,17 +6,23 @@ blame.LIBRARY = LIBRARY
 
 local NO_INDEXING = "a tensor cannot be indexed with []: use t:narrow(dim, offset, length), t:item() or t:totable()"
 
---- What to blame when no user's line is on the stack: after a tail call, or in a built-in hook.
+--- What to blame when no user's line is on the stack: in a built-in hook, or for what a user's function returned.
 ---@type string?
 blame.fallback = nil
 
 ---@type table<any, string?>
 local origins = setmetatable({}, { __mode = "k" })
 
+---@param source string a function's, as `debug.getinfo` gives it
+---@return boolean
+function blame.is_ours(source)
+  return source:sub(1, #LIBRARY) == LIBRARY
+end
+
 ---@param source string
 ---@return boolean
 local function is_users(source)
-  return source:byte(1) == ("@"):byte() and source:sub(1, #LIBRARY) ~= LIBRARY
+  return source:byte(1) == ("@"):byte() and not blame.is_ours(source)
 end
 
 ---@param most integer

@@ -2,13 +2,15 @@
 local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
+local globals = require "ddprt.script.globals"
 local loads = require "ddprt.watch.loads"
+local script = require "ddprt.script"
 local sources = require "ddprt.watch.sources"
 
 local scripts = {}
 
 --- Runs a file, with its folder on the module path, and returns what it returns. Until the next one runs, errors with
---- no line of their own point at its last `return`: that is where a table or a tail call came from.
+--- no line of their own point at its last `return`: that is where the table that it returned came from.
 ---@param path string
 ---@param ... string
 ---@return any
@@ -16,13 +18,12 @@ function scripts.run_file(path, ...)
   blame.fallback = nil
   local source, problem = sources.read(path)
   if not source then return blame.raise("cannot read %s", problem) end
-  local chunk, mistake = load(source, "@" .. path, "t")
+  local chunk, mistake = script.load(source, "@" .. path, "t")
   if not chunk then error(source:byte(1) == 27 and path .. " is bytecode, not Lua source" or mistake, 0) end
   local before_return = ("\n" .. source):match "^(.*\n)return%f[^%w_]"
   blame.fallback = path .. ":" .. (before_return and select(2, before_return:gsub("\n", "")) or 1)
-  local folder = path:match "^(.*)/" or "."
-  local entry = (";%s/?.lua"):format(folder)
-  if not (folder:find "[;?]" or package.path:find(entry, 1, true)) then package.path = package.path .. entry end
+  script.install()
+  script.add_folder(path:match "^(.*)/" or ".")
   return chunk(...)
 end
 
@@ -49,12 +50,19 @@ local function evaluate(flag, text)
       end
       return found
     end,
+    __newindex = globals.assign,
   })
-  local chunk, mistake = load("return " .. text, "=" .. flag, "t", scope)
+  local chunk, mistake = script.load("return " .. text, "=" .. flag, "t", scope)
   if not chunk then
     blame.raise("this is neither a .lua file nor an expression: %s", (assert(mistake):gsub("^.-:%d+: ", "")))
   end
-  return assert(chunk)()
+  script.install()
+  local result = assert(chunk)()
+  -- A function that is written in the expression has no file, so its errors name the option.
+  for _, part in pairs(type(result) == "table" and result or { result }) do
+    if type(part) == "function" and debug.getinfo(part, "S").source == "=" .. flag then blame.note_origin(part) end
+  end
+  return result
 end
 
 ---@param text string

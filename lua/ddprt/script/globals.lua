@@ -1,0 +1,43 @@
+--- Users' global variables. A hook that assigns one which the script has not declared has most often lost a `local`:
+--- its buckets would share the value, and one named `error` or `type` would replace Lua's own.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local scheduler = require "ddprt.sync.scheduler"
+
+local globals = {}
+
+local UNDECLARED = "%s is assigned as a global, which the script has not declared: put `local` before it, or keep it "
+  .. "in `state` if it is to last from step to step"
+
+--- The names that have been assigned outside hooks, policies and optimizers, if only nil.
+---@type table<any, boolean>
+local declared = {}
+
+--- A `__newindex` for any table that stands for the globals.
+---@param name any
+---@param value any
+function globals.assign(_, name, value)
+  if not declared[name] then
+    local assigner = debug.getinfo(2, "S")
+    -- The top level of a module declares its globals, even when a hook is the first to require it.
+    if scheduler.activity().text and assigner.what == "Lua" then blame.raise(UNDECLARED, check.show(name)) end
+    declared[name] = not blame.is_ours(assigner.source) or nil
+  end
+  rawset(_G, name, value)
+end
+
+--- For users' files. It stays empty, so that it also sees assignments to names that `_G` has.
+globals.environment = setmetatable({}, { __index = _G, __newindex = globals.assign })
+
+--- Covers `_G.name = value`, and code from `load`.
+function globals.guard()
+  setmetatable(_G, getmetatable(_G) or { __newindex = globals.assign })
+end
+
+--- The sorted names of users' globals, whose values are in `_G`.
+---@return string[]
+function globals.names()
+  return check.sorted_keys(declared)
+end
+
+return globals

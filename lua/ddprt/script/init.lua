@@ -1,0 +1,93 @@
+--- Finds and compiles users' Lua files, with their tail calls' lines kept and their globals checked.
+local globals = require "ddprt.script.globals"
+local keep_lines = require "ddprt.script.tail_calls"
+local read_file = require "ddprt.read_file"
+
+local script = {}
+
+--- As `load`.
+---@param source string
+---@param name string "@" and its file's path
+---@param mode "b"|"t"|"bt"|nil
+---@param environment table?
+---@return function?
+---@return string? problem
+function script.load(source, name, mode, environment)
+  environment = environment or globals.environment
+  local chunk, problem = load(source, name, mode, environment)
+  if not chunk or source:byte(1) == 27 then return chunk, problem end
+  return load(keep_lines(source), name, mode, environment)
+end
+
+--- The folders of scripts that `package.path` cannot hold, since ; and ? mean something there.
+---@type string[]
+local other_folders = {}
+
+--- Lets `require` find the modules in a folder.
+---@param folder string
+function script.add_folder(folder)
+  local entry = (";%s/?.lua"):format(folder)
+  if folder:find "[;?]" then
+    table.insert(other_folders, folder)
+  elseif not package.path:find(entry, 1, true) then
+    package.path = package.path .. entry
+  end
+end
+
+--- The file of a module, unless that is ddprt's or the system's.
+---@param name string
+---@return string|false
+function script.find(name)
+  if name == "ddprt" or name:find "^ddprt%." or package.preload[name] then return false end
+  local path = package.searchpath(name, package.path)
+  if path then return not path:find "^/usr/[%w/]*share/" and path end
+  for _, folder in ipairs(other_folders) do
+    -- With no separator to replace, the name is taken as it is.
+    path = package.searchpath(("%s/%s.lua"):format(folder, (name:gsub("%.", "/"))), "?", "")
+    if path then return path end
+  end
+  return false
+end
+
+local plain_dofile, plain_loadfile = dofile, loadfile
+
+---@param path any
+---@param mode "b"|"t"|"bt"|nil
+---@param environment table?
+---@return function?
+---@return string? problem
+local function load_file(path, mode, environment)
+  if type(path) ~= "string" then return plain_loadfile(path, mode, environment) end
+  local source, problem = read_file(path)
+  if not source then return nil, "cannot open " .. problem end
+  return script.load(source, "@" .. path, mode, environment)
+end
+
+---@param path any
+---@return any ...
+local function do_file(path)
+  local chunk, problem = load_file(path)
+  if not chunk then error(problem, 0) end
+  return chunk()
+end
+
+---@param name string
+---@return function?
+local function search(name)
+  local path = script.find(name)
+  if not path then return nil end
+  local chunk, problem = load_file(path)
+  if not chunk then error(problem, 0) end
+  return chunk
+end
+
+--- From now on, what a script loads is compiled as the script is. Safe to repeat.
+function script.install()
+  if loadfile ~= plain_loadfile then return end
+  rawset(_G, "loadfile", load_file)
+  if dofile == plain_dofile then rawset(_G, "dofile", do_file) end -- --watch has its own
+  table.insert(package.loaders, 2, search)
+  globals.guard()
+end
+
+return script
