@@ -221,7 +221,8 @@ agree: 1 | "sum"
 batch: I("i32", 4) | {}
 normal uniform: T(4) | 0 | 1
 sample: 16 | 4 | {}
-project backproject: T(4) | T(16) | T(4) | T(16)
+project: T(4) | T(16) | T(4) | T(16)
+backproject: T(4) | T(16) | T(4)
 reconstruct: T(16) | T(4) | T(4)
 orthonormalize_p orthonormalize_q: T(4) | 1
 add sub: T(4, 4) | 2

@@ -45,9 +45,8 @@ local function split(what, operand, scale)
 end
 
 for name, op in pairs(library.constants { "abs", "sign", "sqrt", "round", "floor", "exp", "log" }) do
-  Tensor[name] = function(self, extra)
+  Tensor[name] = function(self)
     expect_self(self, name)
-    if extra ~= nil then blame.raise("%s takes no argument: it works in place", name) end
     try(name, C.ddprt_tensor_unary(self, op))
     return self
   end

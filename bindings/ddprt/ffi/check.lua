@@ -1,4 +1,5 @@
 --- Checks of arguments and options, with messages that say what was expected and suggest what was meant.
+local arity = require "ddprt.ffi.arity"
 local blame = require "ddprt.ffi.blame"
 local ffi = require "ffi"
 
@@ -234,13 +235,62 @@ function check.options(owner, given, declared, site_of)
 end
 jit.off(check.options) -- see library.lua on `pairs`; here the interpreter's own loop is the quicker way
 
---- Makes reading a name that `names` lacks an error.
+--- Raises for the first argument that is not nil, of those past the `most` that `name` takes.
+---@param name string
+---@param most integer
+---@param advice string
+---@param ... any all its arguments
+function check.no_more(name, most, advice, ...)
+  for place = most + 1, select("#", ...) do
+    local extra = select(place, ...)
+    if extra ~= nil then
+      local takes = most == 0 and "no arguments"
+        or most == 1 and "one argument"
+        or ("at most %d arguments"):format(most)
+      local format = "%s takes %s, but argument %d is %s: %s. If that is a call's second result, put the call in ()"
+      blame.raise(format, name, takes, place, check.show(extra), advice)
+    end
+  end
+end
+
+--- Returns a function of ddprt's in a form that refuses extra arguments. Any other value, a function with `...` too,
+--- comes back as it is.
+---@generic T
+---@param name string
+---@param callee T
+---@param home table? the public table or class that holds it
+---@return T
+function check.limited(name, callee, home)
+  if not arity.is_unchecked(callee) then return callee end
+  local count = debug.getinfo(callee, "u").nparams
+  local is_method, has_options = debug.getlocal(callee, 1) == "self", debug.getlocal(callee, count) == "options"
+  local advice = has_options and "options go in one table, as in { name = value }" or "leave it out"
+  return arity.wrap(callee, function(first, ...)
+    -- A user may hand it to ddprt as a hook or another callback, and it then gets more than it reads.
+    if home and arity.is_own_call() then return end
+    if is_method then check.no_more(name, count - 1, advice, ...) end
+    if home and rawequal(first, home) then blame.raise("call %s with a dot, not a colon", name) end
+    check.no_more(name, count, advice, first, ...)
+  end)
+end
+
+--- For a public table or class. Reading a name that it lacks is an error, and so is an extra argument of any of its
+--- functions, those that are added later too.
 ---@generic T: table
 ---@param owner string
 ---@param names T
 ---@return T
 function check.strict(owner, names)
+  local prefix = owner:find "^ddprt" and owner .. "." or ""
+  local function add(_, name, member)
+    local is_public = type(name) == "string" and name:sub(1, 1) ~= "_"
+    rawset(names, name, is_public and check.limited(prefix .. name, member, names) or member)
+  end
+  for name, member in pairs(names) do
+    add(names, name, member)
+  end
   return setmetatable(names, {
+    __newindex = add,
     __index = function(_, name)
       blame.raise("%s has no '%s'; %s", owner, tostring(name), check.suggest(name, names))
     end,

@@ -307,6 +307,7 @@ function Tensor:permute(order, ...)
   expect_self(self, "permute")
   order = as_one_list("permute", order, ...)
   if type(order) ~= "table" then order = { order } end
+  check.only_list("permute", "the order", order)
   local shape = self:shape()
   if #order ~= #shape then
     blame.raise("permute: the order must name each dimension of %s once", tensor.show_shape(shape))
@@ -368,7 +369,7 @@ end
 ---@return ddprt.Tensor
 function Tensor:to(target, ...)
   expect_self(self, "to")
-  if ... ~= nil then blame.raise "to takes one argument: for both, write t:to { dtype = ..., device = ... }" end
+  check.no_more("to", 1, "for both, write t:to { dtype = ..., device = ... }", target, ...)
   local given = target --[[@as table]]
   if type(target) ~= "table" then
     check.value("to: the argument", target, check.either(DTYPE, device.kind))

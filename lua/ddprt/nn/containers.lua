@@ -28,6 +28,9 @@ end
 function containers.sequential(list)
   local fields, count = {}, 0
   for key, layer in pairs(check.value("nn.sequential: the argument", list, check.table)) do
+    if type(key) ~= "number" then
+      blame.raise("nn.sequential takes a plain list, without the key %s: nn.module takes named layers", check.show(key))
+    end
     fields[key], count = layer, count + 1
   end
   for index = 1, count do

@@ -131,10 +131,13 @@ local nn = {
   mse_loss = losses.mse_loss,
 }
 
+check.strict("ddprt.nn", nn)
+nn.cross_entropy = losses.cross_entropy -- the evaluation knows a job's default loss by this very function
+
 for _, family in ipairs { layers, vision } do
-  for name, constructor in pairs(family) do
-    containers.constructors[constructor] = name
+  for name in pairs(family) do
+    containers.constructors[nn[name]] = name
   end
 end
 
-return check.strict("ddprt.nn", nn)
+return nn

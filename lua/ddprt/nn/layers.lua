@@ -83,6 +83,9 @@ function layers.layer_norm(shape, options)
   end
   local this = layer.new("layer_norm", shape)
   local chosen = check.options("nn.layer_norm", options, LAYER_NORM)
+  if options and options.bias and not chosen.elementwise_affine then
+    this:raise ": there is no bias without elementwise_affine: leave out one of the two options"
+  end
   return module.new {
     weight = chosen.elementwise_affine and filled(sizes, 1) or nil,
     bias = chosen.elementwise_affine and chosen.bias and filled(sizes, 0) or nil,

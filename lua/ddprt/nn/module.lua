@@ -1,4 +1,5 @@
 --- Modules: tables of parameters and other modules, with a forward function.
+local arity = require "ddprt.ffi.arity"
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local tensor = require "ddprt.ffi.tensor"
@@ -19,6 +20,10 @@ local Module = {}
 ---@param ... any
 ---@return any
 function Module.__call(self, x, ...)
+  if select("#", ...) > 0 and arity.is_unchecked(self.forward) then
+    if getmetatable(x) == Module then blame.raise "call a layer with a dot, as in self.head(x), not a colon" end
+    check.no_more("a built-in layer", 1, "for more, write a forward function with nn.module", x, ...)
+  end
   return self:forward(tensor.is(x) and value.new(x, false) or x, ...)
 end
 
@@ -41,6 +46,7 @@ end
 function module.new(fields)
   check.value("nn.module: the argument", fields, check.table)
   check.value("nn.module: its field forward", fields.forward, check.callable)
+  check.only_list("nn.module", "order", stated_order(fields))
   for _, name in ipairs(stated_order(fields)) do
     if fields[name] == nil then
       blame.raise("nn.module: order lists %s, which is no field; %s", check.show(name), check.suggest(name, fields))

@@ -45,12 +45,15 @@ function sharded.is(value)
   return getmetatable(value) == Sharded
 end
 
----@param what string
+---@param owner string
+---@param name string
 ---@param given any
 ---@param ndim integer
 ---@return integer[]
-local function coordinates(what, given, ndim)
+local function coordinates(owner, name, given, ndim)
+  local what = owner .. ": " .. name
   if not given or #given ~= ndim then blame.raise("%s must be a list of %d, one for each dimension", what, ndim) end
+  check.only_list(owner, name, given)
   local list = {}
   for dim = 1, ndim do
     list[dim] = check.value(what .. ": each", given[dim], check.whole)
@@ -71,8 +74,8 @@ local function read_blocks(what, shape, listed, ranks)
     local given = check.options(name, listed[place], BLOCK)
     list[place] = {
       rank = check.value(name .. ": rank", given.rank, rank_kind),
-      offsets = coordinates(name .. ": offsets", given.offsets, #shape),
-      sizes = coordinates(name .. ": sizes", given.sizes, #shape),
+      offsets = coordinates(name, "offsets", given.offsets, #shape),
+      sizes = coordinates(name, "sizes", given.sizes, #shape),
     }
   end
   local problem = blocks.tiling_problem(shape, list)

@@ -1,5 +1,4 @@
 --- The pooling layers.
-local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local geometry = require "ddprt.nn.vision.geometry"
 local image = require "ddprt.nn.vision.image"
@@ -65,7 +64,7 @@ pooling.max, pooling.average = sliding("max_pool2d", take_largest), sliding("avg
 ---@return ddprt.Module
 function pooling.adaptive_average(size, ...)
   check.value("nn.adaptive_avg_pool2d: the result's size", size, geometry.size)
-  if ... ~= nil then blame.raise "nn.adaptive_avg_pool2d takes one argument: a number, or a pair { height, width }" end
+  check.no_more("nn.adaptive_avg_pool2d", 1, "give a number, or a pair { height, width }", size, ...)
   local this, sides = layer.new("adaptive_avg_pool2d", size), geometry.pair(size)
   return module.new {
     forward = function(_, given)
