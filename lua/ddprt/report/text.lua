@@ -1,38 +1,18 @@
 --- Users' text, made safe for a terminal or a page.
+local utf8 = require "ddprt.utf8"
+
 local text = {}
 
 local REPLACEMENT = "\239\191\189"
 
---- The well-formed sequences of UTF-8, less the C1 controls.
-local SEQUENCES = {
-  "^\194[\160-\191]",
-  "^[\195-\223][\128-\191]",
-  "^\224[\160-\191][\128-\191]",
-  "^[\225-\236\238\239][\128-\191][\128-\191]",
-  "^\237[\128-\159][\128-\191]",
-  "^\240[\144-\191][\128-\191][\128-\191]",
-  "^[\241-\243][\128-\191][\128-\191][\128-\191]",
-  "^\244[\128-\143][\128-\191][\128-\191]",
-}
-
---- What turns the direction of the text around it, and the two characters that XML forbids.
-local UNWANTED = { "\226\128[\170-\174]", "\226\129[\166-\169]", "\239\191[\190\191]" }
-
----@param bytes string a leading byte, and all that continue it
----@return string
-local function one_character(bytes)
-  for _, sequence in ipairs(SEQUENCES) do
-    local found = bytes:match(sequence)
-    if found then return found == bytes and found or found .. REPLACEMENT end
-  end
-  return REPLACEMENT
-end
+--- The C1 controls, what turns the direction of the text around it, and the two characters that XML forbids.
+local UNWANTED = { "\194[\128-\159]", "\226\128[\170-\174]", "\226\129[\166-\169]", "\239\191[\190\191]" }
 
 --- One line of valid UTF-8, with nothing in it that a terminal would obey.
 ---@param given string
 ---@return string
 function text.clean(given)
-  local clean = given:gsub("%s+", " "):gsub("[%z\1-\31\127]", "?"):gsub("[\128-\255][\128-\191]*", one_character)
+  local clean = utf8.repair(given:gsub("%s+", " "):gsub("[%z\1-\31\127]", "?"), REPLACEMENT)
   for _, unwanted in ipairs(UNWANTED) do
     clean = clean:gsub(unwanted, REPLACEMENT)
   end
