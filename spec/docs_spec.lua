@@ -10,7 +10,7 @@ local SHORT_RUNS = [=[
 #!/bin/bash
 words=()
 for word; do
-  [[ $word == --link || $previous == --link ]] || words+=("$word")
+  [[ $word =~ ^--(link|steps)$ || $previous =~ ^--(link|steps)$ ]] || words+=("$word")
   previous=$word
 done
 case $1 in train | compare) words+=(--steps 3 --threads 1) ;; esac

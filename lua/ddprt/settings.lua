@@ -1,4 +1,4 @@
---- What the command line has set for the scripts that it runs.
+--- What the command line has set for the scripts that it runs, and what they have made of it.
 local settings = {}
 
 --- Values that replace a job's own.
@@ -9,19 +9,25 @@ settings.overrides = {}
 ---@type table<string, any>
 settings.flags = {}
 
---- What `--set` gave that no script has read yet, which may be a misspelling.
----@type table<string, any>
+--- Whether any job has started, any with an `out`, and any from a checkpoint.
+settings.started = { any = false, with_out = false, resumed = false }
+
+--- The length of the job that has finished in a folder, by the folder's real path.
+---@type table<string, { steps: integer?, epochs: integer? }>
+settings.finished_in = {}
+
+--- What `--set` gave that no script has read yet, which may be a misspelling. A value may be nil.
+---@type table<string, { value: any }>
 settings.unread = {}
 
 --- `ddprt.args`: what `--set` gave, by name.
 ---@type table<string, any>
 settings.args = setmetatable({}, {
   __index = function(args, name)
-    local value = settings.unread[name]
-    if value ~= nil then
-      args[name], settings.unread[name] = value, nil
-    end
-    return value
+    local setting = settings.unread[name]
+    if not setting then return nil end
+    args[name], settings.unread[name] = setting.value, nil
+    return setting.value
   end,
 })
 

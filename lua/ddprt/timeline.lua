@@ -5,6 +5,7 @@ local blame = require "ddprt.ffi.blame"
 local collect = require "ddprt.ffi.comm_collect"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
 local job = require "ddprt.ffi.job"
 local output = require "ddprt.output"
 local say = require "ddprt.say"
@@ -32,6 +33,10 @@ local batch = { started = 0, steps = 0, most_steps = 0 }
 ---@type ddprt.Output?
 local file
 
+--- Where rank 0 finds an earlier timeline. It stays until there are spans, as the run may yet be refused.
+---@type string?
+local earlier
+
 --- The next stage of the batch that is under way.
 ---@type fun()?
 local stage
@@ -39,6 +44,9 @@ local stage
 --- The file is whole JSON after each call.
 ---@param text string
 local function append(text)
+  if earlier then
+    file, earlier, text = output.open(earlier), nil, HEAD .. text
+  end
   if not file then return end
   file:seek(written_nbytes)
   file:write(text .. TAIL)
@@ -61,17 +69,37 @@ local function find_origin()
   return origin + (may_be_one_clock and 0 or (least + most) / 2)
 end
 
---- Every rank calls it.
 ---@param path string
-function timeline.open(path)
-  if path:lower():find "%.lua$" then blame.raise("--timeline would overwrite %s: give it a .json file", path) end
-  local rank = comm.world().rank
-  if rank == 0 then
-    local folder = path:match "^(.+)/"
-    if folder then files.make_folder(folder) end
+---@return boolean
+function timeline.is_one(path)
+  return files.start_of(path, #HEAD) == HEAD
+end
+
+---@param path string
+local function take_file(path)
+  local folder = path:match "^(.+)/"
+  if folder then files.make_folder(folder) end
+  local found, nbytes = folders.type_of(path)
+  local is_used = found == "file" and nbytes > 0
+  if is_used and not timeline.is_one(path) then
+    blame.raise("--timeline would overwrite %s, which is not a timeline: give another file", path)
+  end
+  if (found or "file") == "file" and not folders.lock(path) then
+    blame.raise("another job is writing its timeline to %s: give another file", path)
+  end
+  if is_used then
+    earlier = path
+  else
     file = output.open(path)
     append(HEAD)
   end
+end
+
+--- Every rank calls it.
+---@param path string
+function timeline.open(path)
+  local rank = comm.world().rank
+  if rank == 0 then take_file(path) end
   spans.open(rank, find_origin(), MOST_RANK_NBYTES)
   is_open = true
 end

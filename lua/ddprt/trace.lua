@@ -4,8 +4,10 @@ local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"
 local open_reader = require "ddprt.safetensors.reader"
+local output = require "ddprt.output"
 local tensor = require "ddprt.ffi.tensor"
 local writer = require "ddprt.safetensors.writer"
 
@@ -13,6 +15,8 @@ local trace = {}
 
 --- How far past the last rank's file to look for one that follows a gap.
 local WIDEST_GAP = 1024
+
+local RECORDED = "ddprt --record"
 
 ---@param folder string
 ---@param rank integer
@@ -35,6 +39,39 @@ function trace.rank_count(folder)
   end
   if count == 0 then blame.raise_at(nil, "%s is not a trace: there is no %s", folder, path_of(folder, 0)) end
   return count
+end
+
+---@param folder string
+---@return string[] paths of the ranks' files
+local function files_in(folder)
+  local paths = {}
+  for _, name in ipairs(folders.list(folder)) do
+    if name:find "^rank%d+%.safetensors$" then table.insert(paths, folder .. "/" .. name) end
+  end
+  return paths
+end
+
+---@param folder string
+---@return boolean
+function trace.exists(folder)
+  return #files_in(folder) > 0
+end
+
+--- Whether a run's `--record` is known to have written it.
+---@param folder string
+---@return boolean
+function trace.is_recorded(folder)
+  local is_open, file = pcall(open_reader, files_in(folder)[1] or path_of(folder, 0))
+  if is_open then file:close() end
+  return is_open and file.metadata.source == RECORDED
+end
+
+---@param folder string
+function trace.remove(folder)
+  for _, path in ipairs(files_in(folder)) do
+    output.remove(path)
+  end
+  folders.remove_if_empty(folder)
 end
 
 --- Returns how many steps there are, and the set of all names.
@@ -140,15 +177,8 @@ function trace.create(folder, parameters, buckets, steps, with_weights)
     names[index] = parameter.name
   end
   files.make_folder(folder)
-  local surplus = path_of(folder, comm.world().size)
-  if files.exists(surplus) then
-    blame.raise_at(
-      nil,
-      "%s is of a trace with more ranks, and would be mixed into this one: use another folder",
-      surplus
-    )
-  end
-  return writer.open(path_of(folder, comm.world().rank), entries, { parameters = json.encode(names) })
+  local metadata = { parameters = json.encode(names), source = with_weights and "ddprt replay" or RECORDED }
+  return writer.open(path_of(folder, comm.world().rank), entries, metadata)
 end
 
 return trace

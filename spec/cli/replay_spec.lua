@@ -158,10 +158,25 @@ describe("ddprt replay", function()
     end)
   end
 
-  it("never writes over its own trace, or into one of more ranks", function()
+  it("replaces another trace only when told to, and then all of it", function()
+    local trace, out = trace_of(good), trace_of(good, good)
+    process.write(out .. "/notes.txt", "mine")
+    expect.failure(process.ddprt { "replay", trace, "--out", out }, out .. " holds a trace", "--overwrite")
+    local unlock = assert(require("ddprt.ffi.folders").lock(out .. "/.lock"))
+    expect.failure(process.ddprt { "replay", trace, "--out", out, "--overwrite" }, "another job is using")
+    unlock()
+    assert.are.equal(good, process.read(out .. "/rank0.safetensors"))
+    process.summary { "replay", trace, "--out", out, "--overwrite" }
+    assert.are.equal("notes.txt\nrank0.safetensors\n", process.execute({ "ls", out }).stdout)
+    assert.is_truthy(jobs.read_tensors(out .. "/rank0.safetensors")["weights/1/w"])
+  end)
+
+  it("never writes over its own trace", function()
     local trace = trace_of(good)
-    expect.failure(process.ddprt { "replay", trace, "--out", trace .. "/." }, "would overwrite the trace")
-    expect.failure(process.ddprt { "replay", trace, "--out", trace_of(good, good) }, "a trace with more ranks")
+    expect.failure(
+      process.ddprt { "replay", trace, "--out", trace .. "/.", "--overwrite" },
+      "would overwrite the trace"
+    )
     expect.failure(process.ddprt { "replay", trace, "-n", 2 }, "-n is 2, but")
     assert.are.equal(good, process.read(trace .. "/rank0.safetensors"))
   end)

@@ -159,7 +159,21 @@ describe("--timeline", function()
     assert.are.equal(2, #all(read(path), { name = "hook", step = 1 }))
   end)
 
-  it("refuses a script's name, and a path that it cannot write", function()
+  it("replaces an earlier timeline, but not for a run that is refused, nor under another job", function()
+    local job, out = jobs.small(), process.folder()
+    local path = out .. "/t.json"
+    local words = { "train", job, "--out", out, "--timeline", path }
+    process.summary(words)
+    expect.failure(process.ddprt(words), "holds a finished run")
+    local unlock = assert(require("ddprt.ffi.folders").lock(path))
+    expect.failure(process.ddprt { "train", job, "--timeline", path }, "another job is writing its timeline")
+    unlock()
+    assert.are.equal(12, #all(read(path), { name = "step", rank = 0 }))
+    process.summary(words, { flags = { "--overwrite", "--steps", 3 } })
+    assert.are.equal(3, #all(read(path), { name = "step", rank = 0 }))
+  end)
+
+  it("refuses any other file, and a path that it cannot write", function()
     local job = jobs.small()
     local text = process.read(job)
     expect.failure(process.ddprt { "train", job, "--timeline", job }, "--timeline would overwrite")

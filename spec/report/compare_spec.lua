@@ -75,7 +75,8 @@ describe("ddprt compare", function()
   it("replaces an earlier comparison only when told to, and then nothing else", function()
     local job, out = jobs.small(), process.folder()
     process.write(out .. "/notes.txt", "mine")
-    process.expect_success(compare(job, out, "--hook", "fp16"))
+    process.expect_success(compare(job, out, "--hook", "fp16", "--hook", "topk", "--resume", "--timeline", "t.json"))
+    process.write(out .. "/2-topk/notes.txt", "mine")
     local html = process.read(out .. "/report.html")
     expect.failure(compare(job, out, "--hook", "bf16"), "already has comparison.json", "--overwrite")
     expect.failure(compare(job, out, "--hook", "bf61", "--overwrite"), "no built-in 'bf61'")
@@ -85,6 +86,54 @@ describe("ddprt compare", function()
       { false, true, true },
       { exists(out .. "/1-fp16"), exists(out .. "/1-bf16"), exists(out .. "/notes.txt") }
     )
+    assert.are.equal("notes.txt\n", process.execute({ "ls", "-A", out .. "/2-topk" }).stdout)
+    expect.failure(process.ddprt { "train", job, "--out", out, "--overwrite" }, "holds a comparison")
+  end)
+
+  it("gives comparisons that start together a folder each, and refuses one that is in use", function()
+    local folder, job = process.folder(), jobs.small()
+    local script = 'for h in fp16 bf16 topk; do "$0" compare "$1" --threads 1 --hook $h & done; wait'
+    process.execute { "env", "-C", folder, "sh", "-c", script, process.executable, job }
+    local names = {}
+    for number = 1, 3 do
+      names[number] = process.summary({ "report", folder .. "/runs/compare-" .. number }).results[1].name
+    end
+    table.sort(names)
+    assert.are.same({ "bf16", "fp16", "topk" }, names)
+    local out = folder .. "/runs/compare-1"
+    local unlock = assert(require("ddprt.ffi.folders").lock(out .. "/.lock"))
+    expect.failure(compare(job, out, "--overwrite"), "another job is using " .. out)
+    unlock()
+  end)
+
+  it("takes a --set that only one of the hooks reads, but not one that none does", function()
+    local job, early = jobs.small(), "topk{ratio=ddprt.args.ratio}"
+    local late = "function(b) b:comm():allreduce(b:buffer(), 'mean'):mul(ddprt.args.scale) end"
+    local words = { "--hook", "fp16", "--hook", early, "--hook", late, "--set", "ratio=0.5", "--set", "scale=1" }
+    process.expect_success(compare(job, process.folder(), unpack(words)))
+    local result = compare(job, process.folder(), "--hook", late, "--set", "scale=1", "--set", "scael=1")
+    assert.are.equal(1, result.code)
+    expect.mentions(result.stdout, "--set 'scael' does nothing")
+  end)
+
+  it("keeps to its own folder when that is moved, and fails", function()
+    local out = process.folder() .. "/out"
+    local mover = ("{ on_start = function() os.rename(%q, %q) end }"):format(out, out .. "-old")
+    local result = compare(jobs.small(), out, "--policy", mover, "--policy", "local_sgd")
+    assert.are.equal(1, result.code)
+    expect.mentions(result.stderr, out .. " was moved")
+    assert.is_false(exists(out))
+    assert.are.same({ 12, 12 }, jobs.column(process.summary({ "report", out .. "-old" }).results, "steps"))
+  end)
+
+  it("has its page replaced by `report`, which leaves any other file alone", function()
+    local out, mine = process.folder(), process.file("index.html", "<p>mine")
+    process.expect_success(compare(jobs.small(), out))
+    process.summary { "report", out }
+    expect.failure(process.ddprt { "report", out, "--out", mine }, "is not a report", "--overwrite")
+    assert.are.equal("<p>mine", process.read(mine))
+    process.summary { "report", out, "--out", mine, "--overwrite" }
+    assert.are.equal(process.read(out .. "/report.html"), process.read(mine))
   end)
 
   it("resumes to another length, but passes off no old steps as those of other options or edited code", function()

@@ -60,7 +60,7 @@ def services(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as out:
         mlp_steps = functools.partial(ddprt, "train", MLP, "--steps", "200")
         start, switch, mlp = in_turns(rounds, first_step, functools.partial(reload, Path(out)), mlp_steps)
-        logging = ("--out", out, "--timeline", f"{out}/timeline.json")
+        logging = ("--out", out, "--overwrite", "--timeline", f"{out}/timeline.json")
         runs = [(tiny("--no-check"), tiny(), tiny(*logging)) for _ in range(5 * rounds)]
 
     def added(column: int) -> str:

@@ -1,5 +1,6 @@
 --- What Lua's `io` lacks: gzip, and folders.
 local ffi = require "ffi"
+local folders = require "ddprt.ffi.folders"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -50,6 +51,18 @@ end
 ---@return boolean
 function files.exists(path)
   return library.real_path(path) ~= nil
+end
+
+--- The first bytes of a file; none if it is no regular file, or cannot be read.
+---@param path string
+---@param nbytes integer at most
+---@return string
+function files.start_of(path, nbytes)
+  local file = folders.type_of(path) == "file" and io.open(path, "rb")
+  if not file then return "" end
+  local bytes = file:read(nbytes)
+  file:close()
+  return bytes or ""
 end
 
 ---@param a string

@@ -43,6 +43,12 @@ function folders.list(path)
   return names
 end
 
+--- Anything else of that name stays, as does a link to a folder.
+---@param path string
+function folders.remove_if_empty(path)
+  os.remove(path .. "/")
+end
+
 --- Returns when the file's contents, or the folder's names, are on the disk.
 ---@param path string
 function folders.sync(path)
@@ -61,6 +67,7 @@ end
 --- Locks a folder, or a file that it makes if need be. Returns the function that unlocks it; nil if another holds it.
 ---@param path string
 ---@return fun()?
+---@return string? link a path that leads to what is locked, even after that is moved
 function folders.lock(path)
   local slot = library.new "int[1]"
   try(C.ddprt_lock_take(slot, path))
@@ -68,7 +75,8 @@ function folders.lock(path)
   return function()
     if slot[0] >= 0 then C.ddprt_lock_release(slot[0]) end
     slot[0] = -1
-  end
+  end,
+    "/proc/self/fd/" .. slot[0]
 end
 
 return folders

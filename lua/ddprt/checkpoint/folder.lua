@@ -4,6 +4,7 @@ local environment = require "ddprt.checkpoint.environment"
 local folders = require "ddprt.ffi.folders"
 local load = require "ddprt.checkpoint.load"
 local manifest = require "ddprt.checkpoint.manifest"
+local out_lock = require "ddprt.out_lock"
 local save = require "ddprt.checkpoint.save"
 local staging = require "ddprt.checkpoint.staging"
 local stored = require "ddprt.checkpoint.stored"
@@ -47,9 +48,10 @@ function folder.list(path)
 end
 
 ---@class ddprt.CheckpointFolder
+---@field out string where the run's folder was last found
 ---@field path string OUT/checkpoints
 ---@field package comm ddprt.Comm
----@field package unlock fun()?
+---@field package lock ddprt.OutLock? rank 0's
 local Folder = {}
 Folder.__index = Folder
 
@@ -68,22 +70,31 @@ end
 ---@return ddprt.CheckpointFolder
 function folder.open(out, comm)
   out = together.folder(comm, PURPOSE, out)
-  local self = setmetatable({ path = out .. "/checkpoints", comm = comm }, Folder)
+  local self = setmetatable({ out = out, path = out .. "/checkpoints", comm = comm }, Folder)
   on_first(self, function()
     local run = out:match "^(.+)/checkpoints$" or out:match "^(.+)/checkpoints/step%-%d+$"
     if run and folders.type_of(run .. "/.lock") and (staging.survey(out) or #folder.list(out) > 0) then
       error(("%s is a part of a run's folder: give --out %s"):format(out, run), 0)
     end
-    staging.make_folder(out)
-    self.unlock = folders.lock(out .. "/.lock")
-      or error(("another job is using %s: wait for it to end, or give this one another folder"):format(out), 0)
+    self.lock = out_lock.take(out)
   end)
   return self
 end
 
+--- Finds the folder again, in case it has been moved or removed. Returns which, as a sentence.
+---@return string?
+function Folder:follow()
+  local found = on_first(self, function()
+    return self.lock:place() .. "\0" .. (self.lock:mishap() or "")
+  end)
+  local out, mishap = found:match "^(%Z*)%z(.*)$"
+  self.out, self.path = out, out .. "/checkpoints"
+  return mishap ~= "" and mishap or nil
+end
+
 --- Raises unless every rank sees rank 0's folder, which the first save might find out only after hours.
 function Folder:expect_shared()
-  local out = self.path:match "^(.*)/"
+  local out = self.out
   local ok, problem = pcall(together.run, self.comm, PURPOSE, function()
     if folders.type_of(out .. "/.lock") then return end
     error(("%s is not the folder that rank 0 sees: to save or resume, all ranks must share it"):format(out), 0)
@@ -93,7 +104,7 @@ end
 
 --- Safe to repeat. It does not communicate.
 function Folder:close()
-  if self.unlock then self.unlock() end
+  if self.lock then self.lock:release() end
 end
 
 ---@param step integer
@@ -147,6 +158,22 @@ local function remove(path)
   staging.remove(path)
 end
 
+--- Deletes all the checkpoints in a folder of step-N, damaged and unfinished ones too. One process may call it.
+---@param path string
+function folder.remove_all(path)
+  for _, name in ipairs(folders.list(path)) do
+    local suffix, step = name:match "^step%-%d+(.*)$", path .. "/" .. name
+    local is_ours = suffix == "" or suffix == staging.SUFFIX or (suffix or ""):find "^%.damaged[-%d]*$"
+    if is_ours and was_checkpoint(step) then
+      os.remove(step .. "/" .. DAMAGE_NOTE)
+      if not staging.survey(step) then os.remove(step .. "/" .. manifest.NAME) end
+      staging.remove(step)
+      if was_checkpoint(step) then error(("cannot remove the checkpoint %s"):format(step), 0) end
+    end
+  end
+  folders.remove_if_empty(path)
+end
+
 --- Deletes what killed saves left, and the sound checkpoints before `step` that are not among the newest `keep`.
 ---@param self ddprt.CheckpointFolder
 ---@param step integer of a checkpoint that has just been saved
@@ -170,6 +197,7 @@ end
 ---@param options? { keep: integer?, metadata: table? } `keep` counts this one; without it all are kept
 ---@return string
 function Folder:save(step, tree, options)
+  self:follow()
   local path, keep = self:path_of(step), options and options.keep or math.huge
   on_first(self, function()
     if was_checkpoint(path) and is_suspect(path) then set_aside(path) end

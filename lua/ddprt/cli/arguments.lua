@@ -4,6 +4,7 @@ local check = require "ddprt.ffi.check"
 local device = require "ddprt.ffi.device"
 local library = require "ddprt.ffi.library"
 local outline = require "ddprt.cli.outline"
+local set = require "ddprt.cli.set"
 
 ---@class ddprt.SharedFlags
 local shared = {}
@@ -11,10 +12,21 @@ local shared = {}
 ---@class ddprt.TypedFlag
 ---@field name string its first
 ---@field value string?
+---@field repeats boolean? whether it may be given several values
 
 --- Each use of the flags that were declared through this table, as it was typed, for `compare` to pass on.
 ---@type ddprt.TypedFlag[]
 shared.typed = {}
+
+---@type table<any, boolean>
+local may_repeat = {}
+
+---@param added any an option
+---@return any
+local function repeatable(added)
+  may_repeat[added] = true
+  return added:count "*"
+end
 
 ---@param parser any
 ---@param name string
@@ -34,8 +46,9 @@ end
 ---@param help string
 ---@return any
 local function option(parser, names, placeholder, convert, help)
-  return parser:option(names, help):argname(placeholder):convert(function(text)
-    table.insert(shared.typed, { name = names:match "^%S+", value = text })
+  local added = parser:option(names, help):argname(placeholder)
+  return added:convert(function(text)
+    table.insert(shared.typed, { name = names:match "^%S+", value = text, repeats = may_repeat[added] })
     return convert(text)
   end)
 end
@@ -60,16 +73,6 @@ shared.text = check.kind("some text", function(value)
   return type(value) == "string" and value ~= ""
 end)
 
----@param text string
----@return { name: string, value: any }?
----@return string?
-local function setting_of(text)
-  local name, value = text:match "^([^=]+)=(.*)$"
-  if not name then return nil, ("--set needs NAME=VALUE, not %s"):format(check.show(text)) end
-  if value == "true" or value == "false" then return { name = name, value = value == "true" } end
-  return { name = name, value = value:find "^[-+.%d]" and tonumber(value) or value }
-end
-
 local BITS = { bit = 1, kbit = 1e3, mbit = 1e6, gbit = 1e9 }
 
 ---@param text string
@@ -89,7 +92,7 @@ end
 ---@return any
 local function script(parser, name, help, list)
   local added = shared.value(parser, name, "X", shared.text, help .. (list and " Repeat it to compare." or ""))
-  return list and added:count("*"):target(list) or added
+  return list and repeatable(added):target(list) or added
 end
 
 local HOOK = "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
@@ -136,12 +139,18 @@ function shared.ranks(parser, several)
   )
   value(parser, "--timeline", "FILE", shared.text, "Write what each rank did when, as a JSON trace for Perfetto.")
   value(parser, "--seed", "N", check.whole, "The seed of the weights, the data's order and the generators (default 0).")
-  option(parser, "--set", "NAME=VALUE", setting_of, "Give scripts a value, as ddprt.args.NAME."):count "*"
+  repeatable(option(parser, "--set", "NAME=VALUE", set.parse, "Give scripts a value, as ddprt.args.NAME."))
 end
 
 ---@param parser any
 function shared.json(parser)
   parser:flag("--json", "Print the summary as one JSON object, and nothing else, on stdout.")
+end
+
+---@param parser any
+---@param what string that it replaces
+function shared.overwrite(parser, what)
+  switch(parser, "--overwrite", ("Replace %s, which is otherwise refused."):format(what))
 end
 
 ---@param parser any
@@ -180,6 +189,31 @@ A hook is a Lua file like this one, which you pass as --hook FILE.lua:
 
 'ddprt COMMAND --help' says more.]]
 
+--- Finds options of which one would be ignored.
+---@param flags table
+---@return string?
+local function conflict_in(flags)
+  local values, is_set = {}, {}
+  for _, flag in ipairs(shared.typed) do
+    local name, earlier = flag.name, values[flag.name]
+    if earlier and earlier ~= flag.value and not flag.repeats then
+      local hint = (name == "--hook" or name == "--policy") and ", or use `ddprt compare`" or ""
+      return ("%s is given twice, as %s and %s: give one%s"):format(
+        name,
+        check.show(earlier),
+        check.show(flag.value),
+        hint
+      )
+    end
+    values[name] = flag.value
+  end
+  for _, setting in ipairs(flags.set or {}) do
+    if is_set[setting.name] then return ("--set gives %s twice: give it once"):format(check.show(setting.name)) end
+    is_set[setting.name] = true
+  end
+  if flags.resume and flags.overwrite then return "give --resume or --overwrite, not both" end
+end
+
 --- Exits with 2 on a mistake, and with 0 after --help or --version.
 ---@param commands ddprt.Command[]
 ---@param words string[]
@@ -199,11 +233,12 @@ return function(commands, words)
   end
   outline.parser = parser
   local ok, flags = parser:pparse(#words > 0 and words or { "--help" })
-  if ok then return by_name[flags.command], flags end
+  local problem = not ok and flags or conflict_in(flags)
+  if not problem then return by_name[flags.command], flags end
   -- Under mpirun every rank has the same words, and one message is enough.
   if (os.getenv "PMIX_RANK" or "0") == "0" then
     local help = by_name[words[1]] and "ddprt " .. words[1] or "ddprt"
-    io.stderr:write(("ddprt: error: %s\nSee '%s --help'.\n"):format(flags, help))
+    io.stderr:write(("ddprt: error: %s\nSee '%s --help'.\n"):format(problem, help))
     os.exit(2)
   end
   os.exit(0)

@@ -8,6 +8,7 @@ local new_engine = require "ddprt.sync.engine"
 local new_recorder = require "ddprt.train.recorder"
 local placement = require "ddprt.train.placement"
 local scripts = require "ddprt.cli.scripts"
+local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
 local show = require "ddprt.show"
 local tensor = require "ddprt.ffi.tensor"
@@ -75,18 +76,13 @@ return {
     parser:description "Times a hook on random gradients of a model's shapes. They are refilled, untimed, each step."
     parser:epilog(EPILOG)
     shared.value(parser, "--shapes", "MODEL", shared.text, "resnet18 (the default), gpt2, or a job's .lua file.")
-    shared.value(
-      parser,
-      "--steps",
-      "N",
-      check.count,
-      ("Take the median of this many steps (default %d)."):format(STEPS)
-    )
+    shared.value(parser, "--steps", "N", check.count, ("Take the mean of this many steps (default %d)."):format(STEPS))
     shared.json(parser)
     shared.ranks(parser)
   end,
   run = function(flags)
     local options = subject_of(flags.shapes or "resnet18")
+    set.expect_readable(options)
     local recorder = new_recorder(options.parameters)
     options.measure_error = flags.measure_error
     function options.listener(record)
@@ -106,9 +102,10 @@ return {
         )
       )
       print(
-        ("%.4g ms a step (the median of %d); %s sent a step%s"):format(
-          summary.sync_ms,
+        ("%.4g ms a step (the mean of %d; the median is %.4g ms); %s sent a step%s"):format(
+          summary.mean_sync_ms,
           summary.steps,
+          summary.sync_ms,
           show.bytes(per_step),
           ratio
         )

@@ -34,7 +34,7 @@ return {
       "Run each with N seeds, from --seed, to show the spread."
     )
     report_command.declare_target(parser, shared)
-    parser:flag("--overwrite", "Delete the comparison that is in --out.")
+    shared.overwrite(parser, "the comparison in --out")
     parser:flag("--watch"):hidden(true) -- to say why not
     shared.json(parser)
     shared.checkpoints(parser)
@@ -44,13 +44,16 @@ return {
   main = function(flags, executable)
     if job.is_launched() then blame.raise "compare starts its own ranks: run it with -n, not under mpirun or srun" end
     if flags.watch then blame.raise "compare cannot --watch, since a run's code must stay the same: use train" end
-    if flags.resume and flags.overwrite then blame.raise "give --resume or --overwrite, not both" end
+    if flags.overwrite and not flags.out then blame.raise "--overwrite needs --out, the comparison's folder" end
     if flags.resume and not flags.out then blame.raise "--resume needs --out, the comparison's folder" end
-    local code, out = require("ddprt.cli.comparison").run(executable, flags, typed)
-    if not out then return code end
+    local code, lock = require("ddprt.cli.comparison").run(executable, flags, typed)
+    if not lock then return code end
+    local out = lock:place()
     local report = require "ddprt.report"
     local findings = report.read({ out }, { tolerant = true })
     report.publish(findings, out .. "/report.html", flags.json)
+    local mishap = lock:mishap()
+    if mishap then blame.raise("%s", mishap) end
     for _, variant in ipairs(findings.variants) do
       for _, run in ipairs(variant.runs) do
         if code == 0 and run.state ~= "finished" then code = 1 end

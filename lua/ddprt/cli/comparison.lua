@@ -3,10 +3,15 @@ local blame = require "ddprt.ffi.blame"
 local checkpoints = require "ddprt.checkpoint.folder"
 local experiments = require "ddprt.ffi.experiments"
 local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
 local manifest = require "ddprt.report.manifest"
+local out_lock = require "ddprt.out_lock"
+local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
+local run_files = require "ddprt.train.run_files"
 local storage = require "ddprt.ffi.storage"
 local text = require "ddprt.report.text"
+local timeline = require "ddprt.timeline"
 
 local comparison = {}
 
@@ -35,6 +40,7 @@ local MAY_CHANGE = {
   ["--max-restarts"] = true,
   ["--reset-state"] = true,
   ["--resume"] = true,
+  ["--overwrite"] = true,
 }
 
 --- Of the files that a run names itself; an expression counts as empty.
@@ -91,12 +97,15 @@ local function add_flag(command, name, value)
   command[#command + 1] = value
 end
 
+--- Adds to `passed` the names of `--set` that a hook or a policy reads, so that the other runs do not refuse them.
 ---@param executable string
 ---@param flags table
 ---@param passed ddprt.TypedFlag[]
 ---@return integer exit_code
 local function check_expressions(executable, flags, passed)
   local command = { executable, "run", assert(package.searchpath("ddprt.cli.compare_check", package.path)) }
+  local answer = os.tmpname()
+  table.insert(command, answer)
   table.insert(command, "job=" .. flags.job)
   for _, hook in ipairs(flags.hooks) do
     table.insert(command, "hook=" .. hook)
@@ -107,7 +116,12 @@ local function check_expressions(executable, flags, passed)
   for _, flag in ipairs(passed) do
     if AFFECTS_LOADING[flag.name] then add_flag(command, flag.name, flag.value) end
   end
-  return (experiments.run(command))
+  local code = experiments.run(command)
+  for place in (read_file(answer) or ""):gmatch "%d+" do
+    table.insert(passed, { name = "--optional-set", value = flags.set[tonumber(place)].name })
+  end
+  os.remove(answer)
+  return code
 end
 
 --- The names in `out` that an earlier comparison has, or that this one needs.
@@ -205,23 +219,51 @@ local function train(executable, out, job, run, passed)
   end
 end
 
----@return string
-local function unused_folder()
-  local number = 1
-  while files.exists("runs/compare-" .. number) do
-    number = number + 1
+--- Deletes what a run wrote, and its folder if that empties it. Raises if a job is still using it.
+---@param folder string
+local function remove_run(folder)
+  local lock = out_lock.take(folder)
+  run_files.clear(folder, false)
+  for _, name in ipairs(folders.list(folder)) do
+    if timeline.is_one(folder .. "/" .. name) then output.remove(folder .. "/" .. name) end
   end
-  return "runs/compare-" .. number
+  output.remove(folder .. "/" .. out_lock.NAME)
+  lock:release()
+  folders.remove_if_empty(folder)
 end
 
---- Returns no folder if nothing could start.
+--- Leaves in `out` only what `planned` keeps of an earlier comparison, or raises.
+---@param out string
+---@param planned ddprt.Manifest
+---@param flags table
+local function make_way(out, planned, flags)
+  local is_sound, earlier = pcall(manifest.read, out)
+  if not (is_sound or flags.overwrite) then error(earlier, 0) end
+  if flags.resume and earlier then return take_over(out, planned, earlier) end
+  local existing = in_the_way(out, planned, is_sound and earlier or nil)
+  if #existing > 0 and not flags.overwrite then
+    local advice = "give another --out, or --overwrite to replace it" .. (earlier and ", or --resume to go on" or "")
+    blame.raise_at(nil, "%s already has %s: %s", text.clean(out), existing[1], advice)
+  end
+  -- The list of runs goes last, so that a second try finds them all.
+  for index = #existing, 1, -1 do
+    local path = out .. "/" .. existing[index]
+    if folders.type_of(path) == "folder" then
+      remove_run(path)
+    else
+      output.remove(path)
+    end
+  end
+end
+
+--- Returns no lock if nothing could start.
 ---@param executable string
 ---@param flags table
 ---@param typed ddprt.TypedFlag[]
 ---@return integer exit_code
----@return string? folder
+---@return ddprt.OutLock? lock of the comparison's folder
 function comparison.run(executable, flags, typed)
-  local out, passed, conditions = flags.out and flags.out:gsub("(.)/+$", "%1") or unused_folder(), {}, {}
+  local passed, conditions = {}, {}
   for _, flag in ipairs(typed) do
     if not IS_OWN[flag.name] then table.insert(passed, flag) end
     if not (IS_OWN[flag.name] or MAY_CHANGE[flag.name]) then
@@ -236,26 +278,14 @@ function comparison.run(executable, flags, typed)
     target_loss = flags.target_loss,
     runs = plan(flags),
   }
-  local is_sound, earlier = pcall(manifest.read, out)
-  if not (is_sound or flags.overwrite) then error(earlier, 0) end
-  local existing = in_the_way(out, planned, is_sound and earlier or nil)
-  if flags.resume and earlier then
-    take_over(out, planned, earlier)
-  elseif #existing > 0 and not flags.overwrite then
-    local advice = "give another --out, or --overwrite to replace it" .. (earlier and ", or --resume to go on" or "")
-    blame.raise_at(nil, "%s already has %s: %s", text.clean(out), existing[1], advice)
-  end
   local code = check_expressions(executable, flags, passed)
   if code ~= 0 then return code end
-  for _, name in ipairs(flags.overwrite and existing or {}) do
-    if experiments.run { "/bin/rm", "-rf", "--", out .. "/" .. name } ~= 0 then
-      blame.raise_at(nil, "cannot remove %s/%s", text.clean(out), name)
-    end
-  end
-  files.make_folder(out)
+  local lock = flags.out and out_lock.take(flags.out) or out_lock.take_unused "runs/compare-"
+  make_way(lock.out, planned, flags)
   experiments.take_signals(true)
   for index, run in ipairs(planned.runs) do
     if run.state ~= "finished" then run.checksum = checksum_of(flags.job, run) end
+    local out = lock:place()
     manifest.write(out, planned)
     if experiments.signal() then break end
     if run.state ~= "finished" then
@@ -265,9 +295,9 @@ function comparison.run(executable, flags, typed)
     end
     if run.state == "failed" then code = 1 end
   end
-  manifest.write(out, planned)
+  manifest.write(lock:place(), planned)
   experiments.take_signals(false)
-  return experiments.signal() and 128 + experiments.signal() or code, out
+  return experiments.signal() and 128 + experiments.signal() or code, lock
 end
 
 return comparison

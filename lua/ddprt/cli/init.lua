@@ -1,15 +1,16 @@
 --- The `ddprt` command: reads the arguments, starts the ranks, and runs a subcommand on each.
 local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"
 local launcher = require "ddprt.cli.launcher"
 local loads = require "ddprt.watch.loads"
+local output = require "ddprt.output"
 local parse = require "ddprt.cli.arguments"
-local say = require "ddprt.say"
+local read_file = require "ddprt.read_file"
 local scripts = require "ddprt.cli.scripts"
+local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
 local stdout = require "ddprt.ffi.stdout"
@@ -23,6 +24,7 @@ local cli = {}
 ---@field declare fun(parser: any, shared: ddprt.SharedFlags) adds its own arguments and help
 ---@field ranks? fun(flags: table): integer how many ranks to start, where that is not for -n to say
 ---@field run? fun(flags: table): table? on every rank; returns what `--json` prints
+---@field expect_all_used? fun(flags: table) on every rank, after `run`: raises if the command line was in vain
 ---@field main? fun(flags: table, executable: string): integer in place of `run`, with no ranks; returns the exit code
 
 ---@type ddprt.Command[]
@@ -47,6 +49,7 @@ local OVERRIDES = {
   "evaluate_every",
   "seed",
   "out",
+  "overwrite",
   "bucket_mb",
   "record",
   "measure_error",
@@ -69,13 +72,13 @@ local function apply(flags)
   device.default = flags.device or device.default
   device.open()
   generator.seed = flags.seed or 0
-  for _, setting in ipairs(flags.set or {}) do
-    settings.unread[setting.name] = setting.value
-  end
   _G.ddprt = require "ddprt"
+  set.apply(flags)
   for _, key in ipairs(OVERRIDES) do
     settings.overrides[key] = flags[key]
   end
+  -- The option also wins over a job's `resume`, but for a restart.
+  if flags.overwrite and not flags.resume then settings.overrides.resume = false end
   settings.overrides.link = flags.link and flags.link.bits_per_second
   if flags.timeline then timeline.open(flags.timeline) end
   if flags.watch then loads.track() end
@@ -83,19 +86,15 @@ local function apply(flags)
   settings.overrides.policy = flags.policy and scripts.policy(flags.policy)
 end
 
----@param flags table
 ---@param result table?
----@param restore_stdout fun()?
-local function conclude(flags, result, restore_stdout)
+---@param restore_stdout fun()? with `--json`
+local function conclude(result, restore_stdout)
   timeline.close()
-  for _, name in ipairs(check.sorted_keys(settings.unread)) do
-    say("warning: no script read ddprt.args[%q], so that --set did nothing", name)
-  end
-  if flags.watch and not loads.were_watched then say "warning: the script trained nothing, so --watch did nothing" end
   if restore_stdout and job.rank() == 0 then
     restore_stdout()
-    assert(io.stdout:write(require("ddprt.json").encode(result), "\n"))
-    assert(io.stdout:flush())
+    output.print(require("ddprt.json").encode(result) .. "\n")
+  else
+    output.print ""
   end
 end
 
@@ -106,9 +105,23 @@ local function run_rank(command, flags)
   whereabouts.track()
   apply(flags)
   function signals.before_exit(summary)
-    conclude(flags, summary, restore_stdout)
+    conclude(summary, restore_stdout)
   end
-  conclude(flags, command.run(flags), restore_stdout)
+  conclude(command.run(flags), restore_stdout)
+  -- These come last, so that they cost none of the run's results.
+  blame.fallback = nil
+  if command.expect_all_used then command.expect_all_used(flags) end
+  set.expect_all_read(flags.script and read_file(flags.script) or nil)
+end
+
+---@param command ddprt.Command
+---@param flags table
+---@param executable string
+---@return integer exit_code
+local function run_main(command, flags, executable)
+  local code = command.main(flags, executable)
+  output.print ""
+  return code
 end
 
 --- Returns the exit code.
@@ -120,7 +133,7 @@ function cli.main(executable, words, program)
   launcher.take_note(words, program)
   local command, flags = parse(COMMANDS, words)
   if command.main then
-    local ok, result = xpcall(command.main, blame.explain, flags, executable)
+    local ok, result = xpcall(run_main, blame.explain, command, flags, executable)
     if ok then return result end
     io.stderr:write("ddprt: error: ", tostring(result), "\n")
     return 1

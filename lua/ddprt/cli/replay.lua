@@ -5,9 +5,11 @@ local files = require "ddprt.ffi.files"
 local jobs = require "ddprt.train.job"
 local new_engine = require "ddprt.sync.engine"
 local new_recorder = require "ddprt.train.recorder"
+local out_lock = require "ddprt.out_lock"
 local scripts = require "ddprt.cli.scripts"
 local sgd = require "ddprt.optim.sgd"
 local show = require "ddprt.show"
+local together = require "ddprt.checkpoint.together"
 local trace = require "ddprt.trace"
 
 local EPILOG = [[
@@ -16,6 +18,30 @@ Examples:
   ddprt replay run/trace --hook my_hook.lua --hook 'powersgd{rank=2}' --hook allreduce
 
 The error is the distance from the ranks' exact mean, relative to that mean, averaged over the steps.]]
+
+--- Locks `--out`, and clears it of an earlier trace. Every rank calls it, and rank 0 gets the lock.
+---@param flags table
+---@return ddprt.OutLock?
+local function take_out(flags)
+  local lock
+  together.on_first(comm.world(), "the folder for the results", function()
+    lock = out_lock.take(flags.out)
+    if not trace.exists(flags.out) then return end
+    if flags.overwrite then return trace.remove(flags.out) end
+    blame.raise_at(nil, "%s holds a trace, which this would replace: give another --out, or --overwrite", flags.out)
+  end)
+  return lock
+end
+
+--- The files get their names at the end, by when the folder's may be another job's.
+---@param lock ddprt.OutLock?
+local function expect_in_place(lock)
+  together.on_first(comm.world(), "the folder for the results", function()
+    if lock and lock:find() ~= lock.out then
+      blame.raise_at(nil, "%s was moved or removed during the replay", lock.out)
+    end
+  end)
+end
 
 ---@param recorded ddprt.Trace
 ---@param hook string
@@ -39,6 +65,7 @@ local function replay(recorded, hook, flags)
   blame.fallback = recorded.path
   local engine = new_engine(options)
   blame.fallback = nil
+  local lock = flags.out and take_out(flags)
   local results = flags.out and trace.create(flags.out, recorded.parameters, engine.contents, recorded.steps, true)
   local function write_results()
     if results then results:advance(#recorded.parameters) end
@@ -56,20 +83,23 @@ local function replay(recorded, hook, flags)
     if engine.is_stopped then break end
   end
   engine:flush()
-  if results then results:close() end
+  if results then
+    expect_in_place(lock)
+    results:close()
+  end
   return recorder:finish { hook = hook }
 end
 
 ---@param summaries table[]
 local function print_table(summaries)
-  local rows = { { "hook", "sent a step", "less by", "ms a step", "error", "skipped" } }
+  local rows = { { "hook", "sent a step", "less by", "mean ms a step", "error", "skipped" } }
   for _, summary in ipairs(summaries) do
     local per_step = summary.payload_bytes / summary.steps
     table.insert(rows, {
       show.plain(summary.hook),
       show.bytes(per_step),
       per_step > 0 and ("%.1fx"):format(4 * summary.parameters / per_step) or "-",
-      ("%.3g"):format(summary.sync_ms),
+      ("%.3g"):format(summary.mean_sync_ms),
       summary.compression_error and ("%.3g"):format(summary.compression_error) or "-",
       tostring(summary.skipped_steps),
     })
@@ -95,6 +125,7 @@ return {
       shared.text,
       "Write each step's reduced gradients and weights there, as a trace."
     )
+    shared.overwrite(parser, "the trace in --out")
     shared.json(parser)
     shared.ranks(parser, { hooks = true })
   end,
@@ -103,6 +134,7 @@ return {
     if (flags.ranks or count) ~= count then
       blame.raise("-n is %d, but %s has %s", flags.ranks, flags.trace, show.counted(count, "rank"))
     end
+    if flags.overwrite and not flags.out then blame.raise "--overwrite needs --out" end
     if flags.out and #flags.hooks > 1 then blame.raise "--out holds one hook's results: give one --hook" end
     if flags.out and files.is_same(flags.out, flags.trace) then
       blame.raise "--out would overwrite the trace: use another folder"

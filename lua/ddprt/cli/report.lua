@@ -1,5 +1,8 @@
+local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local files = require "ddprt.ffi.files"
+local report_file = require "ddprt.report.file"
+local show = require "ddprt.show"
 
 local EPILOG = [[
 Examples:
@@ -30,6 +33,7 @@ function command.declare(parser, shared)
   parser:argument("folders", "What `ddprt train` or `ddprt compare` had as --out."):argname("DIR"):args "+"
   local help = "A folder for report.html, or an .html file (default: the one DIR, or else this folder)."
   shared.value(parser, "--out", "PATH", shared.text, help)
+  shared.overwrite(parser, "a file there that is not a report")
   command.declare_target(parser, shared)
   shared.json(parser)
 end
@@ -44,6 +48,9 @@ function command.main(flags)
   local findings = report.read(folders, { target_loss = flags.target_loss })
   local out = flags.out or #folders == 1 and folders[1] or "."
   local path = flags.out and out:lower():find "%.html?$" and out or out:gsub("/+$", "") .. "/report.html"
+  if files.exists(path) and not (flags.overwrite or report_file.is_one(path)) then
+    blame.raise("%s is not a report of ddprt's: give another --out, or --overwrite", show.plain(path))
+  end
   files.make_folder(path:match "^(.+)/" or ".")
   report.publish(findings, path, flags.json)
   return 0

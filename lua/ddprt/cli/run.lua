@@ -1,4 +1,10 @@
+local blame = require "ddprt.ffi.blame"
+local job = require "ddprt.ffi.job"
 local scripts = require "ddprt.cli.scripts"
+local settings = require "ddprt.settings"
+local signals = require "ddprt.resume.signals"
+local unfinished = require "ddprt.train.unfinished"
+local unused = require "ddprt.cli.unused"
 
 local EPILOG = [[
 For example, with sum.lua:
@@ -9,6 +15,33 @@ For example, with sum.lua:
 
 Put -- before any of the script's own arguments that start with a dash.]]
 
+---@param value any
+---@return boolean
+local function is_job(value)
+  return type(value) == "table"
+      and rawget(value, "model")
+      and (rawget(value, "optimizer") or rawget(value, "data"))
+      and true
+    or false
+end
+
+--- A script that leaves by `os.exit` must not report success with a model unwritten, either.
+local function guard_exit()
+  local exit = os.exit
+  rawset(os, "exit", function(code, ...)
+    if code == nil or code == 0 or code == true then
+      local ok, problem = pcall(unfinished.expect_none, false)
+      if not ok then job.abort(tostring(problem)) end
+    end
+    exit(code == nil and 0 or code, ...)
+  end)
+  local before_exit = signals.before_exit
+  function signals.before_exit(summary) -- a signal's exit has a code of its own
+    rawset(os, "exit", exit)
+    assert(before_exit)(summary)
+  end
+end
+
 ---@type ddprt.Command
 return {
   name = "run",
@@ -18,12 +51,22 @@ return {
     parser:argument("script", "The Lua file.")
     parser:argument("arguments", "For the script, as ... and in arg."):args "*"
     shared.value(parser, "--out", "DIR", shared.text, "The folder of the run that the script trains.")
+    shared.overwrite(parser, "the finished run, model or checkpoints in that folder")
     shared.watch(parser)
     shared.checkpoints(parser)
     shared.ranks(parser)
   end,
   run = function(flags)
     _G.arg = { [0] = flags.script, unpack(flags.arguments) }
-    scripts.run_file(flags.script, unpack(flags.arguments))
+    guard_exit()
+    local result = scripts.run_file(flags.script, unpack(flags.arguments))
+    if is_job(result) and not settings.started.any then
+      blame.raise "this file returns a job, which `ddprt run` does not train: use `ddprt train`"
+    end
+  end,
+  expect_all_used = function(flags)
+    unfinished.expect_none(true)
+    if not settings.started.any then return unused.expect_none_for_job(flags) end
+    if not settings.started.with_out then unused.expect_none_for_folder(flags) end
   end,
 }

@@ -1,6 +1,8 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local scripts = require "ddprt.cli.scripts"
+local set = require "ddprt.cli.set"
+local unused = require "ddprt.cli.unused"
 
 local EPILOG = [[
 A job file returns a table:
@@ -38,6 +40,8 @@ function command.declare(parser, shared)
   parser:description("Trains the model that a job file describes. Options replace the job's own keys."):epilog(EPILOG)
   command.declare_job(parser, shared)
   shared.value(parser, "--out", "DIR", shared.text, "Write metrics.jsonl, summary.json and model.safetensors there.")
+  shared.overwrite(parser, "the finished run, model or checkpoints in --out")
+  parser:option("--optional-set"):count("*"):hidden(true) -- from `compare`: a name that another run reads
   shared.json(parser)
   shared.watch(parser)
   shared.checkpoints(parser)
@@ -51,6 +55,8 @@ function command.run(flags)
   if job == nil then
     blame.raise "the file returns no job: end it with `return { model = ..., ... }`, or use `ddprt run`"
   end
+  if type(job) == "table" and not (flags.out or job.out) then unused.expect_none_for_folder(flags) end
+  set.expect_readable(job)
   return require "ddprt.train.loop"(job)
 end
 

@@ -34,8 +34,7 @@ function report.publish(findings, path, as_json)
   local printed = as_json
       and json.encode { report = shown_path, target_loss = findings.target_loss, results = findings.results }
     or cells.table(findings)
-  assert(io.stdout:write(printed, "\n"))
-  assert(io.stdout:flush())
+  output.print(printed .. "\n")
   io.stderr:write("The report is ", shown_path, "\n")
 end
 

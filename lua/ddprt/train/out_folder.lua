@@ -1,55 +1,109 @@
 --- A trainer's hold on the run's folder. Every rank makes every call.
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
-local ffi_job = require "ddprt.ffi.job"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.checkpoint.folder"
+local library = require "ddprt.ffi.library"
+local run_files = require "ddprt.train.run_files"
+local settings = require "ddprt.settings"
 local together = require "ddprt.checkpoint.together"
 local weights = require "ddprt.nn.weights"
 
 ---@class ddprt.OutFolder
 ---@field checkpoints ddprt.CheckpointFolder
 ---@field package job ddprt.Job
+---@field package real_path string
 local OutFolder = {}
 OutFolder.__index = OutFolder
 
---- By `out`. A trainer that failed or was given up still has its lock, which a later one in this process may take.
+--- By real path. A trainer that failed or was given up still has its lock, which a later one in this process may take.
 ---@type table<string, ddprt.OutFolder?>
 local held = {}
 
---- For a run that starts at step 1: raises if that would lose an earlier run.
+--- Runs `action` on rank 0. Every rank gets its text, or its error.
+---@param action fun(): string?
+---@return string
+local function on_first(action)
+  local ok, result = pcall(together.on_first, comm.world(), "the run's folder", action)
+  if not ok then blame.raise_at(nil, "%s", (together.explain(result))) end
+  return result
+end
+
+--- For a run that starts at step 1: clears the folder of an earlier run. Without the job's `overwrite`, it raises if
+--- that would lose finished work.
 function OutFolder:expect_fresh()
-  local job = self.job
-  if not job.resume then
-    local newest = self.checkpoints:steps()[1]
-    if not newest then return end
+  local job, out = self.job, self.checkpoints.out
+  local newest = not job.overwrite and self.checkpoints:steps()[1]
+  if newest then
     local format = "%s has checkpoints of an earlier run, up to step %d: go on with --resume, give another --out, or "
-      .. "remove %s"
-    blame.raise_at(nil, format, job.out, newest, self.checkpoints.path)
+      .. "replace that run with --overwrite"
+    blame.raise_at(nil, format, out, newest)
   end
-  local is_finished = together.on_first(comm.world(), "the resuming of the run", function()
-    return ffi_job.restarts == 0 and files.exists(job.out .. "/summary.json") and "yes" or nil
-  end) ~= ""
-  if not is_finished then return end
-  local format = "%s holds a finished run that has no checkpoint, and starting afresh would overwrite it: give another "
-    .. "--out, or leave out --resume"
-  blame.raise_at(nil, format, job.out)
+  on_first(function()
+    local at_risk = not job.overwrite and run_files.at_risk(out, job.record ~= nil)
+    if at_risk then
+      local format = job.resume
+          and "%s holds %s that has no checkpoint: give another --out, or --overwrite in place of --resume"
+        or "%s holds %s, which this run would replace: give another --out, or --overwrite"
+      blame.raise_at(nil, format, out, at_risk)
+    end
+    run_files.clear(out, job.record ~= nil)
+  end)
 end
 
 --- Raises if this trainer may no longer write in its folder.
 function OutFolder:expect_held()
-  local out = self.job.out
-  if held[out] ~= self then blame.raise("this trainer has finished, or a later one has taken over %s", out) end
+  if held[self.real_path] == self then return end
+  blame.raise("this trainer has finished, or a later one has taken over %s", self.job.out)
 end
 
 --- Writes the final weights.
 function OutFolder:export()
-  if comm.world().rank == 0 then weights.save(self.job.model, self.job.out .. "/model.safetensors") end
+  self:expect_held()
+  self.checkpoints:follow()
+  if comm.world().rank == 0 then weights.save(self.job.model, self.checkpoints.out .. "/" .. run_files.MODEL) end
 end
 
-function OutFolder:close()
+---@param self ddprt.OutFolder
+local function release(self)
   self.checkpoints:close()
-  if held[self.job.out] == self then held[self.job.out] = nil end
+  held[self.real_path] = nil
+end
+
+--- Call it when the run's files are written. Raises unless they are all where they were asked for.
+function OutFolder:close()
+  local job, mishap = self.job, self.checkpoints:follow()
+  local out = self.checkpoints.out
+  release(self)
+  settings.finished_in[self.real_path] = { steps = job.steps, epochs = job.epochs }
+  if mishap then blame.raise_at(nil, "%s", mishap) end
+  on_first(function()
+    if files.exists(out .. "/metrics.jsonl") then return end
+    blame.raise_at(nil, "%s/metrics.jsonl was removed while this job ran; its model and summary are there", out)
+  end)
+end
+
+--- Whether a job may be an earlier one of this script going on. With the same length it would only report its result.
+---@param job ddprt.Job
+---@param earlier { steps: integer?, epochs: integer? }
+---@return boolean
+local function extends(job, earlier)
+  if settings.flags.out or not job.resume then return false end
+  return not (job.steps or job.epochs) or job.steps ~= earlier.steps or job.epochs ~= earlier.epochs
+end
+
+---@param job ddprt.Job
+---@param real_path string
+local function expect_own(job, real_path)
+  local earlier = settings.finished_in[real_path]
+  if not earlier or extends(job, earlier) then return end
+  local function look()
+    return files.exists(job.out .. "/summary.json") and "there" or nil
+  end
+  if on_first(look) == "" then return end -- the script has moved that run's files away
+  local advice = settings.flags.out and "leave out --out, which goes to every job, and give each job its own key `out`"
+    or "give each job its own `out`"
+  blame.raise("an earlier job of this script has finished in %s: %s", job.out, advice)
 end
 
 --- Locks the job's `out`.
@@ -57,10 +111,20 @@ end
 ---@return ddprt.OutFolder
 return function(job)
   local out = assert(job.out)
-  if held[out] then held[out]:close() end
+  local function real_path()
+    return library.real_path(out)
+  end
+  local known = on_first(real_path)
+  expect_own(job, known)
+  if held[known] then release(held[known]) end
+  on_first(function()
+    if not files.exists(out .. "/comparison.json") then return end
+    blame.raise_at(nil, "%s holds a comparison: give this run another --out", out)
+  end)
   local is_open, checkpoints = pcall(folders.open, out, comm.world())
   if not is_open then blame.raise_at(nil, "%s", (together.explain(checkpoints))) end
-  held[out] = setmetatable({ job = job, checkpoints = checkpoints }, OutFolder)
+  local self = setmetatable({ job = job, checkpoints = checkpoints, real_path = on_first(real_path) }, OutFolder)
+  held[self.real_path] = self
   if job.checkpoint_every or job.resume then checkpoints:expect_shared() end
-  return held[out]
+  return self
 end

@@ -99,7 +99,7 @@ end
 ---@param summary ddprt.Summary
 function Progress:finish(summary)
   local skipped = summary.skipped_steps > 0 and (", %d skipped"):format(summary.skipped_steps) or ""
-  local format = "%d steps%s on %s in %s: %.4g ms a step, of which %.4g ms went to synchronising; %s"
+  local format = "%d steps%s on %s in %s: %.4g ms a step on average, of which %.4g ms went to synchronising; %s"
   local ranks = show.counted(summary.ranks, "rank")
   local sent = traffic(summary.payload_bytes, summary.steps, summary.parameters)
   print_line(
@@ -109,8 +109,8 @@ function Progress:finish(summary)
       skipped,
       ranks,
       show.duration(summary.seconds),
-      summary.step_ms,
-      summary.exposed_sync_ms,
+      summary.mean_step_ms,
+      summary.mean_exposed_sync_ms,
       sent
     )
   )

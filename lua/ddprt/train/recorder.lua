@@ -8,10 +8,12 @@ local folders = require "ddprt.ffi.folders"
 local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"
 local json = require "ddprt.json"
+local new_durations = require "ddprt.train.durations"
 local new_encoder = require "ddprt.train.line_encoder"
 local new_events = require "ddprt.report.tensorboard"
-local new_median = require "ddprt.train.median"
+local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
+local read_file = require "ddprt.read_file"
 local reopen_metrics = require "ddprt.resume.metrics"
 local settings = require "ddprt.settings"
 local tensor = require "ddprt.ffi.tensor"
@@ -24,9 +26,12 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field threads integer
 ---@field parameters integer
 ---@field seconds number
----@field step_ms number
+---@field step_ms number this and the next two are medians
 ---@field sync_ms number
 ---@field exposed_sync_ms number
+---@field mean_step_ms number
+---@field mean_sync_ms number
+---@field mean_exposed_sync_ms number
 ---@field payload_bytes integer
 ---@field link_bytes integer what the collectives of that payload put on a link
 ---@field link_bits_per_second number? what --link allows each rank
@@ -40,9 +45,10 @@ local tensor = require "ddprt.ffi.tensor"
 
 ---@class ddprt.Recorder
 ---@field package summary ddprt.Summary
----@field package medians table<string, ddprt.Median>
+---@field package times table<string, ddprt.Durations>
 ---@field package errors { sum: number, count: integer }
 ---@field package out string?
+---@field package old_summary string? of the run before it was resumed, which holds until there is a further step
 ---@field package metrics ddprt.Output?
 ---@field package encode fun(line: table): string
 ---@field package events ddprt.Events?
@@ -70,8 +76,8 @@ function Recorder:add(record)
   line.loss, line.skipped = record.loss / summary.ranks, record.skips > 0
   line.seconds, line.payload_bytes, line.link_bytes = rounded(record.seconds), record.payload_bytes, record.link_bytes
   self:add_traffic(record.payload_bytes, record.link_bytes)
-  for name, median in pairs(self.medians) do
-    median:add(record[name])
+  for name, durations in pairs(self.times) do
+    durations:add(record[name])
     line[name] = rounded(record[name])
   end
   for _, more in ipairs {
@@ -90,6 +96,8 @@ function Recorder:add(record)
   summary.steps, summary.seconds = record.step, line.seconds
   summary.loss = line.loss == line.loss and line.loss or nil
   summary.skipped_steps = summary.skipped_steps + (line.skipped and 1 or 0)
+  if self.old_summary then output.remove(self.old_summary) end
+  self.old_summary = nil
   if self.metrics then self.metrics:write(self.encode(line)) end
   if self.events then self.events:add(line) end
   if self.progress then self.progress:add(line, record, summary.parameters) end
@@ -108,7 +116,7 @@ end
 ---@class ddprt.Totals
 ---@field summary table<string, number>
 ---@field errors { sum: number, count: integer }
----@field medians table<string, string> each bin and its count, in text
+---@field medians table<string, string> the times, in text
 
 local CARRIED = { "steps", "seconds", "loss", "skipped_steps", "compression_error", "payload_bytes", "link_bytes" }
 
@@ -120,15 +128,19 @@ function Recorder:start(totals)
     for _, name in ipairs(CARRIED) do
       summary[name] = totals.summary[name]
     end
-    for name, median in pairs(self.medians) do
-      median:restore(totals.medians[name])
+    for name, durations in pairs(self.times) do
+      durations:restore(totals.medians[name])
     end
     self.errors = totals.errors
     if self.progress then self.progress.payload_bytes = summary.payload_bytes end
   end
+  local started = settings.started
+  started.any, started.with_out, started.resumed =
+    true, started.with_out or out ~= nil, started.resumed or totals ~= nil
   if not out or job.rank() > 0 then return end
-  files.make_folder(out)
-  os.remove(out .. "/summary.json") -- an earlier run's would pass for this one's if this one failed
+  self.old_summary = totals and out .. "/summary.json"
+  local old = self.old_summary and json.decode(read_file(self.old_summary) or "")
+  if json.is_object(old) and old.steps ~= summary.steps then output.remove(out .. "/summary.json") end
   local facts = { seed = generator.seed, ranks = summary.ranks, device = device.default }
   local path, step = out .. "/metrics.jsonl", totals and summary.steps
   description.write(out, facts, step)
@@ -139,7 +151,7 @@ end
 function Recorder:sync()
   if not self.metrics then return end
   self.events:flush()
-  local path = self.out .. "/metrics.jsonl"
+  local path = out_lock.place_of(self.out) .. "/metrics.jsonl"
   if files.exists(path) then folders.sync(path) end
 end
 
@@ -147,8 +159,8 @@ end
 ---@return ddprt.Summary
 function Recorder:sum_up()
   local summary = self.summary
-  for name, median in pairs(self.medians) do
-    summary[name] = median:get()
+  for name, durations in pairs(self.times) do
+    summary[name], summary["mean_" .. name] = durations:median(), durations:mean()
   end
   summary.peak_memory_bytes = peak_memory_bytes()
   return summary
@@ -160,8 +172,8 @@ function Recorder:totals()
   for _, name in ipairs(CARRIED) do
     totals.summary[name] = summary[name]
   end
-  for name, median in pairs(self.medians) do
-    totals.medians[name] = median:spell()
+  for name, durations in pairs(self.times) do
+    totals.medians[name] = durations:spell()
   end
   return totals
 end
@@ -175,9 +187,7 @@ function Recorder:finish(more)
   end
   if self.metrics then
     self.metrics:close()
-    local file = output.open_whole(self.out .. "/summary.json")
-    file:write(json.encode(summary) .. "\n")
-    file:close()
+    output.write_whole(out_lock.place_of(self.out) .. "/summary.json", json.encode(summary) .. "\n")
   end
   if self.events then
     self.events:add { step = summary.steps, test_accuracy = summary.test_accuracy, test_loss = summary.test_loss }
@@ -211,7 +221,7 @@ return function(parameters, out, progress, is_deferred)
   end
   local self = setmetatable({
     summary = summary,
-    medians = { step_ms = new_median(), sync_ms = new_median(), exposed_sync_ms = new_median() },
+    times = { step_ms = new_durations(), sync_ms = new_durations(), exposed_sync_ms = new_durations() },
     errors = { sum = 0, count = 0 },
     out = out,
     encode = new_encoder(),

@@ -1,20 +1,27 @@
---- The median of any number of durations, to within 0.05%, in memory that does not grow with their number.
----@class ddprt.Median
+--- The mean of some durations, and their median to within 0.05%, in memory that does not grow with their number.
+---@class ddprt.Durations
 ---@field package bins table<integer, integer>
 ---@field package count integer
-local Median = {}
-Median.__index = Median
+---@field package sum number
+local Durations = {}
+Durations.__index = Durations
 
 local BINS_PER_E = 1000
 
 ---@param milliseconds number
-function Median:add(milliseconds)
+function Durations:add(milliseconds)
   local bin = math.floor(BINS_PER_E * math.log(math.max(milliseconds, 1e-9)) + 0.5)
   self.bins[bin], self.count = (self.bins[bin] or 0) + 1, self.count + 1
+  self.sum = self.sum + milliseconds
 end
 
 ---@return number
-function Median:get()
+function Durations:mean()
+  return tonumber(("%.6g"):format(self.sum / math.max(self.count, 1))) or 0
+end
+
+---@return number
+function Durations:median()
   local bins, seen = {}, 0
   for bin in pairs(self.bins) do
     bins[#bins + 1] = bin
@@ -27,10 +34,10 @@ function Median:get()
   return 0
 end
 
---- Each bin and its count, for a checkpoint.
+--- The sum, and each bin with its count, for a checkpoint.
 ---@return string
-function Median:spell()
-  local parts = {}
+function Durations:spell()
+  local parts = { ("sum=%.17g"):format(self.sum) }
   for bin, count in pairs(self.bins) do
     parts[#parts + 1] = ("%d:%d"):format(bin, count)
   end
@@ -38,13 +45,15 @@ function Median:spell()
 end
 
 ---@param spelt string
-function Median:restore(spelt)
+function Durations:restore(spelt)
   for bin, count in spelt:gmatch "(%-?%d+):(%d+)" do
     self.bins[tonumber(bin) or 0], self.count = tonumber(count) or 0, self.count + count
+    self.sum = self.sum + count * math.exp(bin / BINS_PER_E)
   end
+  self.sum = tonumber(spelt:match "sum=(%S+)") or self.sum -- older checkpoints have only the bins
 end
 
----@return ddprt.Median
+---@return ddprt.Durations
 return function()
-  return setmetatable({ bins = {}, count = 0 }, Median)
+  return setmetatable({ bins = {}, count = 0, sum = 0 }, Durations)
 end

@@ -1,0 +1,101 @@
+--- One process's lock on a folder of results. It stays with the folder if that is moved, since another job may then
+--- take the name.
+local folders = require "ddprt.ffi.folders"
+local library = require "ddprt.ffi.library"
+local staging = require "ddprt.checkpoint.staging"
+
+local out_lock = { NAME = ".lock" }
+
+---@class ddprt.OutLock
+---@field out string the folder's name when it was locked
+---@field package home string? its real path then
+---@field package link string leads to the lock's file, wherever that is
+---@field package unlock fun()
+---@field package stand_in ddprt.OutLock? of the folder that takes the place of a removed one
+local Lock = {}
+Lock.__index = Lock
+
+---@type table<string, ddprt.OutLock?>
+local held = {}
+
+---@param out string
+---@return string
+local function trimmed(out)
+  return (out:gsub("(.)/+$", "%1"))
+end
+
+---@param out string
+---@return ddprt.OutLock?
+local function try_to_take(out)
+  staging.make_folder(out)
+  local unlock, link = folders.lock(out .. "/" .. out_lock.NAME)
+  if not unlock then return nil end
+  held[out] = setmetatable({ out = out, home = library.real_path(out), link = link, unlock = unlock }, Lock)
+  return held[out]
+end
+
+--- Makes the folder and locks it, until `release` or the death of this process. Raises if another job has it.
+---@param out string
+---@return ddprt.OutLock
+function out_lock.take(out)
+  return try_to_take(trimmed(out))
+    or error(("another job is using %s: wait for it to end, or give this one another folder"):format(out), 0)
+end
+
+--- Makes and locks the first of STEM1, STEM2, ... that does not exist.
+---@param stem string
+---@return ddprt.OutLock
+function out_lock.take_unused(stem)
+  local number = 0
+  while true do
+    number = number + 1
+    local lock = not folders.type_of(stem .. number) and try_to_take(stem .. number)
+    -- Another job may have come and gone between the look and the lock.
+    if lock and #folders.list(lock.out) == 1 then return lock end
+    if lock then lock:release() end
+  end
+end
+
+--- Where the folder is now; nil if it has been removed.
+---@return string?
+function Lock:find()
+  local named, own = library.real_path(self.out .. "/" .. out_lock.NAME), library.real_path(self.link)
+  if own and own == named then return self.out end
+  return own and own:match "^(.*)/%.lock$"
+end
+
+--- Where to write now. If the folder has been removed, that is a new one beside its place.
+---@return string
+function Lock:place()
+  local found = not self.stand_in and self:find()
+  if found then return found end
+  self.stand_in = self.stand_in or out_lock.take_unused(self.home .. ".rescued-")
+  return self.stand_in:place()
+end
+
+--- What has become of the folder, as a sentence; nil if it is where it was.
+---@return string?
+function Lock:mishap()
+  local place = self:place()
+  if self.stand_in then
+    return ("%s was removed while this job ran, so what it wrote after that is in %s"):format(self.out, place)
+  end
+  if place == self.out or place == self.home then return nil end
+  return ("%s was moved while this job ran, so its files are in %s"):format(self.out, place)
+end
+
+--- Safe to repeat.
+function Lock:release()
+  self.unlock()
+  if self.stand_in then self.stand_in:release() end
+  if held[self.out] == self then held[self.out] = nil end
+end
+
+--- Where to write the files of a folder that this process has locked.
+---@param out string
+---@return string
+function out_lock.place_of(out)
+  return assert(held[trimmed(out)]):place()
+end
+
+return out_lock

@@ -1,0 +1,60 @@
+--- What an earlier run, or someone else, has left in a run's folder. One process makes these calls.
+local checkpoints = require "ddprt.checkpoint.folder"
+local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
+local json = require "ddprt.json"
+local library = require "ddprt.ffi.library"
+local output = require "ddprt.output"
+local read_file = require "ddprt.read_file"
+local report_file = require "ddprt.report.file"
+local trace = require "ddprt.trace"
+local weights = require "ddprt.nn.weights"
+
+local run_files = { MODEL = "model.safetensors" }
+
+--- Whether a run has started in the folder.
+---@param out string
+---@return boolean
+local function is_of_run(out)
+  local about = json.decode(read_file(out .. "/run.json") or "")
+  return json.is_object(about) and about.seed ~= nil and about.ranks ~= nil and about.device ~= nil
+end
+
+--- What a new run would destroy, in words. The metrics of a run that failed do not count, nor checkpoints.
+---@param out string
+---@param will_record boolean whether the new run keeps a trace
+---@return string?
+function run_files.at_risk(out, will_record)
+  local is_run = is_of_run(out)
+  if is_run and files.exists(out .. "/summary.json") then return "a finished run" end
+  for _, name in
+    ipairs(is_run and { run_files.MODEL } or { run_files.MODEL, "summary.json", "metrics.jsonl", "run.json" })
+  do
+    if files.exists(out .. "/" .. name) then return "a " .. name end
+  end
+  -- A run's trace goes with that run, unless it is recorded anew. Any other is in the way only of a new one.
+  if trace.exists(out .. "/trace") and trace.is_recorded(out .. "/trace") ~= will_record then return "a trace" end
+end
+
+--- Deletes an earlier run's files, and no others.
+---@param out string
+---@param will_record boolean
+function run_files.clear(out, will_record)
+  local model, saved = out .. "/" .. run_files.MODEL, out .. "/checkpoints"
+  local has_come_far = files.exists(out .. "/summary.json") or #checkpoints.list(saved) > 0
+  -- A model that may be the job's input stays until the new one takes its place.
+  if is_of_run(out) and has_come_far and not weights.loaded[library.real_path(model) or model] then
+    output.remove(model)
+  end
+  checkpoints.remove_all(saved)
+  if will_record or trace.is_recorded(out .. "/trace") then trace.remove(out .. "/trace") end
+  if report_file.is_one(out .. "/report.html") then output.remove(out .. "/report.html") end
+  for _, name in ipairs(folders.list(out)) do
+    if name:find "^events%.out%.tfevents%.%d+%.ddprt%.%d+$" then output.remove(out .. "/" .. name) end
+  end
+  for _, name in ipairs { "summary.json", "metrics.jsonl", "run.json" } do
+    output.remove(out .. "/" .. name)
+  end
+end
+
+return run_files

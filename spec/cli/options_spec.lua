@@ -1,0 +1,119 @@
+--- Nothing on the command line is ignored.
+local expect = require "spec.support.expect"
+local jobs = require "spec.support.jobs"
+local process = require "spec.support.process"
+
+local function run(source, ...)
+  return process.ddprt { "run", process.file("script.lua", source), ... }
+end
+
+describe("--set", function()
+  it("reads other languages' words for true, false and nothing, and text in quotes", function()
+    local given =
+      { "False", "FALSE", "True", "None", "nil", "null", "NULL", '"None"', '"no"', '"007"', '"hi"', "1e3", "" }
+    local flags = {}
+    for index, value in ipairs(given) do
+      flags[index] = ("--set=v%d=%s"):format(index, value)
+    end
+    local source = "for i = 1, %d do local v = ddprt.args['v' .. i]; io.write(type(v), ' ', tostring(v), '|') end"
+    assert.are.equal(
+      "boolean false|boolean false|boolean true|nil nil|nil nil|nil nil|nil nil|"
+        .. 'string None|string no|string 007|string "hi"|number 1000|string |',
+      process.expect_success(run(source:format(#given), unpack(flags))).stdout
+    )
+  end)
+
+  it("refuses a word that would be true though it says no, and one name twice", function()
+    for _, word in ipairs { "no", "Off", "none" } do
+      expect.failure(run("return ddprt.args.x", "--set", "x=" .. word), "write false or nil", '"' .. word .. '"')
+    end
+    expect.failure(run("return ddprt.args.x", "--set", "x=1", "--set", "x=2"), "--set gives 'x' twice")
+  end)
+
+  it("refuses a name that no code can read, before it touches the folder", function()
+    local out = process.folder()
+    local job = jobs.small "hook = ddprt.hooks.warmup(2, function(b) b:comm():allreduce(b:buffer(), 'mean') end)"
+    local result =
+      process.ddprt { "train", "-n", 2, job, "--set", "lrr=1", "--set", "lr=0.01", "--set", "x=None", "--out", out }
+    expect.failure(result, "--set 'lrr', 'x' does nothing")
+    assert.are.equal("", process.execute({ "ls", "-A", out }).stdout)
+    expect.failure(process.ddprt { "bench", "--set", "rank=2" }, "--set 'rank' does nothing")
+  end)
+
+  for place, source in pairs {
+    ["a hook inside a built-in"] = "job.hook = ddprt.hooks.warmup(2, function() return ddprt.args.x end)",
+    ["an upvalue"] = "local given = { ddprt.args }; function job.after() return given[1].x end",
+    ["an inner function"] = "function job.after() (function() return ddprt.args.x end)() end",
+    ["a global function"] = "function look() return ddprt.args.x end; function job.after() look() end",
+    ["a module's forward"] = [[job.model = ddprt.nn.module { inner = job.model,
+      forward = function(self, x) return ddprt.args.x and self.inner(x) end }]],
+    ["code that is loaded later"] = "function job.after() loadstring 'return ddprt.args.x' () end",
+  } do
+    it("waits for a name that is read late, in " .. place, function()
+      local job = process.file("job.lua", ("local job = dofile %q\n%s\nreturn job"):format(jobs.small(), source))
+      process.expect_success(process.ddprt { "train", job, "--set", "x=1" })
+    end)
+  end
+
+  it("fails after the run's files and JSON, if only then it is known that nothing read a name", function()
+    local out, job = process.folder(), jobs.small "after = function() return ddprt.args.x end"
+    local result = process.ddprt { "train", "-n", 2, job, "--set", "y=1", "--out", out, "--json" }
+    expect.failure(result, "--set 'y' does nothing")
+    assert.are.equal(process.read(out .. "/summary.json"), result.stdout)
+    assert.is_truthy(jobs.read_tensors(out .. "/model.safetensors")["0.weight"])
+  end)
+
+  it("counts a name that one rank read, or that a resumed run is past", function()
+    process.expect_success(run("if ddprt.world().rank == 1 then return ddprt.args.x end", "-n", 2, "--set", "x=1"))
+    local job, out = jobs.small "lr = function(step) return step < 3 and ddprt.args.first or 0.1 end", process.folder()
+    for _, steps in ipairs { 4, 6 } do
+      process.summary { "train", job, "--set", "first=0.01", "--out", out, "--resume", "--steps", steps }
+    end
+  end)
+end)
+
+describe("an option", function()
+  local job = jobs.small()
+
+  it("may not be given two values", function()
+    local result = process.ddprt { "train", job, "--hook", "fp16", "--hook", "topk" }
+    expect.failure(result, "--hook is given twice, as 'fp16' and 'topk'", "ddprt compare")
+    assert.are.equal(2, result.code)
+    expect.failure(process.ddprt { "train", job, "-n", 1, "--ranks", 2 }, "-n is given twice")
+    expect.failure(process.ddprt { "train", job, "--resume", "--overwrite" }, "not both")
+    assert.are.equal(2, process.summary({ "train", job, "--steps", 2, "--steps", 2 }).steps)
+  end)
+
+  it("needs a job to apply to", function()
+    local file = "examples/hooks/random_k.lua"
+    for _, words in ipairs {
+      { "--hook", file },
+      { "--policy", "local_sgd" },
+      { "--bucket-mb", 1 },
+      { "--measure-error", 1 },
+      { "--watch" },
+      { "--out", process.folder() },
+      { "--resume" },
+    } do
+      expect.failure(run("local x", unpack(words)), words[1] .. " did nothing", "ddprt.train")
+    end
+  end)
+
+  it("needs a folder to apply to", function()
+    expect.failure(process.ddprt { "train", job, "--overwrite" }, "--overwrite needs --out")
+    expect.failure(process.ddprt { "train", job, "--keep-checkpoints", 2 }, "--keep-checkpoints needs --out")
+    expect.failure(process.ddprt { "compare", job, "--overwrite" }, "--overwrite needs --out")
+    expect.failure(run(("ddprt.train(dofile %q)"):format(job), "--overwrite"), "--overwrite needs --out")
+  end)
+end)
+
+describe("ddprt run", function()
+  it("sends a job file to train, but not a script that has trained its job", function()
+    expect.failure(
+      process.ddprt { "run", "-n", 2, jobs.small() },
+      "job.lua:5: this file returns a job",
+      "use `ddprt train`"
+    )
+    process.expect_success(run(("local job = dofile %q; ddprt.train(job); return job"):format(jobs.small())))
+  end)
+end)
