@@ -1,17 +1,10 @@
 --- Wrong arguments for every function in the `ddprt` table, and every method of the live objects. A call whose outcome
 --- is new is kept and varied further, and the names of options are learnt from `check.options`.
+local calls = require "spec.fuzz.calls"
 local check = require "ddprt.ffi.check"
-local ddprt = require "ddprt"
 local pick = require("spec.fuzz.round").pick
-local subjects = require "spec.fuzz.subjects"
 
-local function split(text, separator)
-  local parts = {}
-  for part in text:gmatch("[^\n" .. separator .. "]+") do
-    parts[#parts + 1] = part:match "^%s*(%S.-)%s*$"
-  end
-  return parts
-end
+local build, copy, split = calls.build, calls.copy, calls.split
 
 local VALUES = split(
   [[
@@ -32,13 +25,6 @@ local VALUES = split(
 --- A job that is told to be long is no fault.
 local LENGTHS = { steps = true, epochs = true, accumulate = true }
 
-local compiled = setmetatable({}, {
-  __index = function(known, source)
-    known[source] = setfenv(assert(loadstring("return " .. source)), subjects.scope)
-    return known[source]
-  end,
-})
-
 --- An argument is source, or a table of it.
 local function spell(argument)
   if type(argument) == "string" then return argument end
@@ -47,36 +33,6 @@ local function spell(argument)
     fields[index] = ("[%q] = %s"):format(key, argument[key])
   end
   return "{ " .. table.concat(fields, ", ") .. " }"
-end
-
-local function build(argument)
-  if type(argument) == "string" then return (compiled[argument]()) end
-  local options = {}
-  for _, key in ipairs(check.sorted_keys(argument)) do
-    options[key] = compiled[argument[key]]()
-  end
-  return options
-end
-
-local function parse(call)
-  local arguments = split(call, "|")
-  for place, argument in ipairs(arguments) do
-    if argument:find "^[%w_]+ = " then
-      arguments[place] = {}
-      for _, field in ipairs(split(argument, ";")) do
-        arguments[place][field:match "^%S+"] = field:match "= (.*)"
-      end
-    end
-  end
-  return arguments
-end
-
-local function copy(map)
-  local new = {}
-  for key, value in pairs(map) do
-    new[key] = value
-  end
-  return new
 end
 
 local on_options = function(_, _) end
@@ -126,10 +82,8 @@ end
 
 local targets, is_known = {}, {}
 
---- `with(use)` calls `use` on the object whose method this is, or on nothing.
 local function add(name, called, with, use_result)
-  local known = subjects.CALLS[name] or subjects.CALLS[name:match "[%w_]+$"]
-  local kept, outcomes, declared, waiting = {}, {}, {}, { {}, known and parse(known) or { {} } }
+  local kept, outcomes, declared, waiting = {}, {}, {}, { {}, calls.valid(name) or { {} } }
   local is_method, usual = name:find ":", nil
   local function call(arguments, object)
     local values = {}
@@ -173,60 +127,5 @@ local function add(name, called, with, use_result)
   is_known[called] = true
 end
 
-local function without_object(use)
-  use()
-end
-
-local function walk(path, module)
-  for _, key in ipairs(check.sorted_keys(module)) do
-    local member = module[key]
-    if type(member) == "function" then add(path .. "." .. key, member, without_object, subjects.USES[path]) end
-    if type(member) == "table" then walk(path .. "." .. key, member) end
-  end
-end
-
-local OPERATORS = { __add = true, __sub = true, __mul = true, __div = true, __pow = true, __unm = true }
-
-local function methods_of(object)
-  if ddprt.is_tensor(object) then return require("ddprt.ffi.tensor").methods end
-  local methods, class = copy(object), getmetatable(object)
-  while type(class) == "table" do
-    for _, source in ipairs { class, type(rawget(class, "__index")) == "table" and class.__index or nil } do
-      for key, member in pairs(source) do
-        methods[key] = methods[key] or member
-      end
-    end
-    class = getmetatable(class)
-  end
-  return methods
-end
-
-local function walk_object(name, with)
-  local methods, fields
-  with(function(object)
-    methods, fields = methods_of(object), type(object) == "table" and object or {}
-  end)
-  for _, key in ipairs(check.sorted_keys(methods)) do
-    local is_public = type(methods[key]) == "function" and (OPERATORS[key] or not key:find "^_")
-    if is_public and rawget(fields, key) then
-      add(name .. "." .. key, function(...)
-        return fields[key](...)
-      end, function(use)
-        with(function(object)
-          fields = object
-          return use()
-        end)
-      end)
-    elseif is_public then
-      add(name .. ":" .. key, methods[key], with)
-    end
-  end
-end
-
-subjects.write_files()
-walk("ddprt", ddprt)
-walk_object("tensor", subjects.OBJECTS.tensor) -- first, since a method that is met again gets fewer tries
-for _, name in ipairs(check.sorted_keys(subjects.OBJECTS)) do
-  if name ~= "tensor" then walk_object(name, subjects.OBJECTS[name]) end
-end
+calls.each(add)
 return targets
