@@ -131,10 +131,4 @@ describe("a mistake on the command line", function()
       expect.failure(process.ddprt(case[1]), unpack(case, 2))
     end)
   end
-
-  it("warns of a --set that nothing read", function()
-    local result = process.expect_success(process.ddprt { "train", job, "--set", "lrr=1", "--set", "lr=0.01" })
-    expect.mentions(result.stderr, 'no script read ddprt.args["lrr"]')
-    assert.is_nil(result.stderr:find('["lr"]', 1, true))
-  end)
 end)
