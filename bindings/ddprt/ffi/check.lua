@@ -214,6 +214,24 @@ local function refuse_options(owner, given, declared, site_of)
   end
 end
 
+--- A plain copy of a table, with the options that it inherits through its metatable.
+---@param given table
+---@param declared table<string, ddprt.Option>
+---@return table
+local function with_inherited(given, declared)
+  local all = {}
+  local function read(name)
+    all[name] = given[name]
+  end
+  for name in pairs(declared) do
+    pcall(read, name) -- a table may raise for a name that it lacks
+  end
+  for name, value in pairs(given) do
+    all[name] = value
+  end
+  return all
+end
+
 --- Returns the options given, with defaults for the rest.
 ---@param owner string
 ---@param given any
@@ -227,6 +245,7 @@ function check.options(owner, given, declared, site_of)
   end
   if given == nil then return options end
   if type(given) ~= "table" then blame.raise("%s: the options must be a table, not %s", owner, check.show(given)) end
+  if getmetatable(given) then given = with_inherited(given, declared) end
   for name, value in next, given do
     if not (declared[name] and declared[name].kind.test(value)) then refuse_options(owner, given, declared, site_of) end
     options[name] = value
