@@ -45,7 +45,7 @@ describe("a resume #cpu", function()
       ["bucket 1 held 2.bias, 2.weight, and holds 2.bias, 2.weight, 0.bias"] = { bucket_mb = 1 },
       ["bucket 2 held 0.bias, 0.weight, and holds 0.weight"] = { frozen = { "0.bias" } },
       ["the seed was 1, and is 2"] = { seed = 2 },
-      ["the data was 64 samples (checksum"] = { data = { train = runs.data(8) } },
+      ["the training data has changed (inputs"] = { data = { train = runs.data(8) } },
     } do
       keys.hook = keys.hook or hooks.warmup(2, hooks.powersgd { rank = 2 })
       kit.refuses({ "step-4", message, "--reset-state" }, resume, out, keys)
@@ -86,9 +86,7 @@ describe("a resume #cpu", function()
     kit.refuses({ "on_step=<b.lua>" }, resume, out, policy("b.lua", "on_weights"))
   end)
 
-  it("warns of state in an upvalue, and refuses a function in a state at the first save", function()
-    local _, said = saved { hook = hook_from("a.lua", "local calls = 0\nreturn function() calls = calls + 1 end") }
-    expect.mentions(said, "'calls' in a.lua changed")
+  it("refuses a function in a state at the first save", function()
     local hook = hook_from("a.lua", "return function(_, state) state.mine = { print } end")
     kit.refuses({ "step-2", "buckets[1].inner.gradients.state.mine[1] is a function" }, saved, { hook = hook })
   end)
@@ -164,22 +162,6 @@ describe("a resume #cpu", function()
     local job = runs.job { policy = { on_weights = on_weights }, keep_checkpoints = 1, checkpoint_every = 2, steps = 6 }
     kit.refuses({ "diverged" }, runs.train, job, { out = out })
     assert.are.same({ "step-2", "step-4", "step-6" }, kit.list(out .. "/checkpoints"))
-  end)
-
-  it("warns of a tensor in an upvalue that has changed, unless it is saved", function()
-    local total, model, state = ddprt.zeros(1), nn.linear(12, 3), { inner = { sum = ddprt.zeros(1) } }
-    local sum, constant, weights = state.inner.sum, ddprt.zeros(1), model.weight
-    local function said_with(hook)
-      return (select(2, saved { hook = hook, model = model, state = state }))
-    end
-    local said = said_with(function()
-      total:add(1)
-    end)
-    expect.mentions(said, "'total' in jobs_spec.lua changed")
-    said = said_with(function()
-      sum:add(constant):add(weights:tensor():sum())
-    end)
-    assert.is_nil(said:find "warning", said)
   end)
 
   it("warns that it records no trace, and not of steps that only lower a loss scale", function()

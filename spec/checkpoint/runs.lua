@@ -51,7 +51,7 @@ function runs.quietly(action, ...)
   })
   local is_sound, result = pcall(action, ...)
   rawset(io, "stderr", stderr)
-  settings.overrides = {}
+  settings.overrides, settings.finished_in = {}, {}
   if not is_sound then error(result, 0) end
   return result, table.concat(said)
 end

@@ -185,7 +185,7 @@ end]]
   end)
 
   it("warns of another --set, and keeps the old one in run.json", function()
-    local out, job = process.folder(), jobs.small()
+    local out, job = process.folder(), jobs.small "state = { a = ddprt.args.a }"
     local function resume(steps, set)
       return process.expect_success(train(job, 1, "--out", out, "--resume", "--steps", steps, "--set", set))
     end

@@ -12,7 +12,7 @@ local function drain(ddprt_, _, options)
   local feed =
     require "ddprt.data.feed" { data = data, seed = 3, batch_size = options.batch, accumulate = options.accumulate }
   local steps, position = {}, nil
-  if options.position then feed:restore(options.position) end
+  if options.position then feed:restore(options.position, 3) end
   local planned = feed:steps_until(2)
   while feed.epoch <= 2 do
     local taken = {}
@@ -49,7 +49,7 @@ describe("the feed", function()
   end)
 
   it("goes on in mid-epoch with the same samples, on other ranks and batches", function()
-    assert.are.same({ epoch = 1, samples = 12 }, whole.position)
+    assert.are.same({ 1, 12 }, { whole.position.epoch, whole.position.samples })
     local rest = process.ranks(3, drain, { argument = { batch = 1, accumulate = 2, position = whole.position } })
     assert.are.same({ unpack(order, 13) }, joined(rest))
   end)

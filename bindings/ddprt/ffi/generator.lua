@@ -1,5 +1,6 @@
 --- Random numbers that repeat with the run's seed, on any device.
 local bit = require "bit"
+local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
@@ -11,6 +12,17 @@ local generator = {}
 
 --- The run's seed.
 generator.seed = 0
+
+--- The first line that has drawn from the run's seed since `forget_uses`.
+---@type string?
+generator.first_use = nil
+
+--- The run's seed, for something that cannot follow a later one.
+---@return integer
+function generator.use_seed()
+  generator.first_use = generator.first_use or blame.site() or "the script"
+  return generator.seed
+end
 
 --- Its whole state is plain values.
 ---@class ddprt.Generator
@@ -93,6 +105,28 @@ function generator.enter(entered)
   return left
 end
 
+--- Takes the scope's next stream. Returns a function that gives its key under a seed, and its name in the scope.
+---@param kind "shared"|"per_rank"
+---@return fun(seed: integer): integer
+---@return string
+function generator.next_stream(kind)
+  local made, step, place = scope.made or {}, scope.step, kind .. (scope.bucket or job.bucket) .. scope.name
+  local number = (made[place] or 0) + 1
+  scope.made, made[place] = made, number
+  return function(seed)
+    return generator.key_of(seed, step, place, number)
+  end, kind .. " #" .. number
+end
+
+--- The streams of the script's generators that a job's seed may still change.
+---@type table<ddprt.Generator, fun(seed: integer): integer>
+local unsettled = setmetatable({}, { __mode = "k" })
+
+--- How the script made each of its generators, and how many it had made by then.
+---@type table<ddprt.Generator, { name: string, serial: integer }>
+local births = setmetatable({}, { __mode = "k" })
+local birth_count = 0
+
 --- A "shared" generator gives every rank the same values, and a "per_rank" one gives each its own. Without a seed, each
 --- new generator has a stream of its own, which follows from the run's seed.
 ---@param kind "shared"|"per_rank"
@@ -100,12 +134,59 @@ end
 ---@return ddprt.Generator
 function generator.new(kind, seed)
   check.value("generator: the kind", kind, KIND)
-  if seed ~= nil then
-    return generator.with_key(kind, generator.key_of(check.value("generator: the seed", seed, check.whole)))
+  local key, stream, name
+  if seed == nil then
+    stream, name = generator.next_stream(kind)
+    key = stream(generator.seed)
+  else
+    key = generator.key_of(check.value("generator: the seed", seed, check.whole))
   end
-  local made, place = scope.made or {}, kind .. (scope.bucket or job.bucket) .. scope.name
-  scope.made, made[place] = made, (made[place] or 0) + 1
-  return generator.with_key(kind, generator.key_of(generator.seed, scope.step, place, made[place]))
+  local self = generator.with_key(kind, key)
+  if scope == SCRIPT then
+    birth_count = birth_count + 1
+    unsettled[self], births[self] = stream, { name = name or ("%s %d"):format(kind, seed), serial = birth_count }
+  end
+  return self
+end
+
+--- The script's generators that have not drawn yet follow the new seed.
+---@param seed integer
+function generator.set_seed(seed)
+  generator.seed = seed
+  for self, stream in pairs(unsettled) do
+    if self.draws == 0 then self.key = stream(seed) end
+  end
+end
+
+--- The generators made so far keep their streams, whatever seed comes.
+function generator.forget_uses()
+  generator.first_use, unsettled = nil, setmetatable({}, { __mode = "k" })
+end
+
+--- New generators get the streams that a script's first ones do.
+function generator.start_over()
+  generator.forget_uses()
+  SCRIPT.made = nil
+end
+
+--- The generators that the script has made and still holds, by names that they have in every run of it.
+---@return table<string, ddprt.Generator>
+function generator.of_script()
+  collectgarbage()
+  local list, named = {}, {}
+  for self in pairs(births) do
+    list[#list + 1] = self
+  end
+  table.sort(list, function(a, b)
+    return births[a].serial > births[b].serial
+  end)
+  local counts = {}
+  for _, self in ipairs(list) do
+    local name = births[self].name
+    counts[name] = (counts[name] or 0) + 1
+    named[counts[name] == 1 and name or ("%s (%d)"):format(name, counts[name])] = self
+  end
+  return named
 end
 
 --- The caller counts the draw once it has been made, so that a refused call leaves the generator as it was.
@@ -113,6 +194,7 @@ end
 ---@return integer key
 ---@return integer draw
 local function next_draw(self)
+  if self.draws == 0 and unsettled[self] then generator.use_seed() end
   return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws + 1
 end
 

@@ -46,6 +46,17 @@ function storage.digest(contents)
   return ffi.string(digits, C.DDPRT_DIGEST_DIGITS)
 end
 
+--- The digest of an FFI array or struct; nil for a pointer or a number.
+---@param array ffi.cdata*
+---@return string?
+function storage.digest_of_array(array)
+  local name = tostring(ffi.typeof(array))
+  local nbytes = not name:find "[*&(]" and (name:find "%[" or name:find "struct") and ffi.sizeof(array)
+  if not nbytes then return nil end
+  C.ddprt_digest(digits, array, nbytes)
+  return ffi.string(digits, C.DDPRT_DIGEST_DIGITS)
+end
+
 local placement = library.new "ddprt_placement"
 
 --- Which storage the tensor views, and the addresses between which its elements lie; nil if it is closed.

@@ -47,6 +47,7 @@ end
 function checkpoint.load(folder, options)
   check.value("checkpoint.load: the first argument", folder, FOLDER)
   local chosen = check.options("checkpoint.load", options, LOAD)
+  if chosen.only then check.only_list("checkpoint.load", "only", chosen.only) end
   local skip = chosen.only and all_but(chosen.only)
   for key in pairs(skip and chosen.into or {}) do
     if skip { key } then blame.raise("checkpoint.load: `into` has %s, which `only` leaves out", check.show(key)) end

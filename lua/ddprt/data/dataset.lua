@@ -30,6 +30,7 @@ local dataset = {}
 ---@field _augment { crop: integer, flip: boolean }|false
 ---@field _transform false|fun(inputs: ddprt.Tensor): ddprt.Tensor
 ---@field _is_own boolean whether it is this rank's part, and other ranks have others
+---@field _cut false|{ rows: ddprt.Tensor|false, count: integer, how: string } for such a part: from what, and how
 local Dataset = {}
 Dataset.__index = check.strict("a data set", Dataset)
 
@@ -134,6 +135,7 @@ function dataset.new(inputs, labels, options)
     _augment = augment,
     _transform = chosen.transform,
     _is_own = false,
+    _cut = false,
   }, Dataset)
 end
 

@@ -1,17 +1,18 @@
 --- Makes each step's micro-batches, and knows how far through the data the run is.
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
+local epochs = require "ddprt.data.epochs"
 local order = require "ddprt.data.order"
 local source = require "ddprt.data.source"
-local storage = require "ddprt.ffi.storage"
 local values = require "ddprt.ffi.values"
 
 ---@alias ddprt.FedBatch { inputs: ddprt.Tensor, labels: ddprt.Tensor, weight: number }
 
---- Plain values, for a checkpoint. It holds no count of steps or ranks, so it can be restored with other ones.
+--- Plain values, for a checkpoint. It can be restored with another batch size or rank count.
 ---@class ddprt.FeedPosition
 ---@field epoch integer of the next samples
 ---@field samples integer that all ranks together have taken in it
+---@field segments? ddprt.EpochSegment[] of a data set
 ---@field batches? integer that a function has been asked for in it
 ---@field has_run_out? boolean whether this rank's function has
 ---@field state? table the function's own, not a copy
@@ -21,36 +22,14 @@ local values = require "ddprt.ffi.values"
 ---@field steps_per_epoch integer? nil for a function
 ---@field is_exhausted boolean whether a function has no more epochs to give
 ---@field depends_on_ranks boolean whether another rank count would see other samples
----@field describe fun(self: ddprt.Feed): string what tells its data from other data
 ---@field fact string for the ranks to agree on
 --- Every rank calls `next`. It returns nil, and moves on to the next epoch, if it finds that this one is over. Where it
 --- can tell that a step ends the epoch, it moves on at once.
 ---@field next fun(self: ddprt.Feed, step: integer): ddprt.FedBatch[]?
 ---@field steps_until fun(self: ddprt.Feed, last_epoch: number): number from here; infinite if it is not known
 ---@field position fun(self: ddprt.Feed): ddprt.FeedPosition
----@field restore fun(self: ddprt.Feed, position: ddprt.FeedPosition)
-
-local DESCRIBED_SAMPLES = 64
-
---- Its size, and a checksum of a few samples. A rank's own part is known by the whole that it was cut from.
----@param set ddprt.Dataset
----@return string
-local function describe(set)
-  local count, spread = set._is_own and set._inputs:shape(1) or set.count, {}
-  for index = 1, DESCRIBED_SAMPLES do
-    spread[index] = math.floor((count - 1) * (index - 1) / (DESCRIBED_SAMPLES - 1))
-  end
-  local rows, digests = values.from_lists(spread, "i32", "cpu"), ""
-  rows = not set._is_own and set._rows and set._rows:gather(rows) or rows
-  for _, all in ipairs { set._inputs, set._labels } do
-    digests = digests .. storage.digest(all:gather(rows:to(all:device()), { dim = 1 }))
-  end
-  return ("%d samples%s (checksum %s)"):format(
-    count,
-    set._is_own and " in parts" or "",
-    storage.checksum(digests):sub(1, 8)
-  )
-end
+---@field restore fun(self: ddprt.Feed, position: ddprt.FeedPosition, step: integer)
+---@field epochs_at? fun(step: integer): number how many epochs are over after that step; nil for a function
 
 --- A step takes the next samples of the epoch's order, cut into a run for each rank, and that into micro-batches.
 ---@param set ddprt.Dataset
@@ -68,6 +47,7 @@ local function of_dataset(set, job)
     depends_on_ranks = set._is_own,
     fact = ("%d training samples%s"):format(count, set._is_own and ", a part on each rank" or ""),
   }
+  local segments = { { step = 0, done = 0, steps_per_epoch = feed.steps_per_epoch } }
 
   ---@return boolean has_moved
   local function move_on_if_over()
@@ -97,15 +77,19 @@ local function of_dataset(set, job)
   end
 
   function feed.position()
-    return { epoch = feed.epoch, samples = samples }
+    return { epoch = feed.epoch, samples = samples, segments = segments }
   end
 
-  function feed.describe()
-    return describe(set)
-  end
-
-  function feed.restore(_, position)
+  function feed.restore(_, position, step)
     feed.epoch, samples = position.epoch, position.samples
+    -- Counted back from this epoch's end, so that every later one ends on a whole number.
+    local done = feed.epoch * feed.steps_per_epoch - feed:steps_until(feed.epoch)
+    segments = { unpack(position.segments or segments) }
+    epochs.go_on(segments, { step = step, done = done, steps_per_epoch = feed.steps_per_epoch })
+  end
+
+  function feed.epochs_at(step)
+    return epochs.at(segments, step)
   end
 
   return feed
@@ -165,10 +149,6 @@ local function of_function(give, job)
   function feed.restore(_, position)
     feed.epoch, samples, asked = position.epoch, position.samples, position.batches or 0
     has_run_out, state = position.has_run_out or false, position.state or {}
-  end
-
-  function feed.describe()
-    return "a function"
   end
 
   return feed

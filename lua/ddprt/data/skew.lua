@@ -52,5 +52,7 @@ return function(set, options)
     end
     done = done + count
   end
-  return dataset.with(dataset.subset(set, order:gather(positions)), { _is_own = true, class_counts = own })
+  local how = ("skew{alpha=%.15g, seed=%d}"):format(chosen.alpha, chosen.seed)
+  local changes = { _is_own = true, _cut = { rows = set._rows, count = set.count, how = how }, class_counts = own }
+  return dataset.with(dataset.subset(set, order:gather(positions)), changes)
 end

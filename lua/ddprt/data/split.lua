@@ -32,10 +32,17 @@ function split.at_random(set, options)
   if count < 2 then blame.raise "split: one sample cannot be both trained on and tested" end
   local shuffler = generator.with_key("shared", generator.key_of(chosen.seed, "split"))
   local order = shuffler:sample(count, nil, { device = "cpu" })
-  return {
+  local sets = {
     train = dataset.subset(set, order:narrow(1, tested, count - tested)),
     test = dataset.subset(set, order:narrow(1, 0, tested)),
   }
+  local cut = set._cut
+  if not cut then return sets end
+  for name, part in pairs(sets) do
+    local how = ("%s, then split{test=%.15g, seed=%d}.%s"):format(cut.how, chosen.test, chosen.seed, name)
+    part._cut = { rows = cut.rows, count = cut.count, how = how }
+  end
+  return sets
 end
 
 return split

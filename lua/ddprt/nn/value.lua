@@ -7,11 +7,14 @@ local tensor = require "ddprt.ffi.tensor"
 
 local value = {}
 
+--- How many parameters have been drawn before a trainer had them, and not loaded since.
+value.early_draws = 0
+
 ---@class ddprt.ParameterOrigin
 ---@field shape integer[]
 ---@field initialize fun(weights: ddprt.Tensor, generator: ddprt.Generator)
 ---@field site string?
----@field early? { seed: integer, key: integer } how its weights were drawn, if that was before a trainer had it
+---@field early? { seed: integer, key: integer } if it was drawn before a trainer had it
 ---@field views? table<ddprt.Tensor, boolean> those that `tensor()` gave out
 ---@field is_placed? boolean whether a trainer has moved it
 
@@ -67,13 +70,16 @@ function value.of(what, candidate)
   return value.new(candidate, false)
 end
 
+--- Also returns whether the weights are random.
 ---@param origin ddprt.ParameterOrigin
----@param generator ddprt.Generator
+---@param stream_key integer
 ---@return ddprt.Tensor
-local function draw(origin, generator)
+---@return boolean
+local function draw(origin, stream_key)
   local weights = tensor.empty(origin.shape, "f32", nil, "a parameter")
+  local generator = generators.with_key("shared", generators.key_of(stream_key, 1))
   origin.initialize(weights, generator)
-  return weights
+  return weights, generators.state(generator).draws > 0
 end
 
 local FREED = "this value was freed at the end of the step or evaluation that computed it: to keep its numbers, take "
@@ -88,8 +94,10 @@ function value.data(self)
   if self._deferred then
     self._data = self._deferred.make()
   elseif origin then
-    local key = generators.draw_with(generators.new "shared", generators.key_of)
-    self._data, origin.early = draw(origin, generators.with_key("shared", key)), { seed = generators.seed, key = key }
+    local key = generators.next_stream "shared"(generators.seed)
+    local weights, is_random = draw(origin, key)
+    self._data, origin.early = weights, is_random and { seed = generators.seed, key = key } or nil
+    value.early_draws = value.early_draws + (is_random and 1 or 0)
   else
     blame.raise(FREED)
   end
@@ -114,17 +122,41 @@ end
 --- Says that a parameter's weights were loaded, so that a trainer keeps them even if they equal an early draw.
 ---@param self ddprt.Value
 function value.mark_loaded(self)
-  if self._parameter then self._parameter.early = nil end
+  local origin = self._parameter
+  if origin and origin.early then
+    origin.early, value.early_draws = nil, value.early_draws - 1
+  end
 end
 
---- Whether a parameter's weights were drawn under another seed than the job's, and are still as they were drawn.
+local CHANGED = "the job's seed is %d, but the script changed '%s' after it was drawn under the seed %d: call "
+  .. "ddprt.seed(%d) before making the model"
+
+--- Whether weights were computed from a draw, as by scaling it, and not put in its place: they keep some of its values,
+--- or are correlated with it beyond chance.
+---@param weights ddprt.Tensor
+---@param drawn ddprt.Tensor
+---@return boolean
+local function is_made_from(weights, drawn)
+  local count = drawn:numel()
+  if weights:eq(drawn):norm(0) > 0 then return true end
+  local a, b = weights:clone():sub(weights:mean()):view(-1), drawn:sub(drawn:mean()):view(-1)
+  return count >= 4 and math.abs(a:dot(b)) > math.min(6 / math.sqrt(count), 0.9999) * a:norm() * b:norm()
+end
+
+--- Whether a parameter's weights were drawn under another seed than the job's, and are still as they were drawn. It
+--- raises if the script has computed them from that draw. A script's first job never gets here: see train/seed.lua.
 ---@param self ddprt.Value
----@param origin ddprt.ParameterOrigin
+---@param name string
 ---@param seed integer
 ---@return boolean
-local function has_missed_seed(self, origin, seed)
-  if not origin.early or origin.early.seed == seed then return false end
-  return draw(origin, generators.with_key("shared", origin.early.key)):sub(value.data(self)):norm(0) == 0
+local function has_missed_seed(self, name, seed)
+  local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
+  local early = origin.early
+  if not early or early.seed == seed then return false end
+  local weights, drawn = value.data(self), draw(origin, early.key)
+  if weights:ne(drawn):norm(0) == 0 then return true end
+  if is_made_from(weights, drawn) then blame.raise(CHANGED, seed, name, early.seed, seed) end
+  return false
 end
 
 local MOVED = "a trainer has moved this parameter; take its tensor() again"
@@ -132,15 +164,15 @@ local MOVED = "a trainer has moved this parameter; take its tensor() again"
 --- Makes `weights` a parameter's memory. What `tensor()` gave out follows; views made of those become errors.
 ---@param self ddprt.Value
 ---@param weights ddprt.Tensor
+---@param name string its name in the model
 ---@param seed integer the job's
----@param generator ddprt.Generator for its first weights
-function value.move(self, weights, seed, generator)
+function value.move(self, weights, name, seed)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local old = self._data
-  if old and not has_missed_seed(self, origin, seed) then
+  if old and not has_missed_seed(self, name, seed) then
     weights:copy(old)
   else
-    origin.initialize(weights, generator)
+    origin.initialize(weights, generators.with_key("shared", generators.key_of(seed, "weights", name)))
   end
   for view in pairs(origin.views or {}) do
     optim.redirect(view, weights)

@@ -11,7 +11,7 @@ local FRACTION = check.finite("a number from 0 to 1", function(value)
 end)
 local UNITS = { steps = check.whole, epochs = check.not_negative, fraction = FRACTION }
 
---- For a built-in schedule that starts later inside a warm-up: the same, given how many steps that takes.
+--- For a built-in schedule that starts later inside a warm-up: the same, given that one's last step.
 ---@type table<ddprt.Schedule, fun(step: integer, run: ddprt.Run, delay: integer): number>
 local delayed = setmetatable({}, { __mode = "k" })
 
@@ -31,19 +31,55 @@ local function read(owner, given, declared)
   return options, found
 end
 
+--- A length in steps of the present size, and whether it follows the epochs.
 ---@param owner string
 ---@param amount number
 ---@param unit string
 ---@param run ddprt.Run
 ---@return integer
+---@return boolean is_in_epochs
 local function in_steps(owner, amount, unit, run)
-  if unit == "steps" then return amount end
+  if unit == "steps" then return amount, false end
   local each = unit == "epochs" and run.steps_per_epoch or run.planned_steps
   if each == math.huge then
     local unknown = unit == "epochs" and "epochs have no known length" or "length is not known"
     blame.raise("%s: this run's %s, so give the schedule's in steps", owner, unknown)
   end
-  return math.floor(amount * each + 0.5)
+  local is_of_epochs = unit ~= "epochs" and run.steps_per_epoch < math.huge and run.planned_epochs < math.huge
+  if is_of_epochs then each = run.planned_epochs * run.steps_per_epoch end
+  return math.floor(amount * each + 0.5), is_of_epochs or unit == "epochs"
+end
+
+--- The number that a step would have if all had been of the present size. After a resume with another batch size or
+--- rank count, that is what a length in epochs is compared with.
+---@param step integer
+---@param run ddprt.Run
+---@param is_in_epochs boolean
+---@return number
+local function position_of(step, run, is_in_epochs)
+  if not is_in_epochs then return step end
+  local position = run.epochs_at(step) * run.steps_per_epoch
+  local whole = math.floor(position + 0.5)
+  return math.abs(position - whole) < 1e-6 and whole or position -- without the division's rounding
+end
+
+--- The first step at or past a position.
+---@param position integer
+---@param run ddprt.Run
+---@param is_in_epochs boolean
+---@return integer
+local function step_at(position, run, is_in_epochs)
+  if position_of(position, run, is_in_epochs) == position then return position end
+  local low, high = 0, run.step + position
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if position_of(middle, run, is_in_epochs) >= position then
+      high = middle
+    else
+      low = middle + 1
+    end
+  end
+  return low
 end
 
 ---@param options table<string, ddprt.Option>
@@ -64,9 +100,10 @@ local COSINE = with_length { lr = { kind = RATE }, to = { kind = RATE, default =
 function schedules.cosine(given)
   local options, unit = read("schedules.cosine", given, COSINE)
   local function rate(step, run, delay)
-    local last = in_steps("schedules.cosine", unit and options[unit] or 1, unit or "fraction", run)
+    local last, is_in_epochs = in_steps("schedules.cosine", unit and options[unit] or 1, unit or "fraction", run)
     if step <= delay then return options.lr end
-    local progress = step > last and 1 or (step - 1 - delay) / (last - delay)
+    local first, now = position_of(delay, run, is_in_epochs), position_of(step, run, is_in_epochs)
+    local progress = (now > last or first >= last) and 1 or math.max(now - 1 - first, 0) / (last - first)
     return options.to + (options.lr - options.to) * (1 + math.cos(math.pi * progress)) / 2
   end
   local function schedule(step, run)
@@ -106,11 +143,8 @@ function schedules.steps(given)
   return blame.note_origin(function(step, run)
     local lr = options.lr
     for _, amount in ipairs(options[unit]) do
-      if
-        step > in_steps("schedules.steps", amount, unit --[[@as string]], run)
-      then
-        lr = lr * options.factor
-      end
+      local last, is_in_epochs = in_steps("schedules.steps", amount, unit --[[@as string]], run)
+      if position_of(step, run, is_in_epochs) > last then lr = lr * options.factor end
     end
     return lr
   end)
@@ -128,10 +162,13 @@ function schedules.warmup(length, inner)
   local options, unit = read("schedules.warmup", type(length) == "number" and { steps = length } or length, WARMUP)
   if not unit then blame.raise "schedules.warmup needs a length: steps, epochs or fraction" end
   return blame.note_origin(function(step, run)
-    local steps, lr = in_steps("schedules.warmup", options[unit], unit --[[@as string]], run), inner
-    if type(inner) == "function" then lr = delayed[inner] and delayed[inner](step, run, steps) or inner(step, run) end
-    if step >= steps or type(lr) ~= "number" then return lr end -- the trainer refuses what is no number
-    return options.from + (lr - options.from) * step / steps
+    local last, is_in_epochs = in_steps("schedules.warmup", options[unit], unit --[[@as string]], run)
+    local now, lr = position_of(step, run, is_in_epochs), inner
+    if type(inner) == "function" then
+      lr = delayed[inner] and delayed[inner](step, run, step_at(last, run, is_in_epochs)) or inner(step, run)
+    end
+    if now >= last or type(lr) ~= "number" then return lr end -- the trainer refuses what is no number
+    return options.from + (lr - options.from) * now / last
   end)
 end
 

@@ -8,7 +8,6 @@ local recipes = builtin.recipes
 local read_file = require "ddprt.read_file"
 local settings = require "ddprt.settings"
 local storage = require "ddprt.ffi.storage"
-local tensor = require "ddprt.ffi.tensor"
 
 local identity = {}
 
@@ -18,18 +17,13 @@ local identity = {}
 
 ---@class ddprt.Survey
 ---@field code string[]
----@field upvalues table<string, fun(): string> what each holds now, by its name and file
 ---@field is_saved table<any, boolean>
----@field saved_storages table<any, boolean>
 ---@field seen table<any, boolean>
 
 local LIBRARY = debug.getinfo(1, "S").source:match "^(.*/)resume/identity%.lua$"
 
 --- A larger table is data, and not a setting.
 local MOST_ENTRIES = 100
-
---- A larger tensor is too, and is not read at every save.
-local MOST_ELEMENTS = 2 ^ 20
 
 --- A built-in schedule keeps what it was given in upvalues of these names.
 local IS_GIVEN = { options = true, inner = true, rate = true }
@@ -58,24 +52,6 @@ local function glance(value)
   end
   table.sort(parts)
   return table.concat(parts, ",")
-end
-
---- The digests of a tensor, or of those in a small table, unless a checkpoint holds their storage.
----@param value any
----@param is_saved table<any, boolean>
----@return string
-local function glance_at_tensors(value, is_saved)
-  local digests, count = {}, 0
-  for _, field in pairs(type(value) == "table" and not getmetatable(value) and value or { value }) do
-    count = count + 1
-    if count > MOST_ENTRIES then return "" end
-    local place = tensor.is(field) and storage.placement(field)
-    if place and not is_saved[place] and field:numel() <= MOST_ELEMENTS then
-      table.insert(digests, storage.digest(field))
-    end
-  end
-  table.sort(digests)
-  return table.concat(digests)
 end
 
 --- A function's lines with no comments or spaces.
@@ -110,12 +86,6 @@ local function spell_function(callee, survey)
     if (not is_ours or IS_GIVEN[name]) and not survey.is_saved[value] then
       local is_code = type(value) == "function" or recipes[value]
       table.insert(survey.code, is_code and spell(value, survey) or glance(value))
-    end
-    if not (is_ours or survey.is_saved[value]) then
-      survey.upvalues[("'%s' in %s"):format(name, file)] = function()
-        local _, now = debug.getupvalue(callee, index)
-        return glance(now) .. glance_at_tensors(now, survey.saved_storages)
-      end
     end
   end
   return spell_function(callee, survey)
@@ -161,30 +131,16 @@ function spell(value, survey)
   return text == "" and "{}" or text
 end
 
---- Also returns a function that lists the users' upvalues which have changed since.
 ---@param value any
 ---@param state table? the job's, which functions may refer to and change
----@param saved_storages table<any, boolean> of the tensors that they may change too
 ---@return ddprt.Identity
----@return fun(): string[]
-function identity.of(value, state, saved_storages)
-  local survey, before = { code = {}, upvalues = {}, seen = {}, is_saved = { [state or {}] = true } }, {}
-  survey.saved_storages = saved_storages
+function identity.of(value, state)
+  local survey = { code = {}, seen = {}, is_saved = { [state or {}] = true } }
   for _, field in pairs(state or {}) do
     if type(field) == "table" then survey.is_saved[field] = true end
   end
   local text = spell(value, survey)
-  for name, look in pairs(survey.upvalues) do
-    before[name] = look()
-  end
-  local function changed_upvalues()
-    local names = {}
-    for _, name in ipairs(check.sorted_keys(before)) do
-      if survey.upvalues[name]() ~= before[name] then table.insert(names, name) end
-    end
-    return names
-  end
-  return { text = text, code = storage.checksum(table.concat(survey.code, "\0")) }, changed_upvalues
+  return { text = text, code = storage.checksum(table.concat(survey.code, "\0")) }
 end
 
 --- A user's policy may gain or lose functions, but for `on_start`, which makes its state. Returns the text without

@@ -1,9 +1,12 @@
 --- A trainer's checkpoints: resuming, and when to save. Every rank makes every call.
 local comm = require "ddprt.ffi.comm"
+local data = require "ddprt.resume.data"
 local device = require "ddprt.ffi.device"
-local loads = require "ddprt.watch.loads"
+local new_streams = require "ddprt.resume.streams"
+local new_upvalues = require "ddprt.resume.upvalues"
 local outlines = require "ddprt.resume.outline"
 local say = require "ddprt.say"
+local settings = require "ddprt.settings"
 local spans = require "ddprt.ffi.spans"
 local state = require "ddprt.resume.state"
 local together = require "ddprt.checkpoint.together"
@@ -13,7 +16,8 @@ local together = require "ddprt.checkpoint.together"
 ---@field package out ddprt.OutFolder
 ---@field package folder ddprt.CheckpointFolder
 ---@field package outline ddprt.Outline
----@field package changed_upvalues? fun(): string[] nil once they have been warned of
+---@field package describe_data fun(): ddprt.DataOutline
+---@field package told_lost table<string, string> what saves have named
 ---@field package saved_step integer the newest that has a checkpoint
 local Checkpoints = {}
 Checkpoints.__index = Checkpoints
@@ -24,6 +28,7 @@ function Checkpoints:resume()
   local job, totals = self.parts.job, nil
   if not job.resume then return self.out:expect_fresh() end
   self.saved_step = self.folder:resume(function(load)
+    self.outline.data = self.describe_data()
     totals = state.restore(load, self.parts, self.outline)
   end) or 0
   device.synchronize() -- hooks work in another lane
@@ -36,13 +41,15 @@ function Checkpoints:resume()
   return totals
 end
 
+--- Names what changed and cannot be saved, once. Every rank calls it.
 ---@param self ddprt.Checkpoints
-local function warn_of_upvalues(self)
-  local names = self.changed_upvalues and self.changed_upvalues() or {}
-  if #names == 0 then return end
-  self.changed_upvalues = nil
-  local format = "warning: checkpoints hold no upvalues, but %s changed: a resume loses that. Keep it in `state`"
-  say(format, table.concat(names, ", "))
+local function tell_lost(self)
+  local news = {}
+  for name, why in pairs(self.outline.lost) do
+    news[name], self.told_lost[name] = not self.told_lost[name] and why or nil, why
+  end
+  local text = state.list_lost(news)
+  if text then say("warning: a checkpoint cannot hold %s, so a resume will not be the same run", text) end
 end
 
 --- How many checkpoints may stay. One with weights that are inf or NaN must not take the place of the last good one.
@@ -63,14 +70,13 @@ end
 ---@return string
 function Checkpoints:save()
   local parts, started = self.parts, spans.now()
-  local step, job = parts.engine.run.step, parts.job
+  local step = parts.engine.run.step
   if step == self.saved_step then return self.folder:path_of(step) end
   self.out:expect_held()
-  if loads.are_tracked then
-    self.outline, self.changed_upvalues = outlines.of(job, parts.engine.contents, parts.feed), nil
-  end
-  warn_of_upvalues(self)
+  parts.streams:begin()
+  self.outline.data = self.describe_data()
   local tree = state.tree(parts, self.outline)
+  tell_lost(self)
   device.synchronize()
   parts.recorder:sync()
   local path = self.folder:save(step, tree, { keep = most_kept(parts), metadata = { step = step } })
@@ -79,7 +85,9 @@ function Checkpoints:save()
   return path
 end
 
+--- Call it before every step.
 function Checkpoints:save_if_due()
+  self.parts.streams:begin()
   local every = self.parts.job.checkpoint_every
   if every and math.floor(self.parts.engine.run.step / every) > math.floor(self.saved_step / every) then self:save() end
 end
@@ -87,21 +95,30 @@ end
 --- So that a run which has ended can be extended.
 function Checkpoints:save_last()
   local job = self.parts.job
-  if job.checkpoint_every or job.resume then self:save() end
+  self.parts.streams:begin()
+  if job.checkpoint_every or job.resume or settings.flags.max_restarts then self:save() end
 end
 
 ---@param parts ddprt.Parts
 ---@param out ddprt.OutFolder
 ---@return ddprt.Checkpoints
 return function(parts, out)
-  local outline, changed_upvalues = outlines.of(parts.job, parts.engine.contents, parts.feed)
+  parts.upvalues, parts.streams = new_upvalues(parts), new_streams()
   local fields = {
     parts = parts,
     out = out,
     folder = out.checkpoints,
-    outline = outline,
-    changed_upvalues = changed_upvalues,
+    outline = outlines.of(parts.job, parts.engine.contents),
+    describe_data = data.describing(parts.job, parts.upvalues),
+    told_lost = {},
     saved_step = 0,
   }
-  return setmetatable(fields, Checkpoints)
+  local self, watcher = setmetatable(fields, Checkpoints), parts.engine.watcher
+  if watcher then
+    function watcher.on_reload()
+      self.outline = outlines.of(parts.job, parts.engine.contents)
+      parts.upvalues:survey()
+    end
+  end
+  return self
 end

@@ -1,16 +1,16 @@
 --- What a checkpoint says of the job that saved it, and how another job differs from that.
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
+local data = require "ddprt.resume.data"
 local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
 local recipes = require("ddprt.builtin").recipes
-local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 
 local outline = {}
 
 --- Of the tree that a training run saves.
-outline.VERSION = 1
+outline.VERSION = 2
 
 ---@class ddprt.Outline
 ---@field version integer
@@ -19,43 +19,20 @@ outline.VERSION = 1
 ---@field tensors table<string, string> the model's, by name: dtype and shape
 ---@field buckets string[] each one's names
 ---@field viewed? table<string, boolean> the names in the tree's `memory`
----@field fixed table<string, ddprt.Identity> the saved state fits no other
+---@field filled? table<string, boolean> the names in the tree's `upvalues.numbers`
+---@field lost? table<string, string> what changed and could not be saved: why, by name
+---@field data? ddprt.DataOutline
+---@field fixed table<string, ddprt.Identity?> the saved state fits no other
 ---@field free table<string, ddprt.Identity> a change of these is only told
 
 --- The job's keys of each kind.
 local FIXED = { "hook", "policy", "seed" }
 local FREE = { "lr", "loss", "batch_size", "accumulate", "clip_norm", "precision", "loss_scale" }
 
---- Those of the model, the buckets and the job's `state`.
----@param job ddprt.Job
----@param buckets ddprt.Contents[]
----@return table<any, boolean>
-local function saved_storages(job, buckets)
-  local storages, tables, seen = {}, { modules.contents(job.model), job.state }, {}
-  for _, contents in ipairs(buckets) do
-    table.insert(tables, { contents.buffer })
-  end
-  for _, fields in ipairs(tables) do -- which grows
-    for _, field in pairs(fields) do
-      if tensor.is(field) then
-        storages[
-          storage.placement(field --[[@as ddprt.Tensor]]) or false
-        ] = true
-      elseif type(field) == "table" and not seen[field] then
-        tables[#tables + 1], seen[field] = field, true
-      end
-    end
-  end
-  return storages
-end
-
---- Also returns a function that lists the upvalues of users' functions which have changed since.
 ---@param job ddprt.Job in full
 ---@param buckets ddprt.Contents[]
----@param feed ddprt.Feed?
 ---@return ddprt.Outline
----@return fun(): string[]
-function outline.of(job, buckets, feed)
+function outline.of(job, buckets)
   local self =
     { version = outline.VERSION, ranks = comm.world().size, tensors = {}, buckets = {}, fixed = {}, free = {} }
   self.length = ("%s steps, %s epochs"):format(job.steps, job.epochs)
@@ -65,9 +42,8 @@ function outline.of(job, buckets, feed)
   for index, contents in ipairs(buckets) do
     self.buckets[index] = table.concat(contents.names, ", ")
   end
-  local watchers, storages = {}, saved_storages(job, buckets)
   local function add(part, name, value)
-    part[name], watchers[#watchers + 1] = identity.of(value, job.state, storages)
+    part[name] = identity.of(value, job.state)
   end
   for _, key in ipairs(FIXED) do
     add(self.fixed, key, job[key])
@@ -82,17 +58,7 @@ function outline.of(job, buckets, feed)
     self.fixed.optimizer = { text = name, code = "" }
   end
   add(recipe and self.free or self.fixed, "optimizer", job.optimizer)
-  self.fixed.data = { text = feed and feed:describe() or "the loop's own", code = "" }
-  return self,
-    function()
-      local names = {}
-      for _, changed_upvalues in ipairs(watchers) do
-        for _, name in ipairs(changed_upvalues()) do
-          names[name] = true
-        end
-      end
-      return check.sorted_keys(names)
-    end
+  return self
 end
 
 --- The names of the tensors that the two do not have alike.
@@ -136,7 +102,7 @@ function outline.compare(saved, own)
   local conflicts, changes = { model_difference(saved, own) }, {}
   for _, part in ipairs { "fixed", "free" } do
     for _, name in ipairs(check.sorted_keys(own[part])) do
-      local before, now = saved[part][name], own[part][name]
+      local before, now = saved[part][name], assert(own[part][name])
       local verdict = before and identity.compare(before, now)
       if verdict == "other" then
         local difference = ("the %s was %s, and is %s"):format(name, before.text, now.text)
@@ -146,6 +112,7 @@ function outline.compare(saved, own)
       end
     end
   end
+  if saved.data then data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts) end
   return conflicts, changes
 end
 

@@ -1,6 +1,7 @@
 --- The tree that a training run saves, and how a trainer is put back as it was. docs/checkpoints.md has its layout.
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
+local data = require "ddprt.resume.data"
 local modules = require "ddprt.checkpoint.modules"
 local outlines = require "ddprt.resume.outline"
 local paths = require "ddprt.checkpoint.paths"
@@ -10,7 +11,9 @@ local show = require "ddprt.show"
 local snapshot = require "ddprt.sync.snapshot"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
+local texts = require "ddprt.ffi.comm_texts"
 local together = require "ddprt.checkpoint.together"
+local version1 = require "ddprt.resume.version1"
 
 local state = {}
 
@@ -21,13 +24,21 @@ local state = {}
 ---@field recorder ddprt.Recorder
 ---@field scaling ddprt.TrainerState
 ---@field feed ddprt.Feed?
+---@field upvalues? ddprt.Upvalues this and the next are added by the checkpoints
+---@field streams? ddprt.Streams
 
 local MEMORY = { "weights", "buffer" }
 local RESET = "--reset-state"
-local IS_RESET = { policy = true, buckets = true, optimizer = true, stop = true, scaling = true, memory = true }
+local REFUSAL = "%s. Give the job that saved it, or %s to keep only the weights, the step and the data's position"
+local IS_RESET =
+  { policy = true, buckets = true, optimizer = true, stop = true, scaling = true, memory = true, upvalues = true }
+local MOST_NAMED = 8
 
 --- On another rank count, rank 0's value of these will do: clocks, counters and the last loss.
-local IS_FIRST_ENOUGH = { job = true, run = true, totals = true, scaling = true, model = true }
+local IS_FIRST_ENOUGH = { job = true, run = true, totals = true, scaling = true, model = true, streams = true }
+
+--- And of these counters in an optimizer's state.
+local IS_COUNTER = { steps = true, missed = true }
 
 ---@param value any
 ---@return boolean
@@ -57,6 +68,45 @@ local function viewed_memory(tree, buckets)
   return memory
 end
 
+---@param fields table
+---@return table<string, boolean>
+local function names_in(fields)
+  local names = {}
+  for name in pairs(fields) do
+    names[name] = true
+  end
+  return names
+end
+
+---@param names string[]
+---@return string
+local function list_some(names)
+  local more = #names > MOST_NAMED and (" and %d more"):format(#names - MOST_NAMED) or ""
+  return table.concat(names, ", ", 1, math.min(#names, MOST_NAMED)) .. more
+end
+
+--- Lists what any rank has; nil if none has anything. Every rank calls it.
+---@param names string[]
+---@return string?
+local function list_of_all(names)
+  local all, own = {}, #names > 0 and table.concat(names, "\n") .. "\n" or ""
+  for name in table.concat(texts.allgather(comm.world(), "the run's checkpoints", own)):gmatch "(.-)\n" do
+    all[name] = true
+  end
+  return next(all) and list_some(check.sorted_keys(all))
+end
+
+--- Every rank calls it.
+---@param lost table<string, string> why, by name
+---@return string?
+function state.list_lost(lost)
+  local names = {}
+  for name, why in pairs(lost) do
+    table.insert(names, ("%s (%s)"):format(name, why))
+  end
+  return list_of_all(names)
+end
+
 --- Every rank calls it, between two steps.
 ---@param parts ddprt.Parts
 ---@param outline ddprt.Outline
@@ -64,11 +114,10 @@ end
 function state.tree(parts, outline)
   local tree = snapshot.take(parts.engine) --[[@as table]]
   tree.data, tree.state = parts.feed and parts.feed:position(), parts.job.state
-  tree.memory = viewed_memory(tree, parts.engine.contents)
-  outline.viewed = {}
-  for name in pairs(tree.memory) do
-    outline.viewed[name] = true
-  end
+  tree.run.planned_epochs = rawget(parts.engine.run, "planned_epochs")
+  tree.upvalues, outline.lost = parts.upvalues:changes(tree)
+  tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.streams:saved()
+  outline.viewed, outline.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
   tree.job, tree.model, tree.scaling, tree.totals = outline, parts.job.model, parts.scaling, parts.recorder:totals()
   return tree
 end
@@ -108,14 +157,11 @@ end
 ---@param own ddprt.Outline
 ---@return string[]
 local function expect_fit(job, saved, own)
-  if saved.version ~= outlines.VERSION then
+  if saved.version ~= outlines.VERSION and saved.version ~= 1 then
     error(("its training state has version %s, which needs a newer ddprt"):format(saved.version), 0)
   end
   local conflicts, changes = outlines.compare(saved, own)
-  if #conflicts > 0 and not job.reset_state then
-    local format = "%s. Give the job that saved it, or %s to keep only the weights, the step and the data's position"
-    error(format:format(table.concat(conflicts, "; "), RESET), 0)
-  end
+  if #conflicts > 0 and not job.reset_state then error(REFUSAL:format(table.concat(conflicts, "; "), RESET), 0) end
   for name, described in pairs(own.tensors) do
     if saved.tensors[name] == described then return table.move(changes, 1, #changes, #conflicts + 1, conflicts) end
   end
@@ -129,12 +175,22 @@ end
 ---@param own ddprt.Outline
 ---@return table tree
 ---@return ddprt.Key[][] differed
+---@return table<string, boolean> unmerged the names of the upvalues that are one rank's
 local function load_tree(load, parts, saved, own)
-  local job, differed = parts.job, {}
+  local job, differed, unmerged = parts.job, {}, {}
   local into = { model = modules.contents(job.model), state = job.state, memory = {} }
+  into.upvalues = saved.filled and not job.reset_state and { numbers = parts.upvalues:targets(saved.filled) } or nil
   local function settle(keys)
     local root, last = keys[1], keys[#keys]
-    if IS_FIRST_ENOUGH[root] or (root == "optimizer" and #keys == 4 and last == "steps") then return "first" end
+    if IS_FIRST_ENOUGH[root] or (root == "optimizer" and keys[3] == "state" and IS_COUNTER[keys[4]]) then
+      return "first"
+    end
+    if root == "buckets" and last == "round" and keys[#keys - 2] == "inner" then return "first" end
+    if root == "upvalues" then
+      local place = { path = keys[3] }
+      if keys[2] ~= "known" then unmerged[paths.of(keys[4] and { parent = place, key = keys[4] } or place)] = true end
+      return "first"
+    end
     if root == "data" and last == "has_run_out" and #keys == 2 then return "drop" end
     table.insert(differed, keys)
     return root == "policy" and "first" or "drop"
@@ -149,7 +205,7 @@ local function load_tree(load, parts, saved, own)
     if keys[1] == "model" then return #keys == 2 and saved.tensors[keys[2]] ~= own.tensors[keys[2]] end
     return keys[1] == "job" or (job.reset_state and IS_RESET[keys[1]])
   end
-  return load { into = into, skip = skip, settle = settle }, differed
+  return load { into = into, skip = skip, settle = settle }, differed, unmerged
 end
 
 --- Lets the policy adapt to another rank count, and raises if anything else had to be left out.
@@ -175,7 +231,7 @@ end
 ---@param own ddprt.Outline
 ---@param differed ddprt.Key[][]
 local function tell_dropped(saved, own, differed)
-  local dropped = { "the state of the hook, the policy, the optimizer and the loss scale" }
+  local dropped = { "the state of the hook, the policy, the optimizer and the loss scale, and the upvalues" }
   for _, keys in ipairs(differed) do
     table.insert(dropped, path_of(keys))
   end
@@ -189,13 +245,27 @@ end
 ---@param job ddprt.Job
 ---@param tree table
 local function expect_within_length(job, tree)
-  local data = tree.data
-  local epoch = data and data.epoch - (data.samples == 0 and 1 or 0) or 0
+  local position = tree.data
+  local epoch = position and position.epoch - (position.samples == 0 and 1 or 0) or 0
   if tree.run.step > (job.steps or math.huge) then
     error(("it is past the end of this run, which has %s"):format(show.counted(job.steps, "step")), 0)
   elseif math.min(epoch, tree.run.epoch) > (job.epochs or math.huge) then
     error(("it is past the end of this run, which has %s"):format(show.counted(job.epochs, "epoch")), 0)
   end
+end
+
+--- Gives the functions their upvalues back, and says where that cannot be exact.
+---@param parts ddprt.Parts
+---@param tree table
+---@param saved ddprt.Outline
+---@param unmerged table<string, boolean>
+local function restore_upvalues(parts, tree, saved, unmerged)
+  local lost, missing = state.list_lost(saved.lost), list_of_all(parts.upvalues:restore(tree))
+  if lost then say("warning: this is not the same run, since the checkpoint could not hold %s", lost) end
+  if missing then say("warning: training had changed %s, which this job does not have, so that is dropped", missing) end
+  if not next(unmerged) then return end
+  local format = "warning: %s differed between the ranks that saved, so all ranks now have one rank's"
+  say(format, list_some(check.sorted_keys(unmerged)))
 end
 
 --- Every rank calls it, from `Folder:resume`. Damage is found before anything has changed. Returns the recorder's
@@ -212,19 +282,34 @@ function state.restore(load, parts, own)
       return "first"
     end,
   }
+  own.fixed.data = saved.version == 1 and { text = version1.describe_data(parts), code = "" } or nil
   local changes = together.on_first(world, "the resuming of the run", function()
     return table.concat(expect_fit(job, saved, own), "; ")
   end)
-  local tree, differed = load_tree(load, parts, saved, own)
+  own.fixed.data = nil
+  together.run(world, "the resuming of the run", function() -- a data function may have other tensors on each rank
+    local conflicts = {}
+    if saved.data and not job.reset_state then
+      data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts)
+    end
+    if conflicts[1] then error(REFUSAL:format(conflicts[1], RESET), 0) end
+  end)
+  local tree, differed, unmerged = load_tree(load, parts, saved, own)
   expect_within_length(job, tree)
   if saved.length ~= own.length and tree.stop and tree.stop.is_stopped then tree.stop = nil end
+  if tree.upvalues then restore_upvalues(parts, tree, saved, unmerged) end
   snapshot.restore(engine, tree)
+  engine.run.planned_epochs = tree.run.planned_epochs or math.huge
+  parts.streams:restore(tree.streams, engine.run.step, saved.ranks ~= world.size)
   if saved.ranks ~= world.size and not job.reset_state then adapt(parts, differed, saved.ranks) end
   if tree.scaling and saved.free.loss_scale.text == own.free.loss_scale.text then
     adopt(parts.scaling, tree.scaling, true, {})
   end
   if job.state then adopt(job.state, tree.state or {}, job.reset_state or not tree.state, {}) end
-  if parts.feed and tree.data then parts.feed:restore(tree.data) end
+  if parts.feed and tree.data then
+    if saved.version == 1 then version1.add_segments(tree.data, saved, parts) end
+    parts.feed:restore(tree.data, engine.run.step)
+  end
   if changes ~= "" then say("warning: the job has changed since step %d: %s", engine.run.step, changes) end
   if saved.ranks ~= world.size and parts.feed and parts.feed.depends_on_ranks then
     say "warning: each rank has data of its own, so the rest of this epoch may repeat or leave out samples"

@@ -2,8 +2,9 @@
 local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
+local data_identity = require "ddprt.data.identity"
 local dataset = require "ddprt.data.dataset"
-local generator = require "ddprt.ffi.generator"
+local expect_pair = require "ddprt.data.pair"
 local hooks = require "ddprt.hooks"
 local loss_scale = require "ddprt.train.loss_scale"
 local losses = require "ddprt.nn.losses"
@@ -11,6 +12,7 @@ local module = require "ddprt.nn.module"
 local optimizers = require "ddprt.optim.common"
 local policies = require "ddprt.policies"
 local precision = require "ddprt.nn.precision"
+local seed = require "ddprt.train.seed"
 local selector = require "ddprt.nn.selector"
 local settings = require "ddprt.settings"
 
@@ -94,6 +96,7 @@ local function read_data(given)
   if dataset.or_function.test(given) then return { train = given } end
   local data = check.options("the job's data", check.value("the job's data", given, ANY_DATA), DATA)
   if not data.train then blame.raise_at(blame.fallback, "the job's data needs a data set under 'train'") end
+  expect_pair(data.train, data.test)
   return data
 end
 
@@ -128,7 +131,7 @@ function job.at_key(site, key, action, ...)
   return result
 end
 
---- Returns the job in full, and makes its seed the run's.
+--- Returns the job in full, and makes its seed the run's. Every rank calls it.
 ---@param given any
 ---@param required string[]
 ---@return ddprt.Job
@@ -171,8 +174,10 @@ function job.read(given, required)
     blame.raise_at(nil, "%s needs --out, the run's folder", full.resume and "--resume" or "--checkpoint-every")
   end
   if full.reset_state and not full.resume then blame.raise_at(nil, "--reset-state needs --resume") end
-  full.seed = full.seed or generator.seed
-  generator.seed = full.seed
+  full.seed = seed.settle(full.seed)
+  for _, name in ipairs { "train", "test" } do
+    job.at_key(site, "data", data_identity.expect_same, name, full.data and full.data[name])
+  end
   return full, site
 end
 

@@ -7,6 +7,7 @@ local jobs = require "ddprt.train.job"
 local new_feed = require "ddprt.data.feed"
 local new_progress = require "ddprt.train.progress"
 local seconds = require("ddprt.ffi.job").seconds
+local seed = require "ddprt.train.seed"
 local trainers = require "ddprt.train.trainer"
 
 local EXHAUSTED = "ddprt: warning: the run ends at step %d, because the data function gave no batch in epoch %d\n"
@@ -37,10 +38,19 @@ local function new_trainer(job, given, feed)
     job.evaluate_every and ("an evaluation every %d steps"):format(job.evaluate_every) or "no evaluate_every",
     check.callable.test(test) and "a function as the test data" or ("%d test samples"):format(test and test.count or 0),
   }, progress, feed)
-  progress.steps = length_of(job, feed, trainer.run.step)
+  local run = trainer.run
+  progress.steps = length_of(job, feed, run.step)
   -- A run that the command line cuts short may be resumed, so policies plan for the job's own length.
-  local own_steps = length_of(given, feed, trainer.run.step)
-  return trainers.start(trainer, own_steps < math.huge and math.max(progress.steps, own_steps) or progress.steps)
+  local own_steps = length_of(given, feed, run.step)
+  local planned = own_steps < math.huge and own_steps >= progress.steps and given or job
+  local planned_steps = length_of(planned, feed, run.step)
+  local planned_epochs = is_counted and planned_steps < (planned.steps or math.huge) and planned.epochs or math.huge
+  -- The same epochs in another number of steps move no schedule, so `start` has nothing to warn of.
+  if planned_epochs < math.huge and planned_epochs == rawget(run, "planned_epochs") then
+    run.planned_steps = planned_steps
+  end
+  run.planned_epochs, run.epochs_at = planned_epochs, feed.epochs_at or rawget(run, "epochs_at")
+  return trainers.start(trainer, planned_steps)
 end
 
 --- Returns a function that takes a step on the micro-batches that it is given, and closes them.
@@ -106,5 +116,7 @@ return function(given)
     end
   end
   if feed.is_exhausted and run.comm.rank == 0 then io.stderr:write(EXHAUSTED:format(run.step, feed.epoch - 1)) end
-  return trainer:finish()
+  local summary = trainer:finish()
+  seed.end_run()
+  return summary
 end

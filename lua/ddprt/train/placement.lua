@@ -1,7 +1,6 @@
 --- Where a model's parameters are while it trains: in their buckets, or if they are frozen, on their own.
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
-local generator = require "ddprt.ffi.generator"
 local module = require "ddprt.nn.module"
 local selector = require "ddprt.nn.selector"
 local tensor = require "ddprt.ffi.tensor"
@@ -47,7 +46,7 @@ end
 ---@param seed integer
 function placement.carry_out(self, buckets, seed)
   local function move(parameter, name, weights, gradient)
-    value.move(parameter, weights, seed, generator.with_key("shared", generator.key_of(seed, "weights", name)))
+    value.move(parameter, weights, name, seed)
     parameter._gradient, parameter._is_tracked, owners[parameter] = gradient, gradient ~= false, self.bucket_of
   end
   local by_name = {}

@@ -1,0 +1,92 @@
+--- What a checkpoint says of a job's data, and how another job's differs from that.
+local check = require "ddprt.ffi.check"
+local data_identity = require "ddprt.data.identity"
+local identity = require "ddprt.resume.identity"
+
+local data = {}
+
+---@class ddprt.SetOutline
+---@field source string
+---@field aspects? table<string, string>
+---@field statistics? number[] that normalising uses
+---@field transform? ddprt.Identity
+
+---@class ddprt.DataOutline
+---@field train ddprt.SetOutline
+---@field test ddprt.SetOutline
+---@field tensors table<string, string> the checksums of those that data functions and transforms refer to
+
+local NAMES = { train = "training", test = "test" }
+
+--- Statistics are sums, whose last bits depend on the device.
+local TOLERANCE = 1e-5
+
+--- Describes all that training can change at once. Returns a function that adds the rest, since reading a large file
+--- takes a while, and is needed only for a save or a resume.
+---@param set any
+---@param state table? the job's
+---@return fun(): ddprt.SetOutline
+local function describing(set, state)
+  local outline = { source = not set and "not given" or type(set) == "function" and "a function" or "a data set" }
+  local finish = type(set) == "table" and data_identity.begin(set)
+  if finish then
+    outline.transform = identity.of(set._transform or nil, state)
+    outline.statistics = set.mean and { set.deviation:norm(), set.mean:norm(), set.mean:sum() / set.mean:numel() }
+      or nil
+  end
+  return function()
+    outline.aspects = outline.aspects or finish and finish() or nil
+    return outline
+  end
+end
+
+--- Call it before the first step. The function that it returns gives the outline.
+---@param job ddprt.Job in full
+---@param upvalues ddprt.Upvalues
+---@return fun(): ddprt.DataOutline
+function data.describing(job, upvalues)
+  local sets = job.data or {}
+  local train, test = describing(sets.train, job.state), describing(sets.test, job.state)
+  return function()
+    return { train = train(), test = test(), tensors = upvalues:first_checksums "data" }
+  end
+end
+
+---@param saved ddprt.SetOutline
+---@param own ddprt.SetOutline
+---@return string?
+local function set_difference(saved, own)
+  if saved.source ~= own.source then return ("it was %s, and is %s"):format(saved.source, own.source) end
+  if not own.aspects then return nil end
+  for _, aspect in ipairs(data_identity.ASPECTS) do
+    local before, now = saved.aspects[aspect], own.aspects[aspect]
+    if before ~= now then return ("%s: %s then, and %s now"):format(aspect, before, now) end
+  end
+  for index, now in ipairs(own.statistics or {}) do
+    if math.abs(saved.statistics[index] - now) > TOLERANCE * (own.statistics[1] + own.statistics[2]) then
+      return "it is normalised with other statistics"
+    end
+  end
+  if identity.compare(saved.transform, own.transform) ~= "same" then
+    return "its transform, or a value that the transform refers to, is another"
+  end
+end
+
+--- Adds the differences to `conflicts`.
+---@param saved ddprt.DataOutline
+---@param own ddprt.DataOutline
+---@param is_resized boolean whether the rank count is another, so that a function may have other tensors for each rank
+---@param conflicts string[]
+function data.compare(saved, own, is_resized, conflicts)
+  for _, name in ipairs { "train", "test" } do
+    local difference = set_difference(saved[name], own[name])
+    conflicts[#conflicts + 1] = difference and ("the %s data has changed (%s)"):format(NAMES[name], difference)
+  end
+  for _, name in ipairs(is_resized and {} or check.sorted_keys(own.tensors)) do
+    if (saved.tensors[name] or own.tensors[name]) ~= own.tensors[name] then
+      return table.insert(conflicts, ("the data has changed (the tensor %s has other values)"):format(name))
+    end
+  end
+end
+
+return data

@@ -1,0 +1,275 @@
+--- All that a job's functions can reach through upvalues, fields and globals, and what each thing held at the start.
+--- Each has a name, such as hook.cache[1], which it also has when the script runs again.
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local check = require "ddprt.ffi.check"
+local dataset = require "ddprt.data.dataset"
+local generator = require "ddprt.ffi.generator"
+local jit_util = require "jit.util"
+local modules = require "ddprt.checkpoint.modules"
+local newest = require("ddprt.watch.loads").newest
+local paths = require "ddprt.checkpoint.paths"
+local sharded = require "ddprt.sharded"
+local storage = require "ddprt.ffi.storage"
+local tensor = require "ddprt.ffi.tensor"
+local value = require "ddprt.nn.value"
+
+jit.off(true, true) -- compiled code would keep its closures alive, and the tensors that they hold
+
+local graph = {}
+
+--- A "holder" has fields or upvalues that may change. The contents of "numbers" are filled in place. A "foreign" thing
+--- may change in a way that no checkpoint holds. A "fixed" one can only be referred to.
+---@alias ddprt.ReachedKind "holder"|"numbers"|"foreign"|"fixed"
+
+---@class ddprt.Reached: ddprt.Place
+---@field object any
+---@field kind ddprt.ReachedKind
+---@field start any a holder's fields, or else a mark of its contents
+---@field checksum string? of a read-only tensor
+---@field is_nameless boolean? if it lies under a key that has no name itself
+
+---@class ddprt.Graph
+---@field list ddprt.Reached[] breadth first
+---@field by_object table<any, ddprt.Reached?>
+---@field globals ddprt.Reached a holder of those that the functions name
+
+local IS_PLAIN = { ["nil"] = true, string = true, number = true, boolean = true }
+local STANDARD = { "_G", "package", "string", "table", "math", "io", "os", "coroutine", "debug", "bit", "jit", "ffi" }
+
+--- A built-in schedule keeps what it was given in upvalues of these names.
+local IS_GIVEN = { inner = true, rate = true }
+
+---@param thing any
+---@return boolean
+function graph.is_plain(thing)
+  return IS_PLAIN[type(thing)] or false
+end
+
+---@param callee function
+---@return boolean
+local function is_ours(callee)
+  return blame.is_ours(debug.getinfo(callee, "S").source)
+end
+
+--- Whether a table is an object of one of ddprt's classes, whose fields are not the user's.
+---@param fields table
+---@return boolean
+function graph.is_our_object(fields)
+  local class = debug.getmetatable(fields)
+  for name, field in pairs(class or {}) do
+    if type(field) == "function" and is_ours(field) then return true end
+    if name == "__index" and type(field) == "table" and field ~= class and field ~= fields then
+      if graph.is_our_object(field) then return true end
+    end
+  end
+  return false
+end
+
+---@param callee function
+---@return table<string, any>
+local function upvalues_of(callee)
+  local upvalues = {}
+  for index = 1, debug.getinfo(callee, "u").nups do
+    local name, held = debug.getupvalue(callee, index)
+    upvalues[name ~= "" and name or tostring(index)] = held
+  end
+  return upvalues
+end
+
+--- Adds the strings in a function's code, among which are the names of the globals that it uses.
+---@param code any a function or its prototype
+---@param names table<string, boolean>
+local function add_names(code, names)
+  for index = 1, jit_util.funcinfo(code).gcconsts do
+    local constant = jit_util.funck(code, -index)
+    if type(constant) == "string" then names[constant] = true end
+    if type(constant) == "proto" then add_names(constant, names) end
+  end
+end
+
+--- What a holder holds now. Only the result for a function or the globals is a copy.
+---@param reached ddprt.Reached
+---@return table
+function graph.fields(reached)
+  local object = reached.object
+  if type(object) == "function" then return upvalues_of(object) end
+  if reached.key ~= "_G" or reached.parent.parent then return object end
+  local globals = {}
+  for name in pairs(object) do
+    globals[name] = rawget(_G, name)
+  end
+  return globals
+end
+
+--- Returns false if a function has no such upvalue.
+---@param reached ddprt.Reached a holder
+---@param key any
+---@param held any
+---@return boolean
+function graph.set(reached, key, held)
+  local object = reached.object
+  if type(object) == "table" then
+    rawset(reached.key == "_G" and not reached.parent.parent and _G or object, key, held)
+    return true
+  end
+  for index = 1, debug.getinfo(object, "u").nups do
+    local name = debug.getupvalue(object, index)
+    if (name ~= "" and name or tostring(index)) == key then return debug.setupvalue(object, index, held) ~= nil end
+  end
+  return false
+end
+
+--- A text that changes when the contents of "numbers" or of a "foreign" thing do. nil where there is nothing to watch.
+---@param object any
+---@param is_saved table<any, boolean> the storages that checkpoints hold anyway
+---@return string?
+function graph.mark(object, is_saved)
+  if value.is(object) then object = object._data end -- false until a parameter is drawn
+  if tensor.is(object) then
+    local place = storage.placement(object)
+    return place and not is_saved[place] and not storage.why_read_only(object) and storage.digest(object) or nil
+  elseif generator.kind.test(object) then
+    return ("%.17g %d"):format(generator.state(object).key, generator.state(object).draws)
+  elseif type(object) == "cdata" then
+    return storage.digest_of_array(object)
+  elseif io.type(object) == "file" then
+    return tostring((object:seek()))
+  end
+end
+
+--- The users' functions and tables that one of ddprt's own holds.
+---@param object any
+---@return table
+local function insides_of(object)
+  local recipe = builtin.recipes[object]
+  if recipe then return recipe.arguments end
+  if dataset.kind.test(object) then
+    return { inputs = object._inputs, labels = object._labels, rows = object._rows, transform = object._transform }
+  end
+  local insides = {}
+  for name, held in pairs(type(object) == "function" and upvalues_of(object) or {}) do
+    if IS_GIVEN[name] or type(held) == "thread" then insides[name] = held end -- coroutine.wrap has a thread
+  end
+  return insides
+end
+
+---@param object any
+---@param is_library table<any, boolean>
+---@return ddprt.ReachedKind
+local function kind_of(object, is_library)
+  if tensor.is(object) or value.is(object) or generator.kind.test(object) or sharded.is(object) then
+    return "numbers"
+  elseif type(object) == "function" then
+    return (debug.getinfo(object, "S").what == "C" or is_ours(object)) and "fixed" or "holder"
+  elseif type(object) ~= "table" then
+    return "foreign"
+  end
+  local is_closed = is_library[object] or builtin.recipes[object] or graph.is_our_object(object)
+  return is_closed and not modules.is(object) and "fixed" or "holder"
+end
+
+---@return table<any, boolean>
+local function libraries()
+  local is_library = { [package.loaded] = true }
+  for _, name in ipairs(STANDARD) do
+    is_library[package.loaded[name] or false] = true
+  end
+  for name, library in pairs(package.loaded) do
+    if (tostring(name) .. "."):find "^ddprt%." then is_library[library] = true end
+  end
+  return is_library
+end
+
+--- A holder's fields at the start. Under --watch, a policy's table gets the functions of the file that was reloaded.
+---@param reached ddprt.Reached
+---@param earlier ddprt.Reached?
+---@return table
+local function start_of(reached, earlier)
+  local start, now = {}, graph.fields(reached)
+  for key, held in next, earlier and earlier.start or now do
+    start[key] = held
+  end
+  for _, key in ipairs(earlier and { "on_start", "on_gradients", "on_weights", "on_step", "on_finish" } or {}) do
+    start[key] = rawget(now, key)
+  end
+  return start
+end
+
+--- Walks from the roots, in their order.
+---@param roots { [1]: string, [2]: any }[]
+---@param is_saved table<any, boolean> the storages that checkpoints hold anyway
+---@param earlier ddprt.Graph? from before a reload, whose things keep their start
+---@return ddprt.Graph
+function graph.new(roots, is_saved, earlier)
+  local list, by_object, is_library, top = {}, {}, libraries(), {}
+  local before, names, under_objects, visited = earlier and earlier.by_object or {}, {}, {}, 0
+  local function reach(object, parent, key)
+    if IS_PLAIN[type(object)] or by_object[object] then return end
+    local reached = { object = object, kind = kind_of(object, is_library), parent = parent, key = key }
+    reached.is_nameless = parent.is_nameless
+    by_object[object], list[#list + 1] = reached, reached
+  end
+  local function reach_fields(fields, parent)
+    local keys = {}
+    for key, held in next, fields do
+      if not IS_PLAIN[type(key)] then
+        table.insert(under_objects, { parent = parent, key = key, held = held })
+      elseif not IS_PLAIN[type(held)] then
+        keys[key] = true
+      end
+    end
+    for _, key in ipairs(check.sorted_keys(keys)) do
+      reach(fields[key], parent, key)
+    end
+  end
+  local function visit(reached)
+    local object, old = reached.object, before[reached.object]
+    if newest[object] then -- a stand-in for a watched function, which must have the same name without --watch
+      return reach(newest[object], reached.parent, reached.key)
+    elseif reached.kind == "holder" then
+      reached.start = start_of(reached, old)
+      reach_fields(reached.start, reached)
+      if type(object) == "function" then add_names(object, names) end
+      if type(object) == "table" and not modules.is(object) then
+        reach(debug.getmetatable(object), reached, "(metatable)")
+      end
+    elseif reached.kind == "fixed" then
+      reach_fields(insides_of(object), reached)
+    else
+      reached.start = (old or { start = graph.mark(object, is_saved) }).start
+    end
+  end
+  local function visit_the_rest()
+    while visited < #list do
+      visited = visited + 1
+      visit(list[visited])
+    end
+  end
+  for _, root in ipairs(roots) do
+    reach(root[2], top, root[1])
+    visit_the_rest()
+  end
+
+  local globals = { object = {}, kind = "holder", parent = top, key = "_G", start = {} }
+  repeat -- a global's functions name further globals
+    local count = #list
+    for _, name in ipairs(check.sorted_keys(names)) do
+      if not globals.object[name] then
+        globals.object[name], globals.start[name] = true, rawget(_G, name)
+        if earlier and earlier.globals.object[name] then globals.start[name] = earlier.globals.start[name] end
+        reach(globals.start[name], globals, name)
+      end
+    end
+    visit_the_rest()
+    for _, entry in ipairs(#list == count and under_objects or {}) do
+      local key = by_object[entry.key]
+      local parent = key and entry.parent or { parent = entry.parent, key = "?", is_nameless = true }
+      reach(entry.held, parent, key and paths.of(key) or "?")
+    end
+  until #list == count
+  list[#list + 1] = globals
+  return { list = list, by_object = by_object, globals = globals }
+end
+
+return graph

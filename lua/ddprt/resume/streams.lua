@@ -1,0 +1,54 @@
+--- Saves and restores `math.random`, and the generators that the script made before its first step. A loop of the
+--- user's may draw from them between `ddprt.trainer` and that step, in a resumed run too, so they are restored last.
+local generator = require "ddprt.ffi.generator"
+local random = require "ddprt.ffi.random"
+
+---@class ddprt.SavedStreams
+---@field random string
+---@field generators table<string, ddprt.Generator>
+
+---@class ddprt.Streams
+---@field package generators table<string, ddprt.Generator>? once the loop has begun
+---@field package loaded? { random: string?, step: integer, states: table<string, ddprt.GeneratorState> }
+local Streams = {}
+Streams.__index = Streams
+
+--- Keeps what a checkpoint had, until `begin`.
+---@param saved ddprt.SavedStreams?
+---@param step integer
+---@param is_resized boolean
+function Streams:restore(saved, step, is_resized)
+  local states = {}
+  for name, loaded in pairs(saved and saved.generators or {}) do
+    states[name] = generator.state(loaded)
+  end
+  self.loaded = { random = saved and not is_resized and saved.random or nil, step = step, states = states }
+end
+
+--- Call it before the first step. It is safe to repeat.
+function Streams:begin()
+  if self.generators then return end
+  self.generators = generator.of_script()
+  local loaded = self.loaded
+  if not loaded then return end
+  for name, own in pairs(self.generators) do
+    if loaded.states[name] then generator.restore(loaded.states[name], own) end
+  end
+  if loaded.random then return random.restore(loaded.random) end
+  -- A stream that no rank has drawn from. It differs by rank unless the script has seeded all ranks alike.
+  random.seed(generator.key_of(random.state(), loaded.step))
+end
+
+---@return ddprt.SavedStreams
+function Streams:saved()
+  local drawn = {}
+  for name, own in pairs(self.generators or {}) do
+    drawn[name] = generator.state(own).draws > 0 and own or nil
+  end
+  return { random = random.state(), generators = drawn }
+end
+
+---@return ddprt.Streams
+return function()
+  return setmetatable({}, Streams)
+end
