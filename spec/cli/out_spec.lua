@@ -108,6 +108,15 @@ describe("--overwrite", function()
     assert.are.equal(4, #jobs.metrics(out))
   end)
 
+  it("deletes the model of a run that failed before its summary", function()
+    local out = process.folder()
+    process.execute { "mkdir", "-p", out .. "/summary.json.partial/in the way" }
+    expect.failure(train(jobs.small(), out), "cannot write")
+    expect.failure(train(jobs.small(), out), "holds a model.safetensors")
+    expect.failure(train(job_with(FAILING), out, "--overwrite"), "it fails")
+    assert.are.equal("events.out.* metrics.jsonl run.json ", names(out))
+  end)
+
   it("gives the model of an empty folder, wins over the job's resume, and can be the job's key", function()
     local out, wanted = finished("--checkpoint-every", 4, "--seed", 3), process.read(finished() .. "/model.safetensors")
     process.expect_success(train(jobs.small "resume = true", out, "--overwrite"))

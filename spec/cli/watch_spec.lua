@@ -119,7 +119,7 @@ describe("--watch", function()
         end,
       }]]
     local inner = "return function(b) b:buffer():add(%d * SIGN) end"
-    local outer = [[local inner = dofile "%s" return function(b)
+    local outer = [[SIGN = 0 local inner = dofile "%s" return function(b)
       SIGN = 1 b:call(1, inner) b:comm():allreduce(b:buffer(), "mean") SIGN = -1 b:call(2, inner) end]]
     local path = process.file("inner.lua", inner:format(1))
     local body = ([[

@@ -72,6 +72,26 @@ describe("ddprt compare", function()
     expect.mentions(process.read(out .. "/report.html"), "failed after step 3: ", "&lt;oops&gt;")
   end)
 
+  it("shows no figures for a hook that was never called", function()
+    local out, words = process.folder(), { "--policy", "{ on_gradients = function() end }", "--hook", "topk", "--json" }
+    for _, more in ipairs { "--json", "--resume" } do
+      local result = compare(jobs.small(), out, more, unpack(words))
+      local row = results_of(result)[1]
+      assert.are.same({ 1, "failed", 0 }, { result.code, row.runs[1].state, row.steps })
+      assert.is_nil(row.loss or row.payload_bytes or row.mean_step_ms)
+      expect.mentions(row.runs[1].error, "--hook was never called")
+    end
+  end)
+
+  it("does not train over the model of a run that failed at its end", function()
+    local job, out = jobs.small 'after = function() error "too late" end', process.folder()
+    expect.mentions(compare(job, out).stdout, "too late")
+    local result = compare(job, out, "--resume")
+    assert.are.equal(1, result.code)
+    expect.mentions(result.stderr, "to run it again, delete " .. out .. "/1-job")
+    assert.is_true(exists(out .. "/1-job/model.safetensors"))
+  end)
+
   it("replaces an earlier comparison only when told to, and then nothing else", function()
     local job, out = jobs.small(), process.folder()
     process.write(out .. "/notes.txt", "mine")

@@ -185,7 +185,7 @@ local function take_over(out, planned, earlier)
       local format = "--resume: %s is a comparison of another job, or other hooks, policies or seeds"
       blame.raise_at(nil, format, text.clean(out))
     end
-    new.checksum = old.checksum
+    new.checksum, new.error = old.checksum, old.error
     if can_keep(out .. "/" .. old.folder, old, planned, earlier.length == planned.length) then
       new.state = "finished"
     end
@@ -209,6 +209,7 @@ local function train(executable, out, job, run, passed)
   if run.seed then add_flag(command, "--seed", ("%d"):format(run.seed)) end
   files.make_folder(folder)
   local code, tail = experiments.run(command)
+  run.error = nil
   if code == 0 then
     run.state = "finished"
   elseif experiments.signal() then
@@ -217,6 +218,12 @@ local function train(executable, out, job, run, passed)
     run.state = "failed"
     run.error = text.shortened(tail:match ".*ddprt: error: ([^\n]*)" or ("exit code %d"):format(code), 1000)
   end
+end
+
+---@param folder string of a run that did not end well
+---@return boolean
+local function would_lose_model(folder)
+  return files.exists(folder .. "/" .. run_files.MODEL) and #checkpoints.list(folder .. "/checkpoints") == 0
 end
 
 --- Deletes what a run wrote, and its folder if that empties it. Raises if a job is still using it.
@@ -288,7 +295,11 @@ function comparison.run(executable, flags, typed)
     local out = lock:place()
     manifest.write(out, planned)
     if experiments.signal() then break end
-    if run.state ~= "finished" then
+    if run.state ~= "finished" and flags.resume and would_lose_model(out .. "/" .. run.folder) then
+      run.state = "failed"
+      run.error = run.error or "it has a model, but no checkpoint to go on from"
+      io.stderr:write(("ddprt: to run it again, delete %s/%s, which has a model\n"):format(text.clean(out), run.folder))
+    elseif run.state ~= "finished" then
       io.stderr:write(("[%d/%d] %s/%s\n"):format(index, #planned.runs, text.clean(out), run.folder))
       train(executable, out, flags.job, run, passed)
       io.stderr:write "\n"

@@ -20,7 +20,9 @@ local text = require "ddprt.report.text"
 ---@return ddprt.PastRun
 local function read_planned(path, planned, job, tolerant)
   local run, state, problem = folder.blank(path), planned.state, planned.error
-  if state == "finished" or folder.is_run(path) then
+  -- The metrics of a run that never called its hook would pass for that hook's.
+  local is_misnamed = state == "failed" and (problem or ""):find "hook was never called"
+  if state == "finished" or (folder.is_run(path) and not is_misnamed) then
     local ok, read = pcall(folder.read, path)
     if not (ok or tolerant) then error(read, 0) end
     if ok then

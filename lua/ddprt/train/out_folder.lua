@@ -4,6 +4,7 @@ local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.checkpoint.folder"
 local library = require "ddprt.ffi.library"
+local output = require "ddprt.output"
 local run_files = require "ddprt.train.run_files"
 local settings = require "ddprt.settings"
 local together = require "ddprt.checkpoint.together"
@@ -61,7 +62,9 @@ end
 function OutFolder:export()
   self:expect_held()
   self.checkpoints:follow()
-  if comm.world().rank == 0 then weights.save(self.job.model, self.checkpoints.out .. "/" .. run_files.MODEL) end
+  if comm.world().rank > 0 then return end
+  weights.save(self.job.model, self.checkpoints.out .. "/" .. run_files.MODEL)
+  output.open(self.checkpoints.out .. "/" .. run_files.EXPORTED):close()
 end
 
 ---@param self ddprt.OutFolder
@@ -74,6 +77,7 @@ end
 function OutFolder:close()
   local job, mishap = self.job, self.checkpoints:follow()
   local out = self.checkpoints.out
+  if comm.world().rank == 0 then output.remove(out .. "/" .. run_files.EXPORTED) end
   release(self)
   settings.finished_in[self.real_path] = { steps = job.steps, epochs = job.epochs }
   if mishap then blame.raise_at(nil, "%s", mishap) end

@@ -12,6 +12,9 @@ local weights = require "ddprt.nn.weights"
 
 local run_files = { MODEL = "model.safetensors" }
 
+--- An empty file that says the model is the run's own, from its export until there is a summary to say so.
+run_files.EXPORTED = ".exported"
+
 --- Whether a run has started in the folder.
 ---@param out string
 ---@return boolean
@@ -41,7 +44,9 @@ end
 ---@param will_record boolean
 function run_files.clear(out, will_record)
   local model, saved = out .. "/" .. run_files.MODEL, out .. "/checkpoints"
-  local has_come_far = files.exists(out .. "/summary.json") or #checkpoints.list(saved) > 0
+  local has_come_far = files.exists(out .. "/summary.json")
+    or files.exists(out .. "/" .. run_files.EXPORTED)
+    or #checkpoints.list(saved) > 0
   -- A model that may be the job's input stays until the new one takes its place.
   if is_of_run(out) and has_come_far and not weights.loaded[library.real_path(model) or model] then
     output.remove(model)
@@ -52,7 +57,7 @@ function run_files.clear(out, will_record)
   for _, name in ipairs(folders.list(out)) do
     if name:find "^events%.out%.tfevents%.%d+%.ddprt%.%d+$" then output.remove(out .. "/" .. name) end
   end
-  for _, name in ipairs { "summary.json", "metrics.jsonl", "run.json" } do
+  for _, name in ipairs { run_files.EXPORTED, "summary.json", "metrics.jsonl", "run.json" } do
     output.remove(out .. "/" .. name)
   end
 end
