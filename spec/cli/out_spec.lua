@@ -182,6 +182,13 @@ ddprt.train(job { out = out, steps = 3, resume = true })
     end)
   end
 
+  it("cannot take over the checkpoints of a job that failed, by --out", function()
+    local source = ("pcall(ddprt.train, dofile %q); ddprt.train(dofile %q)"):format(job_with(FAILING), jobs.small())
+    local words = { "run", process.file("sweep.lua", source), "--out", process.folder() }
+    local result = process.ddprt(words, { flags = { "--resume", "--checkpoint-every", 2 } })
+    expect.failure(result, "an earlier job of this script has started in")
+  end)
+
   it("may extend its run, or move it away first", function()
     local result, out = run "ddprt.train(job { out = out, resume = true, steps = 5 })"
     assert.are.same({ 0, 5 }, { result.code, steps_in(out) })

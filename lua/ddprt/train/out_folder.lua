@@ -21,6 +21,8 @@ OutFolder.__index = OutFolder
 ---@type table<string, ddprt.OutFolder?>
 local held = {}
 
+local LEAVE_OUT = "leave out --out, which goes to every job, and give each job its own key `out`"
+
 --- Runs `action` on rank 0. Every rank gets its text, or its error.
 ---@param action fun(): string?
 ---@return string
@@ -99,14 +101,16 @@ end
 ---@param job ddprt.Job
 ---@param real_path string
 local function expect_own(job, real_path)
+  if settings.flags.out and held[real_path] then
+    blame.raise("an earlier job of this script has started in %s: %s", job.out, LEAVE_OUT)
+  end
   local earlier = settings.finished_in[real_path]
   if not earlier or extends(job, earlier) then return end
   local function look()
     return files.exists(job.out .. "/summary.json") and "there" or nil
   end
   if on_first(look) == "" then return end -- the script has moved that run's files away
-  local advice = settings.flags.out and "leave out --out, which goes to every job, and give each job its own key `out`"
-    or "give each job its own `out`"
+  local advice = settings.flags.out and LEAVE_OUT or "give each job its own `out`"
   blame.raise("an earlier job of this script has finished in %s: %s", job.out, advice)
 end
 
