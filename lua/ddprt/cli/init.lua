@@ -2,7 +2,6 @@
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
-local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"
 local launcher = require "ddprt.cli.launcher"
 local loads = require "ddprt.watch.loads"
@@ -10,6 +9,7 @@ local output = require "ddprt.output"
 local parse = require "ddprt.cli.arguments"
 local read_file = require "ddprt.read_file"
 local scripts = require "ddprt.cli.scripts"
+local seed = require "ddprt.train.seed"
 local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
@@ -71,7 +71,6 @@ local function apply(flags)
   if flags.threads then device.set_threads(flags.threads) end
   device.default = flags.device or device.default
   device.open()
-  generator.seed = flags.seed or 0
   _G.ddprt = require "ddprt"
   set.apply(flags)
   for _, key in ipairs(OVERRIDES) do
@@ -82,8 +81,6 @@ local function apply(flags)
   settings.overrides.link = flags.link and flags.link.bits_per_second
   if flags.timeline then timeline.open(flags.timeline) end
   if flags.watch then loads.track() end
-  settings.overrides.hook = flags.hook and scripts.hook(flags.hook)
-  settings.overrides.policy = flags.policy and scripts.policy(flags.policy)
 end
 
 ---@param result table?
@@ -107,7 +104,12 @@ local function run_rank(command, flags)
   function signals.before_exit(summary)
     conclude(summary, restore_stdout)
   end
-  conclude(command.run(flags), restore_stdout)
+  local result = seed.run_script(flags.seed or 0, function()
+    settings.overrides.hook = flags.hook and scripts.hook(flags.hook)
+    settings.overrides.policy = flags.policy and scripts.policy(flags.policy)
+    return command.run(flags)
+  end)
+  conclude(result, restore_stdout)
   -- These come last, so that they cost none of the run's results.
   blame.fallback = nil
   if command.expect_all_used then command.expect_all_used(flags) end
