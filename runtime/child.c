@@ -12,15 +12,30 @@
 #include "error.h"
 #include "internal/experiments.h"
 #include "internal/job.h"
+#include "job/signals.h"
 
-enum { SIGNAL_COUNT = 3 };
-static const int SIGNALS[SIGNAL_COUNT] = {SIGINT, SIGTERM, SIGHUP};
+enum { SIGNAL_COUNT = 4 };
+static const int SIGNALS[SIGNAL_COUNT] = {SIGINT, SIGTERM, SIGHUP, SIGTSTP};
 
 static volatile sig_atomic_t child_pid, taken;
 static struct sigaction handlers_before[SIGNAL_COUNT];
 static bool is_taking;
 
+static void suspend_with_child(void) {
+    int saved = errno;
+    if (child_pid > 0)
+        kill(-child_pid, SIGTSTP);
+    ddprt_signal_suspend_self();
+    if (child_pid > 0)
+        kill(-child_pid, SIGCONT);
+    errno = saved;
+}
+
 static void pass_to_child(int number) {
+    if (number == SIGTSTP) {
+        suspend_with_child();
+        return;
+    }
     taken = number;
     if (child_pid > 0)
         kill(child_pid, number);
@@ -86,6 +101,8 @@ ddprt_status ddprt_child_run(int *exit_code, char *tail, size_t tail_nbytes, con
     if (pid == 0)
         become(argv, output[1], &mask);
     int cause = errno;
+    if (pid > 0)
+        setpgid(pid, pid); /* or a Ctrl-Z might come before the child has done so */
     child_pid = pid;
     if (taken)
         pass_to_child(taken);

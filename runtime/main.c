@@ -1,4 +1,6 @@
 /* The ddprt command: LuaJIT, pointed at the Lua modules that belong to this executable. */
+#include <errno.h>
+#include <fcntl.h>
 #include <lauxlib.h>
 #include <limits.h>
 #include <lualib.h>
@@ -41,7 +43,36 @@ static bool find_modules(char root[PATH_MAX], const char *executable, const char
     return access(path, F_OK) == 0;
 }
 
+/* Or the first file to be opened would take a closed stream's number, and get what is printed. Each stands in the wrong
+ * way round, so that using it still fails. */
+static void fill_closed_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0)
+            open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+}
+
+/* `print` ignores errors. */
+static void fail_if_output_is_lost(int exit_code, void *unused) {
+    const char *cause = fflush(stdout) != 0 ? strerror(errno) : "it is closed, or its disk is full";
+    if (exit_code != 0 || !ferror(stdout))
+        return;
+    fflush(NULL);
+    fprintf(stderr, "ddprt: error: cannot write to stdout: %s\n", cause);
+    _exit(1);
+}
+
+/* OpenMP's threads wait for each other by spinning, by default for milliseconds. Where another job shares the cores,
+ * the thread that they wait for is then often the one that they keep from running. OpenMP reads this as it is loaded.
+ */
+static void shorten_spinning(void) {
+    if (!getenv("OMP_WAIT_POLICY"))
+        setenv("GOMP_SPINCOUNT", "300", 0);
+}
+
 int main(int argc, char **argv) {
+    fill_closed_streams();
+    on_exit(fail_if_output_is_lost, NULL);
+    shorten_spinning();
     char executable[PATH_MAX] = "", root[PATH_MAX];
     lua = luaL_newstate();
     if (!lua || readlink("/proc/self/exe", executable, sizeof executable - 1) < 0 || !lua_checkstack(lua, argc + 4)) {

@@ -171,6 +171,10 @@ static void label_work(ddprt_work *work, const ddprt_label *announced) {
     work->label = *announced;
     work->label.call = *call;
     work->label.device = device_of_data(work) ? ddprt_device_name(device_of_data(work)) : NULL;
+    if (work->sent)
+        work->label.sent_shape = work->sent->shape;
+    if (work->received)
+        work->label.received_shape = work->received->shape;
     work->label.position = *ddprt_watchdog_position();
     work->call.label = &work->label;
     const size_t *agreed = call->kind == DDPRT_CALL_ALLGATHER        ? call->received_counts

@@ -12,16 +12,18 @@ uint64_t ddprt_hash_in(uint64_t hash, uint64_t value) {
 
 static uint64_t signature_of(const ddprt_label *label) {
     const ddprt_call *call = &label->call;
-    bool equal_counts = call->kind != DDPRT_CALL_ALLGATHER && call->kind != DDPRT_CALL_ALLTOALL;
+    bool equal_shapes = call->kind != DDPRT_CALL_ALLGATHER && call->kind != DDPRT_CALL_ALLTOALL;
     uint64_t fields[] = {call->kind,           call->op,
                          call->root,           call->sent_dtype,
-                         call->wire,           equal_counts ? call->sent_count : 0,
+                         call->wire,           equal_shapes ? label->sent_shape.ndim : 0,
                          label->details,       label->is_overhead,
                          label->position.step, label->position.bucket,
                          label->device != NULL};
     uint64_t hash = 1;
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
         hash = ddprt_hash_in(hash, fields[i]);
+    for (int dim = 0; equal_shapes && dim < label->sent_shape.ndim; dim++)
+        hash = ddprt_hash_in(hash, label->sent_shape.sizes[dim]);
     return hash;
 }
 

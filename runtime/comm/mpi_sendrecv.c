@@ -6,12 +6,14 @@
 #include "comm/work.h"
 #include "cpu/cpu.h"
 #include "element.h"
+#include "tensor/tensor.h"
 
 /* Receives may be posted out of order, so the data of each send has a tag of its own. MPI promises tags up to 32767. */
 enum { TAG_COUNT = 32768 - DDPRT_TAG_MESSAGE };
 
 typedef struct {
     uint64_t count;
+    ddprt_shape shape;
     int tag;
     ddprt_dtype dtype, travels_as;
     float scale;
@@ -86,6 +88,7 @@ ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call) {
     call->progress = moving;
     moving->envelope_arrival = MPI_REQUEST_NULL;
     moving->sent = (envelope){.count = call->sent_count,
+                              .shape = call->label->sent_shape,
                               .tag = DDPRT_TAG_MESSAGE + (int)(sends++ % TAG_COUNT),
                               .dtype = call->sent_dtype,
                               .travels_as = on_wire(call, call->sent_dtype),
@@ -95,13 +98,19 @@ ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call) {
     return post(moving, call, sent_nbytes);
 }
 
+/* As in `copy`, a flat tensor matches any with as many elements. */
+static bool fits(const envelope *arrived, const ddprt_call *call) {
+    const ddprt_shape *shape = &call->label->received_shape;
+    return arrived->count == call->received_count && arrived->dtype == call->received_dtype &&
+           arrived->travels_as == on_wire(call, call->received_dtype) &&
+           (arrived->shape.ndim <= 1 || shape->ndim <= 1 || ddprt_shape_equals(&arrived->shape, shape));
+}
+
 ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call) {
     transfer *moving = call->progress;
     int labelled, finished = 0;
     DDPRT_MPI(MPI_Test(&moving->envelope_arrival, &labelled, MPI_STATUS_IGNORE));
-    if (labelled && call->from != DDPRT_NO_RANK &&
-        (moving->received.count != call->received_count || moving->received.dtype != call->received_dtype ||
-         moving->received.travels_as != on_wire(call, call->received_dtype)))
+    if (labelled && call->from != DDPRT_NO_RANK && !fits(&moving->received, call))
         return ddprt_fail(DDPRT_ECOMM, "it does not match rank %d's %s", call->from, moving->received.description);
     if (labelled && !moving->is_receiving)
         DDPRT_TRY(post_receives(moving, call));

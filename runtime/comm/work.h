@@ -6,7 +6,7 @@
 
 #include "device/link.h"
 
-enum { DDPRT_SITE_NBYTES = 256, DDPRT_TEXT_NBYTES = 640 };
+enum { DDPRT_SITE_NBYTES = 256, DDPRT_TEXT_NBYTES = 768 };
 
 /* Where in the program a rank is. */
 typedef struct {
@@ -18,6 +18,7 @@ typedef struct {
 /* All that is compared across ranks or quoted in a message. It points at nothing, so it can outlive the work. */
 typedef struct ddprt_label {
     ddprt_call call; /* only its plain values are valid */
+    ddprt_shape sent_shape, received_shape;
     const char *device;
     uint64_t details; /* a hash of the whole subject, and of the counts that all ranks must agree on */
     char subject[128];

@@ -6,7 +6,8 @@
 
 #pragma GCC visibility push(default)
 
-/* While this is on, SIGINT, SIGTERM and SIGHUP do not end this process: they go to the child, if one is running. */
+/* While this is on, SIGINT, SIGTERM and SIGHUP do not end this process: they go to the child, if one is running.
+ * SIGTSTP stops both. */
 void ddprt_child_take_signals(bool on);
 /* The last signal so taken, or 0. */
 int ddprt_child_signal(void);

@@ -8,7 +8,7 @@
 
 /* ---- Launching ---- */
 
-bool ddprt_job_is_launched(void); /* whether mpirun or srun started this process */
+bool ddprt_job_is_launched(void); /* whether mpirun or srun started this process as a rank */
 /* Runs `argv` (NULL-terminated) on `ranks` ranks through mpirun, and waits for them. */
 ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv);
 /* The width of the terminal that stderr ends up on, or 0 if it is not one. */
@@ -20,6 +20,11 @@ ddprt_status ddprt_job_limit_link(double bits_per_second, int ranks);
 bool ddprt_job_ended_by_fault(void);
 
 /* ---- Where a rank is ---- */
+
+/* The name of a rank's host; "" in a job on one host. */
+const char *ddprt_job_host_of(int rank);
+/* "nccl" or "staged": how all ranks' collectives of device memory travel. NULL before the first. */
+const char *ddprt_job_device_transport(void);
 
 /* What the next collectives are part of, to compare across ranks and to quote in messages. 0 is "none". */
 void ddprt_job_set_position(int64_t step, int bucket);
@@ -58,6 +63,8 @@ const ddprt_traffic *ddprt_job_traffic(void);
 /* From now on SIGINT, SIGTERM and SIGUSR1, to this rank or to the launcher, are only noted; a second SIGINT still ends
  * the job at once. Every rank calls it, on the thread that computes. It joins the job. */
 ddprt_status ddprt_job_catch_signals(void);
+/* Says that the program is on its way to where it heeds them. A rank that stops saying so after one ends the job. */
+void ddprt_job_note_progress(void);
 /* Gives the signals their earlier meaning again. One that was caught stays noted. */
 void ddprt_job_release_signals(void);
 /* The number of the first that came, or 0. Ranks may learn of it at different times, or not at all. */

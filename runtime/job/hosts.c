@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "comm/comm.h"
+#include "internal/job.h"
 #include "job/janitor.h"
 
 static char (*names)[HOST_NAME_MAX + 1];
@@ -32,6 +33,10 @@ const char *ddprt_hosts_name(int rank) {
 
 bool ddprt_hosts_is_shared(int rank, int other) {
     return strcmp(names[rank], names[other]) == 0;
+}
+
+const char *ddprt_job_host_of(int rank) {
+    return ddprt_hosts_name(rank);
 }
 
 int ddprt_hosts_first_elsewhere(void) {

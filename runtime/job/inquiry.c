@@ -110,16 +110,16 @@ static void end_across_hosts(const ddprt_testimony *all) {
 
 _Noreturn static void judge(const ddprt_testimony *mine, int expected, double seconds) {
     const ddprt_testimony *all = hear(mine, expected, seconds);
-    ddprt_report_failure(all ? all : mine, all ? rank_count : 1);
+    int code = ddprt_report_failure(all ? all : mine, all ? rank_count : 1);
     if (rank_count == 1)
-        _exit(1);
+        _exit(code);
     bool is_across_hosts = all && ddprt_hosts_first_elsewhere();
     if (is_across_hosts)
         tell_those_who_answered(all, TAG_VERDICT);
     ddprt_flights_abort();
     if (is_across_hosts)
         end_across_hosts(all);
-    ddprt_inquiry_abort_quietly(1);
+    ddprt_inquiry_abort_quietly(code);
 }
 
 _Noreturn static void testify_across_hosts(const ddprt_testimony *mine, int deputy) {

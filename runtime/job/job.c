@@ -14,6 +14,7 @@
 #include "device/threads.h"
 #include "internal/job.h"
 #include "job/inquiry.h"
+#include "job/launcher.h"
 #include "job/logbook.h"
 #include "job/slow_link.h"
 #include "job/watchdog.h"
@@ -22,23 +23,14 @@ static ddprt_comm everyone;
 static bool started_mpi, shares_memory;
 static pid_t joined_by;
 
-static int number_from(const char *variable) {
-    const char *value = getenv(variable);
-    return value ? (int)strtol(value, NULL, 10) : 0;
-}
-
-/* How many ranks the launcher says there are; 0 without one. */
-static int announced_size(void) {
-    int size = number_from("OMPI_COMM_WORLD_SIZE");
-    return size ? size : number_from("SLURM_STEP_NUM_TASKS");
-}
-
-bool ddprt_job_is_launched(void) {
-    return announced_size() > 0 || getenv("PMIX_RANK");
-}
-
 int ddprt_job_size(void) {
     return everyone.size;
+}
+
+const char *ddprt_job_device_transport(void) {
+    if (!everyone.device_transport)
+        return NULL;
+    return everyone.device_transport == &ddprt_direct_transport ? "nccl" : "staged";
 }
 
 bool ddprt_job_shares_memory(void) {
@@ -73,7 +65,7 @@ static ddprt_status join_others(MPI_Comm *control) {
     int initialized, level;
     DDPRT_MPI(MPI_Initialized(&initialized));
     started_mpi = !initialized;
-    ddprt_logbook_open(number_from("OMPI_COMM_WORLD_RANK"), announced_size());
+    ddprt_logbook_open(ddprt_launcher_rank(), ddprt_launcher_size());
     DDPRT_MPI(initialized ? MPI_Query_thread(&level) : MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level));
     if (level < MPI_THREAD_MULTIPLE)
         return ddprt_fail(DDPRT_ECOMM, "ddprt needs MPI_THREAD_MULTIPLE, which this MPI does not give");
@@ -82,9 +74,9 @@ static ddprt_status join_others(MPI_Comm *control) {
     DDPRT_MPI(MPI_Comm_dup(everyone.mpi, control));
     DDPRT_MPI(MPI_Comm_rank(everyone.mpi, &everyone.rank));
     DDPRT_MPI(MPI_Comm_size(everyone.mpi, &everyone.size));
-    if (announced_size() > everyone.size)
+    if (ddprt_launcher_size() > everyone.size)
         return ddprt_fail(DDPRT_ECOMM, "%d ranks were started, but MPI joined only %d: with srun, add --mpi=pmix",
-                          announced_size(), everyone.size);
+                          ddprt_launcher_size(), everyone.size);
     ddprt_logbook_own()->stage = DDPRT_RANK_JOINED;
     DDPRT_TRY(ddprt_slow_link_join(*control, everyone.rank, everyone.size));
     /* Paths round differently, and after a hook all ranks must hold the same bits. */
@@ -167,6 +159,7 @@ static ddprt_status join(void) {
         DDPRT_TRY(join_others(&control));
         ddprt_job_leave_first();
     } else {
+        DDPRT_TRY(ddprt_launcher_expect_supported());
         ddprt_threads_share(1, 1);
         on_exit(leave_alone, NULL);
     }

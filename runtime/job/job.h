@@ -11,7 +11,5 @@ void ddprt_job_leave_first(void);
 int ddprt_job_size(void);
 /* Whether all its ranks are on one host, and talk through its memory. */
 bool ddprt_job_shares_memory(void);
-/* Whether a batch system has lent hosts, which mpirun may use. */
-bool ddprt_job_is_in_allocation(void);
 
 #endif

@@ -12,7 +12,7 @@
 #include "error.h"
 #include "internal/job.h"
 #include "job/janitor.h"
-#include "job/job.h"
+#include "job/launcher.h"
 #include "job/logbook.h"
 #include "job/supervisor.h"
 
@@ -27,10 +27,6 @@ int ddprt_job_terminal_columns(void) {
     if ((kind && strcmp(kind, "dumb") == 0) || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0)
         return 0;
     return size.ws_col ? size.ws_col : 80;
-}
-
-bool ddprt_job_is_in_allocation(void) {
-    return getenv("SLURM_JOB_ID") || getenv("PBS_JOBID") || getenv("LSB_JOBID");
 }
 
 static void keep_files_in(const char *folder) {
@@ -58,7 +54,7 @@ static void set_environment(int columns) {
     setenv("OMPI_MCA_plm_rsh_agent", "", 0); /* or mpirun refuses to start where there is no ssh */
 }
 
-_Noreturn static void become_mpirun(int ranks, const char *const *argv, int errors, const char *folder) {
+_Noreturn static void become_mpirun(int ranks, const char *const *argv, int output, int errors, const char *folder) {
     size_t count = 0;
     while (argv[count])
         count++;
@@ -68,11 +64,15 @@ _Noreturn static void become_mpirun(int ranks, const char *const *argv, int erro
     const char **command = calloc(count + 1 + sizeof start / sizeof *start, sizeof *command);
     set_environment(ddprt_job_terminal_columns());
     keep_files_in(folder);
+    ddprt_launcher_leave_step();
     /* In a group of its own it gets Ctrl-C only from us: a second copy would make it leave its ranks behind. */
     setpgid(0, 0);
     ddprt_supervisor_release_signals();
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     signal(SIGTTOU, SIG_IGN);
+    /* It would read all of stdin, whether or not the script wants any. Rank 0 opens ours for itself. */
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(output, STDOUT_FILENO);
     dup2(errors, STDERR_FILENO);
     if (command) {
         memcpy((void *)command, (const void *)start, sizeof start);
@@ -85,19 +85,19 @@ _Noreturn static void become_mpirun(int ranks, const char *const *argv, int erro
 }
 
 static ddprt_status run_mpirun(int *exit_code, ddprt_janitor *janitor, const char *const *argv) {
-    int errors[2];
-    if (pipe2(errors, O_CLOEXEC) != 0)
-        return ddprt_fail(DDPRT_ECOMM, "cannot start mpirun: %s", strerror(errno));
-    ddprt_supervisor_catch_signals();
-    pid_t mpirun = fork();
+    int output[2] = {-1, -1}, errors[2] = {-1, -1};
+    ddprt_supervisor_catch_signals(janitor->ranks);
+    pid_t mpirun = pipe2(output, O_CLOEXEC) == 0 && pipe2(errors, O_CLOEXEC) == 0 ? fork() : -1;
     if (mpirun == 0)
-        become_mpirun(janitor->ranks, argv, errors[1], janitor->folder);
+        become_mpirun(janitor->ranks, argv, output[1], errors[1], janitor->folder);
     ddprt_status status = mpirun < 0 ? ddprt_fail(DDPRT_ECOMM, "cannot start mpirun: %s", strerror(errno)) : DDPRT_OK;
+    close(output[1]);
     close(errors[1]);
     if (status == DDPRT_OK) {
         ddprt_janitor_start(janitor, mpirun);
-        status = ddprt_supervise(exit_code, &ended_by_fault, mpirun, janitor->ranks, errors[0]);
+        status = ddprt_supervise(exit_code, &ended_by_fault, mpirun, output[0], errors[0]);
     }
+    close(output[0]);
     close(errors[0]);
     ddprt_supervisor_release_signals();
     return status;
@@ -106,6 +106,7 @@ static ddprt_status run_mpirun(int *exit_code, ddprt_janitor *janitor, const cha
 ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv) {
     if (ranks < 1)
         return ddprt_fail(DDPRT_EINVAL, "a job needs at least one rank, not %d", ranks);
+    DDPRT_TRY(ddprt_launcher_expect_supported());
     fflush(NULL);
     ended_by_fault = false;
     DDPRT_TRY(ddprt_logbook_create(ranks));

@@ -2,10 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "error.h"
@@ -38,6 +40,7 @@ ddprt_status ddprt_logbook_create(int ranks) {
         ddprt_logbook_destroy();
         return DDPRT_ECOMM;
     }
+    entries[0].stdin_offset = lseek(STDIN_FILENO, 0, SEEK_CUR);
     char path[64];
     snprintf(path, sizeof path, "/proc/%ld/fd/%d", (long)getpid(), file);
     setenv(VARIABLE, path, 1);
@@ -58,9 +61,32 @@ ddprt_logbook_entry *ddprt_logbook_of(int rank) {
     return &entries[rank];
 }
 
+void ddprt_logbook_note_signal(ddprt_logbook_entry *entry, int number) {
+    atomic_compare_exchange_strong(&entry->signal, &(int){0}, number);
+    if (number == SIGTERM)
+        entry->has_sigterm = true;
+}
+
 bool ddprt_logbook_is_alive(int rank) {
     struct flock lock = lock_of(rank);
     return fcntl(file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+/* It lies beside the book, among the launcher's descriptors. A terminal is left out: a rank is in the background, where
+ * reading would stop it. */
+static void open_launchers_stdin(const char *book) {
+    char path[64];
+    snprintf(path, sizeof path, "%.*s/0", (int)(strrchr(book, '/') - book), book);
+    struct stat kind;
+    if (stat(path, &kind) != 0 || !(S_ISFIFO(kind.st_mode) || S_ISREG(kind.st_mode)))
+        return;
+    int input = open(path, O_RDONLY | O_NONBLOCK); /* or it would wait for a FIFO's writer */
+    if (input < 0)
+        return;
+    fcntl(input, F_SETFL, 0);
+    lseek(input, own->stdin_offset, SEEK_SET);
+    dup2(input, STDIN_FILENO);
+    close(input);
 }
 
 void ddprt_logbook_open(int rank, int ranks) {
@@ -79,6 +105,10 @@ void ddprt_logbook_open(int rank, int ranks) {
     own = &entries[rank];
     own->pid = getpid();
     own->stage = DDPRT_RANK_STARTED;
+    if (rank == 0)
+        open_launchers_stdin(path);
+    while (own->is_suspended) /* Ctrl-Z came before the launcher knew this process */
+        usleep(10000);
 }
 
 bool ddprt_logbook_is_shared(void) {

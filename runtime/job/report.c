@@ -81,18 +81,22 @@ void ddprt_report_cause(const char *cause, const ddprt_testimony *testimonies, i
     free(text);
 }
 
-void ddprt_report_failure(const ddprt_testimony *testimonies, int size) {
+int ddprt_report_failure(const ddprt_testimony *testimonies, int size) {
     const ddprt_testimony *worst = testimonies;
     for (int rank = 0; rank < size; rank++)
         worst = testimonies[rank].trouble > worst->trouble ? &testimonies[rank] : worst;
-    char stalled[96];
+    char stalled[96], unheeded[160];
+    snprintf(unheeded, sizeof unheeded, "signal %d (%s) ends the job unsaved, since it made no progress for %g seconds",
+             worst->signal, strsignal(worst->signal), worst->timeout);
     snprintf(stalled, sizeof stalled, STALLED "%g seconds (the limit is --timeout)", worst->timeout);
     const char *causes[] = {[DDPRT_TROUBLE_NONE] = SILENT,
                             [DDPRT_TROUBLE_TIMEOUT] = stalled,
+                            [DDPRT_TROUBLE_SIGNAL] = unheeded,
                             [DDPRT_TROUBLE_MISMATCH] =
                                 "the ranks disagree about a collective; all must make the same calls in the same order",
                             [DDPRT_TROUBLE_ERROR] = NULL};
     ddprt_report_cause(causes[worst->trouble], testimonies, size);
+    return worst->trouble == DDPRT_TROUBLE_SIGNAL ? 128 + worst->signal : 1;
 }
 
 bool ddprt_report_tells_of_fault(const char *message) {

@@ -5,19 +5,26 @@
 #include <ddprt.h>
 
 /* In order of how well each explains a failure. */
-typedef enum { DDPRT_TROUBLE_NONE, DDPRT_TROUBLE_TIMEOUT, DDPRT_TROUBLE_MISMATCH, DDPRT_TROUBLE_ERROR } ddprt_trouble;
+typedef enum {
+    DDPRT_TROUBLE_NONE,
+    DDPRT_TROUBLE_TIMEOUT,
+    DDPRT_TROUBLE_SIGNAL,
+    DDPRT_TROUBLE_MISMATCH,
+    DDPRT_TROUBLE_ERROR
+} ddprt_trouble;
 
 typedef struct {
     bool answered, is_waiting; /* for other ranks, and so not the cause */
     ddprt_trouble trouble;
-    double timeout;
+    int signal;      /* that it has not heeded */
+    double timeout;  /* the limit that it has run into */
     char text[4000]; /* the error, or else what the rank is doing */
 } ddprt_testimony;
 
 #define DDPRT_REPORT_START "ddprt: error: "
 
-/* Prints what went wrong, given every rank's testimony. */
-void ddprt_report_failure(const ddprt_testimony *testimonies, int size);
+/* Prints what went wrong, given every rank's testimony. Returns the job's exit code. */
+int ddprt_report_failure(const ddprt_testimony *testimonies, int size);
 /* The same, where the cause is known from elsewhere. */
 void ddprt_report_cause(const char *cause, const ddprt_testimony *testimonies, int size);
 /* Whether a message that ddprt_report_failure printed is about a rank that hung or fell silent. */

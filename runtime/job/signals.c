@@ -35,12 +35,24 @@ bool ddprt_signal_asks_to_stop(int number) {
     return number == SIGINT || number == SIGTERM || number == SIGUSR1 || number == SIGHUP;
 }
 
+void ddprt_signal_suspend_self(void) {
+    struct sigaction handler;
+    sigset_t suspend, before;
+    sigemptyset(&suspend);
+    sigaddset(&suspend, SIGTSTP);
+    sigaction(SIGTSTP, &(struct sigaction){.sa_handler = SIG_DFL}, &handler);
+    pthread_sigmask(SIG_UNBLOCK, &suspend, &before);
+    raise(SIGTSTP);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    sigaction(SIGTSTP, &handler, NULL);
+}
+
 static void note(int number) {
     if (ddprt_signal_insists(number)) {
         signal(SIGINT, SIG_DFL);
         kill(getpid(), SIGINT);
     }
-    atomic_compare_exchange_strong(&ddprt_logbook_own()->signal, &(int){0}, number);
+    ddprt_logbook_note_signal(ddprt_logbook_own(), number);
 }
 
 /* The threads that compute hold the signals back, and OpenMP's later ones inherit that. So the handler runs on

@@ -10,5 +10,7 @@ void ddprt_signal_handle(int number, void (*handler)(int), struct sigaction *bef
 /* Counts a signal, and says whether it is a second SIGINT. Safe in a handler. */
 bool ddprt_signal_insists(int number);
 bool ddprt_signal_asks_to_stop(int number);
+/* For a handler of SIGTSTP: stops this process as if it had none, and returns when it is continued. */
+void ddprt_signal_suspend_self(void);
 
 #endif

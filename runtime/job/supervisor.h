@@ -5,9 +5,9 @@
 #include <ddprt.h>
 #include <sys/types.h>
 
-void ddprt_supervisor_catch_signals(void);
+void ddprt_supervisor_catch_signals(int ranks);
 void ddprt_supervisor_release_signals(void);
-/* Relays `errors`, mpirun's stderr, until mpirun has ended, and says why it did. */
-ddprt_status ddprt_supervise(int *exit_code, bool *is_fault, pid_t mpirun, int ranks, int errors);
+/* Relays mpirun's stdout and stderr until mpirun has ended, and says why it did. */
+ddprt_status ddprt_supervise(int *exit_code, bool *is_fault, pid_t mpirun, int output, int errors);
 
 #endif

@@ -12,9 +12,11 @@
 #include "job/inquiry.h"
 #include "job/janitor.h"
 #include "job/logbook.h"
+#include "job/progress.h"
 #include "job/whereabouts.h"
 
 static const double TICK = 0.02;
+static const double LONGEST_TICK = 1; /* more than this, and the job was suspended, which is no stall */
 
 static bool is_launched;
 static pthread_t thread;
@@ -84,7 +86,7 @@ static ddprt_testimony testify(void) {
     ddprt_position_describe(when, sizeof when, &position);
     char doing[DDPRT_SITE_NBYTES], line[DDPRT_SITE_NBYTES] = "";
     memcpy(doing, activity, sizeof doing);
-    testimony.timeout = timeout;
+    testimony.timeout = own.signal ? own.timeout : timeout;
     pthread_mutex_unlock(&lock);
     testimony.answered = true;
     if (testimony.trouble == DDPRT_TROUBLE_ERROR)
@@ -103,17 +105,17 @@ static ddprt_testimony testify(void) {
 
 static void *watch(void *unused) {
     pid_t launcher = getppid();
-    double excused_until = 0;
+    double excused_until = 0, looked_at = ddprt_seconds();
     pthread_mutex_lock(&lock);
     while (is_running && own.trouble == DDPRT_TROUBLE_NONE) {
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_nsec += (long)(TICK * 1e9);
         until = (struct timespec){until.tv_sec + until.tv_nsec / 1000000000, until.tv_nsec % 1000000000};
-        double slept_at = ddprt_seconds();
         pthread_cond_timedwait(&roused, &lock, &until);
-        double now = ddprt_seconds();
-        if (now - slept_at > 1) /* the job was suspended, which is no stall */
+        double now = ddprt_seconds(), elapsed = now - looked_at;
+        looked_at = now;
+        if (elapsed > LONGEST_TICK)
             excused_until = now + timeout;
         ddprt_queue_state queue = ddprt_queue_inspect();
         if (is_launched && getppid() != launcher) {
@@ -122,6 +124,11 @@ static void *watch(void *unused) {
         }
         bool stalled =
             queue.is_waiting ? now - queue.waiting_since > timeout : *activity && now - activity_since > timeout;
+        /* In the runtime's own collectives a rank waits for one that is saving, or that will raise the alarm itself. */
+        bool is_own_time = elapsed <= LONGEST_TICK && !(queue.is_waiting && queue.label.is_overhead);
+        own.signal = ddprt_progress_overdue_signal(&own.timeout, is_own_time ? elapsed : 0, timeout);
+        if (own.trouble == DDPRT_TROUBLE_NONE && own.signal)
+            own.trouble = DDPRT_TROUBLE_SIGNAL;
         if (own.trouble == DDPRT_TROUBLE_NONE && stalled && now > excused_until)
             own.trouble = DDPRT_TROUBLE_TIMEOUT;
         pthread_mutex_unlock(&lock);

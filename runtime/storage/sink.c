@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "job/progress.h"
 #include "storage/pieces.h"
 
 enum { WRITEBACK_NBYTES = 8 << 20 };
@@ -46,7 +47,9 @@ ddprt_status ddprt_sink_open(ddprt_sink **sink, const char *path, uint64_t nbyte
 static ddprt_status write_chunk(ddprt_sink *sink, const char *data, size_t nbytes) {
     ddprt_checksum(sink->checksums + sink->written / sink->chunk_nbytes * DDPRT_CHECKSUM_DIGITS, data, nbytes);
     for (size_t done = 0; done < nbytes;) {
+        ddprt_progress_set_saving(true);
         ssize_t wrote = write(sink->descriptor, data + done, nbytes - done);
+        ddprt_progress_set_saving(false);
         if (wrote < 0 && errno != EINTR)
             return cannot_write(sink->path, errno);
         done += wrote < 0 ? 0 : wrote;
@@ -94,7 +97,10 @@ ddprt_status ddprt_sink_finish(ddprt_sink *sink) {
     if (sink->waiting)
         DDPRT_TRY(write_chunk(sink, sink->chunk, sink->waiting));
     sink->waiting = 0;
-    if (fsync(sink->descriptor) != 0)
+    ddprt_progress_set_saving(true);
+    int synced = fsync(sink->descriptor);
+    ddprt_progress_set_saving(false);
+    if (synced != 0)
         return cannot_write(sink->path, errno);
     int closed = close(sink->descriptor);
     sink->descriptor = -1;

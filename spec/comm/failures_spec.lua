@@ -58,6 +58,28 @@ describe("a mismatch #cpu", function() -- nccl#1394
     end)
   end
 
+  for _, call in ipairs {
+    'allreduce(%s, "sum")',
+    'reduce(%s, "sum", 0)',
+    "broadcast(%s, 0)",
+    'reduce_scatter(%s, "sum")',
+    "alltoall(%s)",
+    "allgather(%s, { equal = true })",
+    "reduce_dict { x = %s }",
+  } do
+    it("of shapes in " .. call:match "[%w_]+" .. " gives both", function()
+      failing.run(2, "world:" .. call:format "zeros(rank == 0 and { 4, 6 } or { 6, 4 })", { "[4, 6]", "[6, 4]" })
+    end)
+  end
+
+  it("of shapes in a send and a recv gives both, and a flat tensor matches any", function()
+    local text = [[
+for _, pair in ipairs { { { 24 }, { 4, 6 } }, { { 4, 6 }, { 24 } }, { { 4, 6 }, { 6, 4 } } } do
+  if rank == 0 then world:send(zeros(pair[1]), 1) else world:recv(zeros(pair[2]), 0) end
+end]]
+    failing.run(2, text, { "rank 1: recv of [6, 4] f32 from rank 0", "rank 0's send of [4, 6] f32" })
+  end)
+
   for _, sent in ipairs { "zeros { 200000 }", "zeros { 0 }", 'zeros({ 100 }):to "i32"' } do
     it("of a recv and the send of " .. sent .. " names both", function()
       local text = ("if rank == 0 then world:send(%s, 1)\nelse world:recv(zeros { 100 }, 0) end"):format(sent)

@@ -119,7 +119,7 @@ function Comm:send(t, to, options)
   )
 end
 
---- Fills `t`, which must have the dtype and count of what is sent.
+--- Fills `t`, which must have the dtype and shape of what is sent; either may be flat.
 ---@param t ddprt.Tensor
 ---@param from integer
 ---@param options ddprt.CollectiveOptions?

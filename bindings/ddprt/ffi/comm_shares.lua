@@ -46,6 +46,15 @@ local function trade_shapes(self, subject, shapes)
   return result
 end
 
+--- For a call that takes unequal shares in C, where all ranks must give one shape.
+---@param what string
+---@param t ddprt.Tensor
+---@return ddprt.Subject
+local function equal_shapes(what, t)
+  local shape = t:shape()
+  return { text = ("%s of %s %s"):format(what, #shape == 1 and shape[1] or tensor.show_shape(shape), t:dtype()) }
+end
+
 local GATHER = { async = collective.options.async, exact = collective.options.exact, equal = { kind = check.boolean } }
 
 --- Returns a list of every rank's tensor, rank 0's first. They may differ in shape, and be empty. `equal` promises that
@@ -62,8 +71,16 @@ function Comm:allgather(t, options)
   if not chosen.equal then shapes = trade_shapes(self, "allgather of " .. t:dtype(), shapes) end
   local counts, total = flat.counts_of(shapes)
   local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
-  local handle =
-    start("allgather", nil, C.ddprt_comm_allgather, communicator.route(self, options), all, flat.contiguous(t), counts)
+  local subject = chosen.equal and equal_shapes("allgather", t) or nil
+  local handle = start(
+    "allgather",
+    subject,
+    C.ddprt_comm_allgather,
+    communicator.route(self, options),
+    all,
+    flat.contiguous(t),
+    counts
+  )
   local parts = flat.split(all, shapes)
   all:close()
   return deliver(handle, chosen.async, parts)
@@ -147,7 +164,7 @@ function Comm:alltoall(t, options)
   if t:shape(1) % self.size ~= 0 then
     blame.raise("alltoall: %d rows do not split evenly among %d ranks: give a list of tensors", t:shape(1), self.size)
   end
-  local received, subject = tensor.empty_like(t), { text = ("alltoall of %d %s"):format(t:numel(), t:dtype()) }
+  local received, subject = tensor.empty_like(t), equal_shapes("alltoall", t)
   return deliver(
     start(
       "alltoall",

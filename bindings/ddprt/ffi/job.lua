@@ -1,4 +1,5 @@
 --- This rank's part in the job: launching, ending, and what the watchdog and the cross-rank check are told.
+local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local shell = require "ddprt.ffi.shell"
 
@@ -29,6 +30,21 @@ function job.rank()
   return C.ddprt_comm_rank(job.world())
 end
 
+--- The name of a rank's host; empty in a job on one host.
+---@param rank integer
+---@return string
+function job.host_of(rank)
+  return ffi.string(C.ddprt_job_host_of(rank))
+end
+
+--- How all ranks' collectives of CUDA tensors travel, once there has been one.
+---@return "nccl"|"staged"|nil
+function job.device_transport()
+  local name = C.ddprt_job_device_transport()
+  return name ~= nil and ffi.string(name) or nil
+end
+
+--- Whether mpirun or srun started this process as a rank.
 ---@return boolean
 function job.is_launched()
   return C.ddprt_job_is_launched()
@@ -58,6 +74,11 @@ function job.catch_signals()
   try(nil, C.ddprt_job_catch_signals())
 end
 
+--- Says that the run is on its way to its next step. A rank that stops saying so after a signal ends the job.
+function job.note_progress()
+  C.ddprt_job_note_progress()
+end
+
 --- Lets the signals end the job at once again. `caught_signal` keeps its answer.
 function job.release_signals()
   C.ddprt_job_release_signals()
@@ -80,15 +101,17 @@ function job.set_exit_code(code)
   try(nil, C.ddprt_job_set_exit_code(code))
 end
 
+local LEFT_OUT = { ["--resume"] = true, ["--reset-state"] = true, ["--overwrite"] = true }
+
 --- The user's command, quoted for a shell, without any mpirun or srun before it. It has `--resume`, and lacks
---- `--reset-state`, which has done its work. Only `ddprt train` has one.
+--- `--reset-state` and `--overwrite`, which have done their work. Only `ddprt train` has one.
 ---@return string?
 function job.resume_command()
   if not job.words or job.words[2] ~= "train" then return nil end
   local words, options_end = {}, nil
   for _, word in ipairs(job.words) do
     if word == "--" then options_end = options_end or #words + 1 end
-    if options_end or (word ~= "--resume" and word ~= "--reset-state") then table.insert(words, shell.show(word)) end
+    if options_end or not LEFT_OUT[word] then table.insert(words, shell.show(word)) end
   end
   table.insert(words, options_end or #words + 1, "--resume")
   return table.concat(words, " ")

@@ -1,4 +1,4 @@
---- What this machine has, for `ddprt doctor`. A function that finds nothing returns nil, and why.
+--- What this machine has, for `ddprt doctor` and manifests. A function that finds nothing returns nil, and why.
 local ffi = require "ffi"
 local generated = require "ddprt.ffi.generated"
 local library = require "ddprt.ffi.library"
@@ -86,6 +86,7 @@ end
 
 ---@class ddprt.CudaModule
 ---@field handle any
+---@field path string
 ---@field toolkit string the version that it was built with
 ---@field driver integer 0 if there is none
 ---@field emulated boolean
@@ -106,7 +107,8 @@ function probe.module()
   local versions = new "int[2]"
   handle.ddprt_module_versions(versions, versions + 1)
   local emulated = has(handle, "ddprt_emulation_count")
-  return { handle = handle, toolkit = cuda_version(versions[0]), driver = versions[1], emulated = emulated }
+  local toolkit = cuda_version(versions[0])
+  return { handle = handle, path = path, toolkit = toolkit, driver = versions[1], emulated = emulated }
 end
 
 --- The newest CUDA that the driver supports.

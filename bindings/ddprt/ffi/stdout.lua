@@ -1,4 +1,5 @@
---- Redirecting the standard output of this process, and of those that it starts.
+--- The standard output of this process, and of those that it starts.
+local blame = require "ddprt.ffi.blame"
 local ffi = require "ffi"
 
 ffi.cdef "int dup2(int, int); int fcntl(int, int, ...); int close(int); int fileno(void *);"
@@ -6,6 +7,16 @@ ffi.cdef "int dup2(int, int); int fcntl(int, int, ...); int close(int); int file
 local STDOUT, F_DUPFD_CLOEXEC = 1, 1030
 
 local stdout = {}
+
+--- Raises unless all of it has been written.
+---@param text string
+function stdout.write(text)
+  local ok, problem = io.stdout:write(text)
+  if ok then
+    ok, problem = io.stdout:flush()
+  end
+  if not ok then blame.raise_at(nil, "cannot write to stdout: %s", problem) end
+end
 
 --- Sends it to `file`, until the function returned is called.
 ---@param file file*

@@ -12,6 +12,13 @@ local NOTE, NOTE_PATTERN = "--launched=%d,%s,%s", "^%-%-launched=(%d+),(%a+),(.*
 --- `saved_by` says whose the folder's newest checkpoint is: "this" command's, an "earlier" one's, or "none".
 local is_own_rank, saved_by = false, "none"
 
+--- mpirun takes ":" and some of its own options from anywhere in a command. `take_note` removes the space again.
+---@param word string
+---@return string
+local function hide(word)
+  return word:find "^[ :-]" and " " .. word or word
+end
+
 --- Takes the launcher's note, if there is one, off the words.
 ---@param words string[]
 ---@param program string
@@ -19,6 +26,9 @@ function launcher.take_note(words, program)
   local restarts, saved, typed = (job.is_launched() and words[#words] or ""):match(NOTE_PATTERN)
   if restarts then
     table.remove(words)
+    for index, word in ipairs(words) do
+      words[index] = word:gsub("^ ", "")
+    end
     is_own_rank, saved_by, job.restarts = true, saved, tonumber(restarts)
   end
   job.words = { typed or program, unpack(words) }
@@ -64,15 +74,17 @@ function launcher.run(executable, flags)
   local before = most > 0 and fingerprint(flags.out) or ""
   local restarts, saved = 0, before ~= "" and "earlier" or "none"
   while true do
-    local command = { executable, unpack(words, 2) }
+    local command = { executable }
+    for index = 2, #words do
+      command[index] = hide(words[index])
+    end
     table.insert(command, NOTE:format(restarts, saved, words[1]))
     -- A rank can die after the summary has been printed.
     local captured = flags.json and most > 0 and stdout.capture()
     local code, by_fault = job.launch(ranks, command)
     local output = captured and captured() or ""
     if not by_fault or restarts == most then
-      assert(io.stdout:write(output))
-      assert(io.stdout:flush())
+      stdout.write(output)
       if by_fault and most > 0 then io.stderr:write(("ddprt: giving up: --max-restarts is %d\n"):format(most)) end
       return code
     end

@@ -16,9 +16,10 @@ local PATIENCE_SECONDS = 1
 
 local seen_at, has_told
 
---- Whether this rank has had one.
+--- Whether this rank has had one. Each step asks.
 ---@return boolean
 function signals.look()
+  job.note_progress()
   local name = job.caught_signal()
   if not name then return false end
   seen_at = seen_at or job.seconds()

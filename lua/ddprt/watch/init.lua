@@ -20,6 +20,7 @@ local NOTHING = "--watch has no file to watch: give --hook FILE.lua or --policy 
 
 ---@class ddprt.Watcher
 ---@field is_due boolean the news has reached all ranks
+---@field on_reload? fun() called after a reload, before the new code runs
 ---@field package loads ddprt.Load[]
 ---@field package tried ddprt.Texts what was last loaded, or failed to
 ---@field package seen ddprt.Texts at rank 0's last look
@@ -88,6 +89,7 @@ function Watcher:reload(logged)
     end
   end
   self.is_due, self.has_told = false, false
+  if self.on_reload then self.on_reload() end
   spans.add("reload", 0, started)
 end
 
