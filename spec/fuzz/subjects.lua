@@ -182,6 +182,7 @@ ddprt.data.sampler: 16 | 2 | {}
 skew: set() | alpha = 0.5
 ddprt.data.split normalize evaluate: set()
 generator: "shared" | 1
+ddprt.hooks.allreduce: {}
 error_feedback with_hook: ddprt.hooks.allreduce()
 ddprt.hooks.warmup: 1 | ddprt.hooks.allreduce()
 per_parameter: { { ".", ddprt.hooks.allreduce() } }
@@ -212,10 +213,10 @@ phases: { { steps = 1 }, {} }
 local_sgd: period = 2
 sharded: { 4, 4 } | dim = 1
 reshard: dim = 2
-tensor zeros: { 4, 4 } | {}
+ddprt.tensor zeros: { 4, 4 } | {}
 call: "inner" | ddprt.hooks.allreduce() | {}
 defer set_buffer sent: T(20)
-take_residual: 1
+take_residual positions: 1
 bucket:log gradients_bucket:log weights_bucket:log run.log expect_same: "x" | 1
 agree: 1 | "sum"
 batch: I("i32", 4) | {}
