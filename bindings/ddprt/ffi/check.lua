@@ -154,8 +154,9 @@ check.boolean, check.callable = of_type("boolean", "true or false"), of_type "fu
 --- Raises unless the table's keys are 1 to its length: an option put inside a list would otherwise be ignored.
 ---@param owner string
 ---@param what string
----@param list table
+---@param list any
 function check.only_list(owner, what, list)
+  if type(list) ~= "table" then blame.raise("%s: %s must be a list, not %s", owner, what, check.show(list)) end
   local length = #list
   for key in pairs(list) do
     if type(key) ~= "number" or key < 1 or key > length or key % 1 ~= 0 then
