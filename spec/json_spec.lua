@@ -21,6 +21,7 @@ describe("JSON is UTF-8 #cpu", function()
     local job = jobs.small [[hook = function(bucket, state)
       state["caf\233"] = (state["caf\233"] or 0) + 1
       state["th\233"] = state["th\233"] or ddprt.zeros { 1 }
+      assert(ddprt.args.x == "\233")
       bucket:log("caf\233", state["caf\233"])
       bucket:log("caf\232", state["th\233"]:add(2):item())
     end]]

@@ -69,7 +69,8 @@ end
 function Comm:group(ranks)
   check.self(self, Comm, "group")
   local places = {}
-  for index = 1, #check.value("group: the ranks", ranks, check.table) do
+  check.only_list("group", "the ranks", check.value("group: the ranks", ranks, check.table))
+  for index = 1, #ranks do
     local rank = check.value("group: each rank", ranks[index], check.whole_between(0, self.size - 1))
     if places[rank] then blame.raise("group: rank %d is listed twice", rank) end
     places[rank] = index

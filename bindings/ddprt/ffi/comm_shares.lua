@@ -130,6 +130,7 @@ end
 ---@return any
 local function alltoall_of_list(self, parts, options)
   local async = begin("alltoall", self, parts[1], options)
+  check.only_list("alltoall", "the tensors", parts)
   if #parts ~= self.size then blame.raise("alltoall needs a tensor for each of %d ranks, not %d", self.size, #parts) end
   for index = 2, #parts do
     begin("alltoall", self, parts[index])

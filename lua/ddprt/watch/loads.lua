@@ -6,6 +6,7 @@ local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
 local reachable_from = require "ddprt.watch.reachable"
+local script = require "ddprt.script"
 local sources = require "ddprt.watch.sources"
 local texts = require "ddprt.ffi.comm_texts"
 
@@ -136,7 +137,7 @@ local function run_file(read, path, again, ...)
     sources.reading(read, function()
       local text, problem = sources.read(path)
       if not text then return blame.raise("cannot open %s", problem) end
-      local chunk, mistake = loadstring(text, "@" .. path)
+      local chunk, mistake = script.load(text, "@" .. path)
       if not chunk then error(mistake, 0) end
       return chunk(unpack(arguments))
     end, function(problem)

@@ -2,6 +2,7 @@
 --- get rank 0's files.
 local comm = require "ddprt.ffi.comm"
 local read_file = require "ddprt.read_file"
+local script = require "ddprt.script"
 local texts = require "ddprt.ffi.comm_texts"
 
 local sources = {}
@@ -19,16 +20,7 @@ local answers
 ---@type ddprt.Texts[]
 local readers = {}
 
---- The file of a module, unless that is ddprt's or the system's.
----@param name string
----@return string|false
-local function find_here(name)
-  local is_ours = name == "ddprt" or name:find "^ddprt%." or package.preload[name]
-  local path = not is_ours and package.searchpath(name, package.path)
-  return path and not path:find "^/usr/[%w/]*share/" and path or false
-end
-
-local ANSWERERS = { read = read_file, find = find_here }
+local ANSWERERS = { read = read_file, find = script.find }
 
 --- One round, in which any rank may ask, so that ranks which fail or read other files stay in step.
 ---@param question string empty once this rank's load is over
