@@ -107,7 +107,7 @@ describe("data on several ranks #cpu", function()
     local function train(keys)
       return process.ddprt { "train", "-n", 2, jobs.small(keys) }
     end
-    local random = "ddprt.data.dataset(inputs:clone():add(ddprt.world().rank), labels)"
+    local random = "ddprt.data.dataset(inputs:clone():add(math.random()), labels)"
     expect.failure(
       train("data = " .. random),
       "training data differs between the ranks, in its inputs",
@@ -118,7 +118,7 @@ describe("data on several ranks #cpu", function()
       train "data = ddprt.data.split(ddprt.data.dataset(inputs, labels), { seed = ddprt.world().rank })",
       "in its split"
     )
-    process.expect_success(train "")
+    process.expect_success(train("data = math.randomseed(1) or " .. random))
   end)
 
   it("that is skewed resumes on another rank count", function()

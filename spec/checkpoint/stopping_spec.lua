@@ -222,6 +222,26 @@ end]]
     )
   end)
 
+  it("that version 1 saved with skewed data and a residual goes on, twice, and with another batch size", function()
+    local function resume(out, ...)
+      local result = process.expect_success(train("spec/fixtures/skewed-v1.lua", 2, "--out", out, "--resume", ...))
+      return result.stderr, jobs.metrics(out)
+    end
+    local out, other = process.folder() .. "/run", process.folder() .. "/run"
+    process.execute { "cp", "-r", "spec/fixtures/skewed-v1", out }
+    process.execute { "cp", "-r", "spec/fixtures/skewed-v1", other }
+    assert.is_nil(resume(out, "--steps", 9):find "has changed")
+    local said, lines = resume(out)
+    assert.is_nil(said:find "warning", said)
+    -- An unbroken run's, from that version.
+    expect.near({ 1.020615, 1.02717, 1.016346, 0.994341, 1.003223 }, { unpack(jobs.column(lines, "loss"), 8) }, 1e-4)
+    said, lines = resume(other, "--set", "batch=2")
+    assert.is_nil(said:find "planned for", said)
+    for step = 8, 17 do -- the cosine is half way after step 7
+      expect.near(0.05 * (1 + math.cos(math.pi * (step + 2) / 20)), lines[step].lr, 1e-12)
+    end
+  end)
+
   it("survives kills at random moments", function()
     expect.mentions(process.expect_success(process.execute { "tools/kill-test", 3 }).stdout, "the unbroken run's")
   end)

@@ -35,6 +35,32 @@ local CASES = {
       return 1 / (#c.list + c.list[math.ceil(#c.list / 2)][1])
     end
     return { hook = ddprt.hooks.warmup(1, function(bucket) bucket:buffer():mul(scale()) end) }]],
+  ["a function that a built-in policy was given, and one that was added to it"] = [[
+    local asked, steps = 0, 0
+    local inner = ddprt.policies.phases {
+      { ends = function() asked = asked + 1; return asked == 5 end },
+      { hook = ddprt.hooks.sign() },
+    }
+    local policy = ddprt.policies.every_step()
+    policy.on_start, policy.on_step, policy.on_gradients = inner.on_start, inner.on_step, inner.on_gradients
+    function policy.on_weights(bucket) steps = steps + 1; bucket:weights():mul(1 - 0.1 / steps) end
+    return { policy = policy }]],
+  ["what an evaluation draws, though a run ends with an epoch"] = [[
+    local noise, set = ddprt.generator("shared", 2), require("spec.checkpoint.runs").data()
+    local model = nn.module { body = nn.linear(12, 3), forward = function(self, x)
+      return self.body(x * noise:number())
+    end }
+    return { model = model, batch_size = 21, data = { train = set, test = set } }]],
+  ["sharded tensors, beside a view that the trainer has retired"] = [[
+    local model, early, late = nn.linear(12, 3), ddprt.sharded { 2 }, nil
+    local part, retired = early:shards()[1].tensor, nn.parameter(ddprt.zeros(2))
+    local view = retired:tensor():narrow(1, 0, 1)
+    model.retired = retired
+    return { model = model, hook = function(bucket)
+      late = late or view and ddprt.sharded { 1 }
+      part:add(1)
+      bucket:buffer():div(early:gather():sum() + late:shards()[1].tensor:add(1):item())
+    end }]],
   ["a global"] = [[
     declared = 1
     return { lr = function() declared = declared + 1; return 1 / declared end }]],
@@ -200,7 +226,6 @@ trainer:finish()
 local OWN = [[
 local job, rank = dofile %q, ddprt.world().rank
 local calls, mine, total = 0, nil, ddprt.zeros(1)
-math.randomseed(rank)
 function job.hook(bucket)
   if bucket:step() == 3 then print(("%%d %%d %%g %%.17g"):format(calls, mine, total:item(), math.random())) end
   calls, mine = calls + 1, 10 + rank
@@ -222,6 +247,27 @@ describe("a resume on ranks #cpu", function()
       run("run", script, "-n", 2, "--out", out, "--set", "last=" .. last, "--resume")
     end
     assert.are.equal(process.read(unbroken .. "/model.safetensors"), process.read(out .. "/model.safetensors"))
+  end)
+
+  it("goes on from the upvalues of a file that --watch has reloaded, with its newest settings", function()
+    local text = [[local calls, SCALE = 0, %d
+      return function() calls = calls + 1; declared = calls * SCALE end]]
+    local hook, out = process.file("hook.lua", text:format(1)), process.folder()
+    local job = ([[
+      local job = dofile %q
+      declared, job.steps = 0, 1e6
+      job.policy = { on_step = function(run)
+        if run.step == 2 then io.open(%q, "w"):write(%q); collectgarbage() end
+        if declared == -3 then run.stop() end
+      end }
+      function job.after() print(declared) end
+      return job]]):format(jobs.small(), hook, text:format(-1))
+    local words = { "train", process.file("job.lua", job), "--hook", hook, "--out", out, "--resume" }
+    local calls = -tonumber(process.expect_success(process.ddprt(words, { flags = { "--watch" } })).stdout)
+    process.write(hook, text:format(10))
+    local result = process.expect_success(process.ddprt(words, { flags = { "--steps", #jobs.metrics(out) + 1 } }))
+    assert.are.equal(10 * (calls + 1), tonumber(result.stdout))
+    assert.is_nil(result.stderr:find "dropped", result.stderr)
   end)
 
   it("merges upvalues for another rank count, and names those that it takes from one rank", function()

@@ -8,6 +8,7 @@ local generator = require "ddprt.ffi.generator"
 local read_array = require "ddprt.data.array"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
+local training = require "ddprt.ffi.training"
 local values = require "ddprt.ffi.values"
 
 local dataset = {}
@@ -63,7 +64,7 @@ local function augment_of(given, shape)
   return chosen
 end
 
---- Returns the labels as whole numbers, or raises for the first that is no class.
+--- Returns the labels as whole numbers, or raises for the first that is no class, unless the loss ignores it.
 ---@param labels ddprt.Tensor
 ---@param classes integer
 ---@param name string where they come from
@@ -74,7 +75,9 @@ function dataset.as_classes(labels, classes, name)
     return whole
   end
   local flat = labels:to("f32"):view(-1)
-  local first = flat:clone():floor():clamp(0, classes - 1):ne(flat):nonzero():narrow(1, 0, 1)
+  local is_wrong = flat:clone():floor():clamp(0, classes - 1):ne(flat):mul(flat:ne(training.IGNORE_INDEX))
+  if is_wrong:max() == 0 then return whole end
+  local first = is_wrong:nonzero():narrow(1, 0, 1)
   local sample = math.floor(first:item() * labels:shape(1) / labels:numel())
   local format = "%s has the label %.9g at sample %d, but the classes are 0 to %d"
   return blame.raise(format, name, flat:gather(first):item(), sample, classes - 1) --[[@as any]]

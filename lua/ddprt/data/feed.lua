@@ -1,5 +1,6 @@
 --- Makes each step's micro-batches, and knows how far through the data the run is.
 local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local epochs = require "ddprt.data.epochs"
 local order = require "ddprt.data.order"
@@ -13,6 +14,7 @@ local values = require "ddprt.ffi.values"
 ---@field epoch integer of the next samples
 ---@field samples integer that all ranks together have taken in it
 ---@field segments? ddprt.EpochSegment[] of a data set
+---@field is_untested? boolean as the feed's
 ---@field batches? integer that a function has been asked for in it
 ---@field has_run_out? boolean whether this rank's function has
 ---@field state? table the function's own, not a copy
@@ -22,6 +24,7 @@ local values = require "ddprt.ffi.values"
 ---@field steps_per_epoch integer? nil for a function
 ---@field is_exhausted boolean whether a function has no more epochs to give
 ---@field depends_on_ranks boolean whether another rank count would see other samples
+---@field is_untested? boolean whether the run ended with the last epoch, and so left out its evaluation
 ---@field fact string for the ranks to agree on
 --- Every rank calls `next`. It returns nil, and moves on to the next epoch, if it finds that this one is over. Where it
 --- can tell that a step ends the epoch, it moves on at once.
@@ -89,7 +92,7 @@ local function of_dataset(set, job)
   end
 
   function feed.epochs_at(step)
-    return epochs.at(segments, step)
+    return epochs.at(segments, check.value("epochs_at: the step", step, check.number))
   end
 
   return feed

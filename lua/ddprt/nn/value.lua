@@ -143,13 +143,21 @@ local function is_made_from(weights, drawn)
   return count >= 4 and math.abs(a:dot(b)) > math.min(6 / math.sqrt(count), 0.9999) * a:norm() * b:norm()
 end
 
+--- The seed that a parameter was drawn under, if that was before a trainer had it.
+---@param self ddprt.Value
+---@return integer?
+function value.early_seed(self)
+  local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
+  return origin.early and origin.early.seed
+end
+
 --- Whether a parameter's weights were drawn under another seed than the job's, and are still as they were drawn. It
 --- raises if the script has computed them from that draw. A script's first job never gets here: see train/seed.lua.
 ---@param self ddprt.Value
 ---@param name string
 ---@param seed integer
 ---@return boolean
-local function has_missed_seed(self, name, seed)
+function value.has_missed_seed(self, name, seed)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local early = origin.early
   if not early or early.seed == seed then return false end
@@ -169,7 +177,7 @@ local MOVED = "a trainer has moved this parameter; take its tensor() again"
 function value.move(self, weights, name, seed)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local old = self._data
-  if old and not has_missed_seed(self, name, seed) then
+  if old and not value.has_missed_seed(self, name, seed) then
     weights:copy(old)
   else
     origin.initialize(weights, generators.with_key("shared", generators.key_of(seed, "weights", name)))

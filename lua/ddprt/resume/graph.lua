@@ -27,6 +27,7 @@ local graph = {}
 ---@field kind ddprt.ReachedKind
 ---@field start any a holder's fields, or else a mark of its contents
 ---@field checksum string? of a read-only tensor
+---@field is_globals boolean? if its object is the set of the names that stand for globals
 ---@field is_nameless boolean? if it lies under a key that has no name itself
 
 ---@class ddprt.Graph
@@ -37,19 +38,28 @@ local graph = {}
 local IS_PLAIN = { ["nil"] = true, string = true, number = true, boolean = true }
 local STANDARD = { "_G", "package", "string", "table", "math", "io", "os", "coroutine", "debug", "bit", "jit", "ffi" }
 
---- A built-in schedule keeps what it was given in upvalues of these names.
-local IS_GIVEN = { inner = true, rate = true }
-
 ---@param thing any
 ---@return boolean
 function graph.is_plain(thing)
   return IS_PLAIN[type(thing)] or false
 end
 
+---@param thing any
+---@return boolean
+function graph.is_plain_table(thing)
+  return type(thing) == "table" and not getmetatable(thing)
+end
+
 ---@param callee function
 ---@return boolean
 local function is_ours(callee)
   return blame.is_ours(debug.getinfo(callee, "S").source)
+end
+
+---@param callee function
+---@return boolean
+local function is_built_in(callee)
+  return debug.getinfo(callee, "S").what == "C" or is_ours(callee)
 end
 
 --- Whether a table is an object of one of ddprt's classes, whose fields are not the user's.
@@ -94,7 +104,7 @@ end
 function graph.fields(reached)
   local object = reached.object
   if type(object) == "function" then return upvalues_of(object) end
-  if reached.key ~= "_G" or reached.parent.parent then return object end
+  if not reached.is_globals then return object end
   local globals = {}
   for name in pairs(object) do
     globals[name] = rawget(_G, name)
@@ -110,7 +120,7 @@ end
 function graph.set(reached, key, held)
   local object = reached.object
   if type(object) == "table" then
-    rawset(reached.key == "_G" and not reached.parent.parent and _G or object, key, held)
+    rawset(reached.is_globals and _G or object, key, held)
     return true
   end
   for index = 1, debug.getinfo(object, "u").nups do
@@ -138,18 +148,33 @@ function graph.mark(object, is_saved)
   end
 end
 
---- The users' functions and tables that one of ddprt's own holds.
+--- What one of ddprt's or Lua's own functions and objects holds of the user's: a data set's tensors, a built-in's
+--- arguments, or an iterator's file or coroutine. A user's function that lies deeper is listed by its order.
 ---@param object any
+---@param is_passed table<any, boolean> libraries, and what earlier calls have looked through
 ---@return table
-local function insides_of(object)
-  local recipe = builtin.recipes[object]
-  if recipe then return recipe.arguments end
+local function insides_of(object, is_passed)
   if dataset.kind.test(object) then
     return { inputs = object._inputs, labels = object._labels, rows = object._rows, transform = object._transform }
   end
-  local insides = {}
-  for name, held in pairs(type(object) == "function" and upvalues_of(object) or {}) do
-    if IS_GIVEN[name] or type(held) == "thread" then insides[name] = held end -- coroutine.wrap has a thread
+  local recipe, insides, count = builtin.recipes[object], {}, 0
+  for place, argument in pairs(recipe and recipe.arguments or {}) do
+    insides[place] = argument
+  end
+  local things = { (recipe or type(object) == "function") and object or nil }
+  for _, thing in ipairs(things) do -- which grows
+    local fields = type(thing) == "function" and upvalues_of(thing) or thing
+    for _, key in ipairs(check.sorted_keys(fields)) do
+      local held = graph.is_plain(key) and not is_passed[fields[key]] and fields[key]
+      local is_function = type(held) == "function"
+      local is_iterated = thing == object and (type(held) == "thread" or io.type(held))
+      if is_iterated or is_function and not is_built_in(held) then
+        count = count + 1
+        insides["#" .. count] = held
+      elseif is_function or type(held) == "table" and not getmetatable(held) then
+        things[#things + 1], is_passed[held] = held, true
+      end
+    end
   end
   return insides
 end
@@ -161,7 +186,7 @@ local function kind_of(object, is_library)
   if tensor.is(object) or value.is(object) or generator.kind.test(object) or sharded.is(object) then
     return "numbers"
   elseif type(object) == "function" then
-    return (debug.getinfo(object, "S").what == "C" or is_ours(object)) and "fixed" or "holder"
+    return is_built_in(object) and "fixed" or "holder"
   elseif type(object) ~= "table" then
     return "foreign"
   end
@@ -202,7 +227,7 @@ end
 ---@param earlier ddprt.Graph? from before a reload, whose things keep their start
 ---@return ddprt.Graph
 function graph.new(roots, is_saved, earlier)
-  local list, by_object, is_library, top = {}, {}, libraries(), {}
+  local list, by_object, is_library, is_passed, top = {}, {}, libraries(), libraries(), {}
   local before, names, under_objects, visited = earlier and earlier.by_object or {}, {}, {}, 0
   local function reach(object, parent, key)
     if IS_PLAIN[type(object)] or by_object[object] then return end
@@ -235,7 +260,7 @@ function graph.new(roots, is_saved, earlier)
         reach(debug.getmetatable(object), reached, "(metatable)")
       end
     elseif reached.kind == "fixed" then
-      reach_fields(insides_of(object), reached)
+      reach_fields(insides_of(object, is_passed), reached)
     else
       reached.start = (old or { start = graph.mark(object, is_saved) }).start
     end
@@ -251,7 +276,7 @@ function graph.new(roots, is_saved, earlier)
     visit_the_rest()
   end
 
-  local globals = { object = {}, kind = "holder", parent = top, key = "_G", start = {} }
+  local globals = { object = {}, kind = "holder", parent = top, key = "_G", start = {}, is_globals = true }
   repeat -- a global's functions name further globals
     local count = #list
     for _, name in ipairs(check.sorted_keys(names)) do

@@ -2,6 +2,7 @@
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
 local device = require "ddprt.ffi.device"
+local lists = require "ddprt.resume.lists"
 local new_streams = require "ddprt.resume.streams"
 local new_upvalues = require "ddprt.resume.upvalues"
 local outlines = require "ddprt.resume.outline"
@@ -48,7 +49,7 @@ local function tell_lost(self)
   for name, why in pairs(self.outline.lost) do
     news[name], self.told_lost[name] = not self.told_lost[name] and why or nil, why
   end
-  local text = state.list_lost(news)
+  local text = lists.of_lost(news)
   if text then say("warning: a checkpoint cannot hold %s, so a resume will not be the same run", text) end
 end
 

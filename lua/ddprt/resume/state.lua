@@ -2,6 +2,8 @@
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
+local is_plain = require("ddprt.resume.graph").is_plain_table
+local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
 local outlines = require "ddprt.resume.outline"
 local paths = require "ddprt.checkpoint.paths"
@@ -11,7 +13,6 @@ local show = require "ddprt.show"
 local snapshot = require "ddprt.sync.snapshot"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
-local texts = require "ddprt.ffi.comm_texts"
 local together = require "ddprt.checkpoint.together"
 local version1 = require "ddprt.resume.version1"
 
@@ -32,19 +33,12 @@ local RESET = "--reset-state"
 local REFUSAL = "%s. Give the job that saved it, or %s to keep only the weights, the step and the data's position"
 local IS_RESET =
   { policy = true, buckets = true, optimizer = true, stop = true, scaling = true, memory = true, upvalues = true }
-local MOST_NAMED = 8
 
 --- On another rank count, rank 0's value of these will do: clocks, counters and the last loss.
 local IS_FIRST_ENOUGH = { job = true, run = true, totals = true, scaling = true, model = true, streams = true }
 
 --- And of these counters in an optimizer's state.
 local IS_COUNTER = { steps = true, missed = true }
-
----@param value any
----@return boolean
-local function is_plain(value)
-  return type(value) == "table" and not getmetatable(value)
-end
 
 --- The buckets' own tensors that `tree` has views of. Saved beside them, they keep those views of the live ones.
 ---@param tree table
@@ -78,35 +72,6 @@ local function names_in(fields)
   return names
 end
 
----@param names string[]
----@return string
-local function list_some(names)
-  local more = #names > MOST_NAMED and (" and %d more"):format(#names - MOST_NAMED) or ""
-  return table.concat(names, ", ", 1, math.min(#names, MOST_NAMED)) .. more
-end
-
---- Lists what any rank has; nil if none has anything. Every rank calls it.
----@param names string[]
----@return string?
-local function list_of_all(names)
-  local all, own = {}, #names > 0 and table.concat(names, "\n") .. "\n" or ""
-  for name in table.concat(texts.allgather(comm.world(), "the run's checkpoints", own)):gmatch "(.-)\n" do
-    all[name] = true
-  end
-  return next(all) and list_some(check.sorted_keys(all))
-end
-
---- Every rank calls it.
----@param lost table<string, string> why, by name
----@return string?
-function state.list_lost(lost)
-  local names = {}
-  for name, why in pairs(lost) do
-    table.insert(names, ("%s (%s)"):format(name, why))
-  end
-  return list_of_all(names)
-end
-
 --- Every rank calls it, between two steps.
 ---@param parts ddprt.Parts
 ---@param outline ddprt.Outline
@@ -114,6 +79,7 @@ end
 function state.tree(parts, outline)
   local tree = snapshot.take(parts.engine) --[[@as table]]
   tree.data, tree.state = parts.feed and parts.feed:position(), parts.job.state
+  if parts.feed then tree.data.is_untested = parts.feed.is_untested end
   tree.run.planned_epochs = rawget(parts.engine.run, "planned_epochs")
   tree.upvalues, outline.lost = parts.upvalues:changes(tree)
   tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.streams:saved()
@@ -260,12 +226,12 @@ end
 ---@param saved ddprt.Outline
 ---@param unmerged table<string, boolean>
 local function restore_upvalues(parts, tree, saved, unmerged)
-  local lost, missing = state.list_lost(saved.lost), list_of_all(parts.upvalues:restore(tree))
+  local lost, missing = lists.of_lost(saved.lost), lists.of_all_ranks(parts.upvalues:restore(tree))
   if lost then say("warning: this is not the same run, since the checkpoint could not hold %s", lost) end
   if missing then say("warning: training had changed %s, which this job does not have, so that is dropped", missing) end
   if not next(unmerged) then return end
   local format = "warning: %s differed between the ranks that saved, so all ranks now have one rank's"
-  say(format, list_some(check.sorted_keys(unmerged)))
+  say(format, lists.of_some(check.sorted_keys(unmerged)))
 end
 
 --- Every rank calls it, from `Folder:resume`. Damage is found before anything has changed. Returns the recorder's
@@ -287,14 +253,15 @@ function state.restore(load, parts, own)
     return table.concat(expect_fit(job, saved, own), "; ")
   end)
   own.fixed.data = nil
-  together.run(world, "the resuming of the run", function() -- a data function may have other tensors on each rank
-    local conflicts = {}
-    if saved.data and not job.reset_state then
-      data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts)
-    end
-    if conflicts[1] then error(REFUSAL:format(conflicts[1], RESET), 0) end
-  end)
+  if saved.data and saved.ranks == world.size and not job.reset_state then
+    together.run(world, "the resuming of the run", function() -- a data function may have other tensors on each rank
+      local conflicts = {}
+      data.compare(saved.data, own.data, false, conflicts)
+      if conflicts[1] then error(REFUSAL:format(conflicts[1], RESET), 0) end
+    end)
+  end
   local tree, differed, unmerged = load_tree(load, parts, saved, own)
+  if saved.version == 1 then version1.add_epochs(tree, saved, parts) end
   expect_within_length(job, tree)
   if saved.length ~= own.length and tree.stop and tree.stop.is_stopped then tree.stop = nil end
   if tree.upvalues then restore_upvalues(parts, tree, saved, unmerged) end
@@ -307,8 +274,8 @@ function state.restore(load, parts, own)
   end
   if job.state then adopt(job.state, tree.state or {}, job.reset_state or not tree.state, {}) end
   if parts.feed and tree.data then
-    if saved.version == 1 then version1.add_segments(tree.data, saved, parts) end
     parts.feed:restore(tree.data, engine.run.step)
+    parts.feed.is_untested = tree.data.is_untested
   end
   if changes ~= "" then say("warning: the job has changed since step %d: %s", engine.run.step, changes) end
   if saved.ranks ~= world.size and parts.feed and parts.feed.depends_on_ranks then

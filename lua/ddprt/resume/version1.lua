@@ -1,4 +1,5 @@
 --- Reads a training run's tree of version 1, which knows its data by 64 samples and has no record of its epochs' sizes.
+local comm = require "ddprt.ffi.comm"
 local spread = require("ddprt.data.identity").spread
 local storage = require "ddprt.ffi.storage"
 
@@ -21,16 +22,23 @@ function version1.describe_data(parts)
   return ("%d samples%s (checksum %s)"):format(count, set._is_own and " in parts" or "", checksum)
 end
 
---- Gives the data's position a segment for the steps so far, all taken to be of the size of the last.
----@param position ddprt.FeedPosition
+--- Adds what the tree lacks to count in epochs. All steps so far are taken to have had the size of the last.
+---@param tree table
 ---@param saved ddprt.Outline
 ---@param parts ddprt.Parts
-function version1.add_segments(position, saved, parts)
-  local set, batch_size = parts.job.data.train, tonumber(saved.free.batch_size.text)
-  if type(set) == "function" or position.batches or not batch_size then return end
-  local count = set._is_own and math.floor(set._cut.count / saved.ranks) * saved.ranks or set.count
-  local taken = saved.ranks * batch_size * tonumber(saved.free.accumulate.text)
-  position.segments = { { step = 0, done = 0, steps_per_epoch = math.max(1, math.floor(count / taken)) } }
+function version1.add_epochs(tree, saved, parts)
+  if not (parts.feed and parts.feed.steps_per_epoch and tree.data) or tree.data.batches then return end
+  local set = parts.job.data.train
+  local count = set.count
+  if set._is_own and saved.ranks == comm.world().size then
+    count = set.count * saved.ranks
+  elseif set._is_own then
+    count = math.floor(set._cut.count / saved.ranks) * saved.ranks
+  end
+  local taken = saved.ranks * tonumber(saved.free.batch_size.text) * tonumber(saved.free.accumulate.text)
+  local steps_per_epoch = math.max(1, math.floor(count / taken))
+  tree.data.segments = { { step = 0, done = 0, steps_per_epoch = steps_per_epoch } }
+  tree.run.planned_epochs = tree.run.planned_steps / steps_per_epoch
 end
 
 return version1

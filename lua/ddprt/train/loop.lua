@@ -99,13 +99,19 @@ return function(given)
   catch_signals()
   while has_more() and not trainer:is_stopped() do
     if not test then trainers.between_steps(trainer) end
+    if feed.is_untested and job.data.test then
+      -- An unbroken run evaluated here, which may have drawn random numbers or changed the model's fields.
+      trainers.evaluate_aside(trainer)
+    end
+    feed.is_untested = nil
     local started, epoch = seconds(), feed.epoch
     local batches = feed:next(run.step + 1)
     if batches then take_step(batches, epoch, started) end
     local is_due = batches and job.evaluate_every and run.step % job.evaluate_every == 0
     if job.data.test and feed.epoch > epoch then
       -- At the very end too, the buffers become their mean, as they would if the run were longer.
-      local part = (has_more() or is_due) and evaluate.own_part or function() end
+      feed.is_untested = not (has_more() or is_due) or nil
+      local part = feed.is_untested and function() end or evaluate.own_part
       test = trainers.evaluating(trainer, part, job, job.data.test)
     elseif is_due then
       test = trainers.evaluate_aside(trainer)

@@ -1,6 +1,7 @@
 --- Where a model's parameters are while it trains: in their buckets, or if they are frozen, on their own.
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
+local expect_no_copies = require "ddprt.train.early_copies"
 local module = require "ddprt.nn.module"
 local selector = require "ddprt.nn.selector"
 local tensor = require "ddprt.ffi.tensor"
@@ -36,6 +37,7 @@ function placement.plan(job, facts)
       facts[#facts + 1] = ("the frozen '%s' of shape %s"):format(parameter.name, tensor.show_shape(parameter.shape))
     end
   end
+  expect_no_copies(job, self.all)
   if #self.trained == 0 then blame.raise "frozen: it picks every parameter, so there is nothing to train" end
   return self
 end

@@ -44,7 +44,8 @@ end
 local function change(number)
   generator.set_seed(number)
   if stage ~= "absent" and not is_random_users then
-    random.seed(generator.key_of(number, "math.random", comm.world().rank))
+    local rank = comm.world().rank
+    random.seed(rank == 0 and number or generator.key_of(number, "math.random", rank))
   end
   unused_random = random.state()
 end
