@@ -159,6 +159,16 @@ describe("ddprt.data.dataset", function()
     assert.are.equal("i32", select(2, set:batch(ddprt.tensor({ 0 }, { dtype = "i32" }))):dtype())
   end)
 
+  it("lets a label of -100 through, for the loss to leave out", function()
+    for _, labels in ipairs { labels_of(2, -100, 1), ddprt.tensor({ 2, -100, 1 }, { dtype = "i64" }) } do
+      local set = ddprt.data.dataset(inputs, labels, { classes = 3 })
+      assert.are.same({ { 2, -100, 1 }, 3 }, { select(2, support.all(set)), set.classes })
+    end
+    refuses(function()
+      ddprt.data.dataset(inputs, labels_of(-100, 3, 1), { classes = 3 })
+    end, "the label 3 at sample 1")
+  end)
+
   it("refuses unequal counts, and labels that are no classes", function()
     refuses(function()
       ddprt.data.dataset(inputs, labels_of(0, 1))

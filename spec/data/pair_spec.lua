@@ -35,3 +35,18 @@ describe("a training set and a test set that were made apart", function()
     expect_pair(normalized, ddprt.data.dataset(ddprt.zeros { 1, 2 }, ddprt.zeros(1), { transform = print }))
   end)
 end)
+
+describe("a job", function()
+  it("refuses a test set that alone is not normalised", function()
+    local set = csv "x,label\n1,a\n3,b\n"
+    support.refuses(function()
+      ddprt.train {
+        model = ddprt.nn.linear(1, 2),
+        data = { train = ddprt.data.normalize(set).train, test = set },
+        optimizer = ddprt.optim.sgd { lr = 0.1 },
+        steps = 1,
+        batch_size = 1,
+      }
+    end, "the test set is not normalised")
+  end)
+end)

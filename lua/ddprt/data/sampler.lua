@@ -31,7 +31,7 @@ end
 return function(count, batch_size, options)
   check.value("sampler: the number of samples", count, check.count)
   check.value("sampler: the batch size", batch_size, check.count)
-  local seed = check.options("sampler", options, { seed = { kind = check.whole, default = generator.seed } }).seed
+  local seed = check.options("sampler", options, { seed = { kind = check.whole } }).seed or generator.use_seed()
   local ranks = comm.world().size
   order.expect_one_step(count, ranks, batch_size, 1)
   local steps, run_of = math.floor(count / (batch_size * ranks)), order.new(count, seed, "shared")
