@@ -14,7 +14,7 @@ command, the library with its headers, the LuaJIT modules and the examples.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "lua-argparse (>= 0.7), lua-cjson, lua-dkjson, openmpi-bin")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "lua-argparse (>= 0.6), lua-cjson, lua-dkjson, openmpi-bin")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "dataset-fashion-mnist, fortunes, iproute2, luajit")
 
 set(control ${CMAKE_CURRENT_BINARY_DIR}/control)

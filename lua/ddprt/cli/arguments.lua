@@ -1,4 +1,4 @@
---- The command line, and the flags that commands share.
+--- The command line, and the flags that commands share. It keeps to argparse 0.6, which Ubuntu 22.04 has.
 local argparse = require "argparse"
 local check = require "ddprt.ffi.check"
 local device = require "ddprt.ffi.device"
@@ -67,6 +67,19 @@ function shared.value(parser, names, placeholder, kind, help)
     return nil, ("%s must be %s, not %s"):format(names:match "^%S+", kind.expected, check.show(text))
   end
   return option(parser, names, placeholder, convert, help)
+end
+
+--- Adds an argument that is one of a table's keys.
+---@param parser any
+---@param name string
+---@param choices table<string, any>
+---@param help string
+function shared.choice(parser, name, choices, help)
+  local names = check.sorted_keys(choices)
+  parser:argument(name, help):argname(table.concat(names, "|")):convert(function(text)
+    if choices[text] then return text end
+    return nil, ("the %s must be one of %s, not %s"):format(name, table.concat(names, ", "), check.show(text))
+  end)
 end
 
 shared.text = check.kind("some text", function(value)
@@ -214,6 +227,24 @@ local function conflict_in(flags)
   if flags.resume and flags.overwrite then return "give --resume or --overwrite, not both" end
 end
 
+--- A command's `parser:summary(text)`.
+---@param parser any
+---@param text string
+---@return any parser
+local function set_summary(parser, text)
+  outline.summaries[parser] = text
+  return parser
+end
+
+--- argparse lists the commands by their descriptions, which are too long for that.
+local function list_commands()
+  for command, summary in pairs(outline.summaries) do
+    command:description(summary)
+  end
+  print(outline.parser:get_help())
+  os.exit(0)
+end
+
 --- Exits with 2 on a mistake, and with 0 after --help or --version.
 ---@param commands ddprt.Command[]
 ---@param words string[]
@@ -222,6 +253,7 @@ end
 return function(commands, words)
   local parser = argparse("ddprt", "Data-parallel training with communication hooks and sync policies in Lua.", EPILOG)
   parser:command_target("command"):help_max_width(100):usage "Usage: ddprt COMMAND [OPTION...]"
+  parser:add_help { action = list_commands }
   parser:flag("--version", "Show the version and exit."):action(function()
     print("ddprt " .. library.version)
     os.exit(0)
@@ -229,7 +261,9 @@ return function(commands, words)
   local by_name = {}
   for _, command in ipairs(commands) do
     by_name[command.name] = command
-    command.declare(parser:command(command.name), shared)
+    local added = parser:command(command.name)
+    added.summary = set_summary
+    command.declare(added, shared)
   end
   outline.parser = parser
   local ok, flags = parser:pparse(#words > 0 and words or { "--help" })

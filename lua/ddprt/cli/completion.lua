@@ -147,11 +147,11 @@ An installed ddprt has these in place already. Otherwise, put one in your shell'
 ---@type ddprt.Command
 return {
   name = "completion",
-  declare = function(parser)
+  declare = function(parser, shared)
     parser:summary("Print a shell's completion script."):usage "Usage: ddprt completion bash|zsh|fish"
     parser:description "Prints a script that completes commands, options, and the built-in hooks and policies."
     parser:epilog(EPILOG)
-    parser:argument("shell", "The shell."):choices(check.sorted_keys(SCRIPTS))
+    shared.choice(parser, "shell", SCRIPTS, "The shell.")
     parser:argument("words"):args("*"):hidden(true)
   end,
   main = function(flags)

@@ -65,10 +65,10 @@ end
 ---@type ddprt.Command
 return {
   name = "new",
-  declare = function(parser)
+  declare = function(parser, shared)
     parser:summary("Write a hook, a policy or a job to start from."):usage "Usage: ddprt new hook|policy|job NAME"
     parser:description(DESCRIPTION):epilog(EPILOG)
-    parser:argument("kind", "What to write."):choices(check.sorted_keys(starters))
+    shared.choice(parser, "kind", starters, "What to write.")
     parser:argument("name", "The file, with or without .lua. Missing folders are made."):argname "NAME"
   end,
   main = function(flags)

@@ -22,13 +22,17 @@ local outline = {}
 ---@type any
 outline.parser = nil
 
+--- Each command's line in the list of commands.
+---@type table<any, string>
+outline.summaries = {}
+
 ---@param elements any[]
 ---@return ddprt.OutlineEntry[]
 local function entries_of(elements)
   local entries = {}
   for _, element in ipairs(elements) do
     local placeholder = element._maxargs > 0 and (element._argname or element._name:gsub("^%-+", ""):upper()) or nil
-    local choices = element._choices
+    local choices
     if placeholder and placeholder:find("|", 1, true) then
       choices = {}
       for choice in placeholder:gmatch "[^|]+" do
@@ -37,7 +41,7 @@ local function entries_of(elements)
     end
     if not element._hidden then
       table.insert(entries, {
-        names = element._public_aliases or { element._name },
+        names = element._aliases or { element._name },
         placeholder = choices and table.concat(choices, "|") or placeholder,
         choices = choices,
         repeats = element._maxargs > 1,
@@ -59,8 +63,8 @@ function outline.read(parser)
   return {
     name = parser._name,
     usage = (parser:get_usage():gsub("^Usage: ", "")),
-    summary = parser._summary or parser._description or "",
-    description = parser._description or parser._summary or "",
+    summary = outline.summaries[parser] or parser._description or "",
+    description = parser._description or outline.summaries[parser] or "",
     epilog = parser._epilog,
     arguments = entries_of(parser._arguments),
     options = entries_of(parser._options),
