@@ -85,14 +85,4 @@ function output.remove(path)
   if not ok and folders.type_of(path) then blame.raise_at(nil, "cannot remove %s", problem) end
 end
 
---- Writes to the standard output, and raises unless all that was printed so far has left.
----@param text string
-function output.print(text)
-  local ok, problem = io.stdout:write(text)
-  if ok then
-    ok, problem = io.stdout:flush()
-  end
-  if not ok then blame.raise_at(nil, "cannot write the standard output: %s", problem) end
-end
-
 return output

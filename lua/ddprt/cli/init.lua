@@ -5,7 +5,6 @@ local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local launcher = require "ddprt.cli.launcher"
 local loads = require "ddprt.watch.loads"
-local output = require "ddprt.output"
 local parse = require "ddprt.cli.arguments"
 local read_file = require "ddprt.read_file"
 local scripts = require "ddprt.cli.scripts"
@@ -89,9 +88,7 @@ local function conclude(result, restore_stdout)
   timeline.close()
   if restore_stdout and job.rank() == 0 then
     restore_stdout()
-    output.print(require("ddprt.json").encode(result) .. "\n")
-  else
-    output.print ""
+    stdout.write(require("ddprt.json").encode(result) .. "\n")
   end
 end
 
@@ -116,16 +113,6 @@ local function run_rank(command, flags)
   set.expect_all_read(flags.script and read_file(flags.script) or nil)
 end
 
----@param command ddprt.Command
----@param flags table
----@param executable string
----@return integer exit_code
-local function run_main(command, flags, executable)
-  local code = command.main(flags, executable)
-  output.print ""
-  return code
-end
-
 --- Returns the exit code.
 ---@param executable string
 ---@param words string[]
@@ -135,7 +122,7 @@ function cli.main(executable, words, program)
   launcher.take_note(words, program)
   local command, flags = parse(COMMANDS, words)
   if command.main then
-    local ok, result = xpcall(run_main, blame.explain, command, flags, executable)
+    local ok, result = xpcall(command.main, blame.explain, flags, executable)
     if ok then return result end
     io.stderr:write("ddprt: error: ", tostring(result), "\n")
     return 1

@@ -4,6 +4,7 @@ local json = require "ddprt.json"
 local output = require "ddprt.output"
 local page = require "ddprt.report.page"
 local results_of = require "ddprt.report.results"
+local stdout = require "ddprt.ffi.stdout"
 local text = require "ddprt.report.text"
 local variants_in = require "ddprt.report.variants"
 
@@ -34,7 +35,7 @@ function report.publish(findings, path, as_json)
   local printed = as_json
       and json.encode { report = shown_path, target_loss = findings.target_loss, results = findings.results }
     or cells.table(findings)
-  output.print(printed .. "\n")
+  stdout.write(printed .. "\n")
   io.stderr:write("The report is ", shown_path, "\n")
 end
 

@@ -82,7 +82,9 @@ function Progress:add(line, record, parameters)
     self.has_warned = true
     print_line(
       self,
-      ("ddprt: warning: step %d had a gradient that is inf or NaN, so its update was skipped"):format(line.step)
+      ("ddprt: warning: step %d had a gradient, or a hook's result, that is inf or NaN, so its update was skipped"):format(
+        line.step
+      )
     )
   end
   if line.test_loss then
