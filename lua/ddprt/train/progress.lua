@@ -80,12 +80,9 @@ function Progress:add(line, record, parameters)
   -- A dynamic loss scale finds its level by skipping.
   if record.skips > record.backoffs and not self.has_warned then
     self.has_warned = true
-    print_line(
-      self,
-      ("ddprt: warning: step %d had a gradient, or a hook's result, that is inf or NaN, so its update was skipped"):format(
-        line.step
-      )
-    )
+    local format = "ddprt: warning: step %d had a gradient, or a hook's result, that is inf or NaN, so its update was "
+      .. "skipped"
+    print_line(self, format:format(line.step))
   end
   if line.test_loss then
     local is_of_step = self.evaluate_every and line.step % self.evaluate_every == 0
