@@ -216,6 +216,10 @@ describe("a resume #cpu", function()
     kit.refuses({ "--reset-state needs --resume" }, runs.train, runs.job { out = out, reset_state = true })
   end)
 
+  it("refuses bucket_mb beside bucket_of", function()
+    kit.refuses({ "so bucket_mb would do nothing" }, runs.train, runs.job { bucket_of = string.len })
+  end)
+
   it("leaves a run that its policy stopped, unless it is given another length", function()
     local policy = hook_from("p.lua", "return { on_step = function(run) if run.step == 3 then run.stop() end end }")
     local out = process.folder()

@@ -61,6 +61,12 @@ local CASES = {
       part:add(1)
       bucket:buffer():div(early:gather():sum() + late:shards()[1].tensor:add(1):item())
     end }]],
+  ["averages that are keyed by the parameters' tensors"] = [[
+    local model, means = nn.linear(12, 3), {}
+    for _, parameter in ipairs(nn.parameters(model)) do means[parameter.tensor] = parameter.tensor:fill(0.5):clone() end
+    return { model = model, policy = { on_step = function()
+      for weights, mean in pairs(means) do weights:add(mean:mul(0.5):add(weights), 0.01) end
+    end } }]],
   ["a global"] = [[
     declared = 1
     return { lr = function() declared = declared + 1; return 1 / declared end }]],

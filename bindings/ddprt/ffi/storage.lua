@@ -46,13 +46,13 @@ function storage.digest(contents)
   return ffi.string(digits, C.DDPRT_DIGEST_DIGITS)
 end
 
---- The digest of an FFI array or struct; nil for a pointer or a number.
+--- The digest of an FFI array or struct; nil for a pointer, a number or a type.
 ---@param array ffi.cdata*
 ---@return string?
 function storage.digest_of_array(array)
   local name = tostring(ffi.typeof(array))
   local nbytes = not name:find "[*&(]" and (name:find "%[" or name:find "struct") and ffi.sizeof(array)
-  if not nbytes then return nil end
+  if not nbytes or tostring(array):find "^ctype" then return nil end
   C.ddprt_digest(digits, array, nbytes)
   return ffi.string(digits, C.DDPRT_DIGEST_DIGITS)
 end

@@ -21,7 +21,7 @@ local plan = {}
 ---@field into any
 ---@field subtree ddprt.Key[]? the keys that lead to the only part to load
 ---@field needed ddprt.Key[]? what the root must have
----@field skip? fun(keys: ddprt.Key[]): boolean? whether to leave an entry out, with all below it
+---@field skip? fun(keys: ddprt.Key[]): boolean? whether to leave out an entry of the top two levels
 ---@field settle? fun(keys: ddprt.Key[]): "first"|"drop"|nil for an entry that cannot be merged; nil refuses it
 
 ---@class ddprt.Plan
@@ -116,6 +116,14 @@ function Plan:settle(place, why)
   error(("it was saved on %s and cannot be loaded on %s: %s %s"):format(saved, loading, paths.of(place), why), 0)
 end
 
+--- Deeper places are not asked about, since listing their keys would take quadratic time.
+---@param place ddprt.Place
+---@return boolean
+function Plan:skips(place)
+  local above = place.parent and place.parent.parent
+  return self.options.skip ~= nil and not (above and above.parent) and self.options.skip(paths.keys(place)) or false
+end
+
 --- Returns the slot for the ranks' entries at one place; false if it is left out.
 ---@param nodes ddprt.Node[]
 ---@param ranks integer
@@ -159,8 +167,7 @@ local function add_children(self, slot)
         for _, each in ipairs(slot.nodes) do
           nodes[#nodes + 1] = resolve(each.children[key])
         end
-        local is_skipped = self.options.skip and self.options.skip(paths.keys(place))
-        slot.children[key] = not is_skipped and self:add(nodes, #slot.nodes, place)
+        slot.children[key] = not self:skips(place) and self:add(nodes, #slot.nodes, place)
       end
     end
   end

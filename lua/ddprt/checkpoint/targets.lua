@@ -111,7 +111,7 @@ end
 ---@param into any
 function targets.match(plan, into)
   local wishes = { { parent = plan.place.parent, key = plan.place.key, value = into, slot = plan.root } }
-  local seen, filled, skip = {}, {}, plan.options.skip
+  local seen, filled = {}, {}
   for _, wish in ipairs(wishes) do -- which grows
     local kind = wish.slot ~= false and tree.kind_of(wish.value)
     if kind == "table" then
@@ -120,7 +120,7 @@ function targets.match(plan, into)
       seen[wish.value], met[wish.slot or "none"] = met, true
       for _, key in ipairs(check.sorted_keys(fields)) do
         local child = { parent = wish, key = key, value = fields[key], slot = wish.slot and wish.slot.children[key] }
-        if not (child.slot == nil and skip and skip(paths.keys(child))) then wishes[#wishes + 1] = child end
+        if not (child.slot == nil and plan:skips(child)) then wishes[#wishes + 1] = child end
       end
     elseif HOLDS_ELEMENTS[kind] or kind == "generator" or kind == "comm" then
       attach(plan, wish, kind --[[@as string]], filled)

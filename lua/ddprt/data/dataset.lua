@@ -237,7 +237,7 @@ function Dataset:batch(positions, options)
   if epoch and self._augment then
     local whole = inputs
     rows = onto_device(rows, false)
-    inputs = crop_and_flip(whole, rows, self._augment, generator.key_of(generator.seed, "augment"), epoch)
+    inputs = crop_and_flip(whole, rows, self._augment, generator.key_of(generator.use_seed(), "augment"), epoch)
     whole:close()
   end
   rows:close()

@@ -221,6 +221,31 @@ local function start_of(reached, earlier)
   return start
 end
 
+--- The entries whose key has a name, or is the tensor of a parameter that has, in an order that every run has.
+---@param entries { parent: ddprt.Reached, key: any, held: any, label: string? }[] whose keys are objects
+---@param list ddprt.Reached[]
+---@param by_object table<any, ddprt.Reached?>
+---@return table[]
+local function label_keys(entries, list, by_object)
+  local by_memory, labelled = {}, {}
+  local function memory_of(t)
+    return tensor.is(t) and ("%d %d"):format(select(2, storage.placement(t)))
+  end
+  for _, reached in ipairs(#entries > 0 and list or {}) do
+    if value.is(reached.object) and reached.object._data then by_memory[memory_of(reached.object._data)] = reached end
+  end
+  for _, entry in ipairs(entries) do
+    local named = not entry.label and (by_object[entry.key] or by_memory[memory_of(entry.key)])
+    if named and not named.is_nameless then
+      entry.label, labelled[#labelled + 1] = paths.of(named), entry
+    end
+  end
+  table.sort(labelled, function(a, b)
+    return paths.of(a.parent) .. a.label < paths.of(b.parent) .. b.label
+  end)
+  return labelled
+end
+
 --- Walks from the roots, in their order.
 ---@param roots { [1]: string, [2]: any }[]
 ---@param is_saved table<any, boolean> the storages that checkpoints hold anyway
@@ -271,6 +296,16 @@ function graph.new(roots, is_saved, earlier)
       visit(list[visited])
     end
   end
+  local function reach_under_objects()
+    local labelled, count = label_keys(under_objects, list, by_object), #list
+    for _, entry in ipairs(labelled) do
+      reach(entry.key, entry.parent, "key " .. entry.label)
+      reach(entry.held, entry.parent, entry.label)
+    end
+    for _, entry in ipairs(#list == count and under_objects or {}) do
+      reach(entry.held, { parent = entry.parent.parent, key = entry.parent.key, is_nameless = true }, "?")
+    end
+  end
   for _, root in ipairs(roots) do
     reach(root[2], top, root[1])
     visit_the_rest()
@@ -287,11 +322,7 @@ function graph.new(roots, is_saved, earlier)
       end
     end
     visit_the_rest()
-    for _, entry in ipairs(#list == count and under_objects or {}) do
-      local key = by_object[entry.key]
-      local parent = key and entry.parent or { parent = entry.parent, key = "?", is_nameless = true }
-      reach(entry.held, parent, key and paths.of(key) or "?")
-    end
+    if #list == count then reach_under_objects() end
   until #list == count
   list[#list + 1] = globals
   return { list = list, by_object = by_object, globals = globals }

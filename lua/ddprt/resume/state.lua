@@ -271,6 +271,8 @@ function state.restore(load, parts, own)
   if saved.ranks ~= world.size and not job.reset_state then adapt(parts, differed, saved.ranks) end
   if tree.scaling and saved.free.loss_scale.text == own.free.loss_scale.text then
     adopt(parts.scaling, tree.scaling, true, {})
+  elseif tree.scaling then
+    adopt(parts.scaling, { seen = tree.scaling.seen }, true, {}) -- of the buffers, whatever the loss scale
   end
   if job.state then adopt(job.state, tree.state or {}, job.reset_state or not tree.state, {}) end
   if parts.feed and tree.data then

@@ -4,7 +4,7 @@ local generator = require "ddprt.ffi.generator"
 local random = require "ddprt.ffi.random"
 
 ---@class ddprt.SavedStreams
----@field random string
+---@field random string its state in hexadecimal
 ---@field generators table<string, ddprt.Generator>
 
 ---@class ddprt.Streams
@@ -12,6 +12,12 @@ local random = require "ddprt.ffi.random"
 ---@field package loaded? { random: string?, step: integer, states: table<string, ddprt.GeneratorState> }
 local Streams = {}
 Streams.__index = Streams
+
+---@param digits string
+---@return string
+local function byte_of(digits)
+  return string.char(tonumber(digits, 16))
+end
 
 --- Keeps what a checkpoint had, until `begin`.
 ---@param saved ddprt.SavedStreams?
@@ -34,7 +40,7 @@ function Streams:begin()
   for name, own in pairs(self.generators) do
     if loaded.states[name] then generator.restore(loaded.states[name], own) end
   end
-  if loaded.random then return random.restore(loaded.random) end
+  if loaded.random then return random.restore((loaded.random:gsub("%x%x", byte_of))) end
   -- A stream that no rank has drawn from. It differs by rank unless the script has seeded all ranks alike.
   random.seed(generator.key_of(random.state(), loaded.step))
 end
@@ -45,7 +51,8 @@ function Streams:saved()
   for name, own in pairs(self.generators or {}) do
     drawn[name] = generator.state(own).draws > 0 and own or nil
   end
-  return { random = random.state(), generators = drawn }
+  local bytes = random.state()
+  return { random = ("%02x"):rep(#bytes):format(bytes:byte(1, -1)), generators = drawn }
 end
 
 ---@return ddprt.Streams

@@ -169,6 +169,14 @@ function job.read(given, required)
   if not full.lr then
     blame.raise_at(site_of_key(site, "optimizer"), "there is no learning rate: give lr to the optimizer, or to the job")
   end
+  if full.bucket_of and (given.bucket_mb or settings.overrides.bucket_mb) then
+    local format = "bucket_of decides the buckets, so %s would do nothing: give only one of them"
+    blame.raise_at(
+      site_of_key(site, "bucket_of"),
+      format,
+      settings.overrides.bucket_mb and "--bucket-mb" or "bucket_mb"
+    )
+  end
   if full.record and not full.out then blame.raise_at(nil, "--record needs --out, the folder for its trace") end
   if (full.checkpoint_every or full.resume) and not full.out then
     blame.raise_at(nil, "%s needs --out, the run's folder", full.resume and "--resume" or "--checkpoint-every")
