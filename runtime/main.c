@@ -66,7 +66,7 @@ static void fail_if_output_is_lost(int exit_code, void *unused) {
  */
 static void shorten_spinning(void) {
     if (!getenv("OMP_WAIT_POLICY"))
-        setenv("GOMP_SPINCOUNT", "300", 0);
+        setenv("GOMP_SPINCOUNT", "1000", 0);
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,4 @@
--- Ubuntu 22.04 has LuaJIT 2.1.0-beta3, which is older than this module.
+-- Ubuntu 22.04 has LuaJIT 2.1.0-beta3, which is older than this module, and argparse 0.6.
 local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
 
@@ -33,4 +33,10 @@ return dofile %q]]):format(MODULE, MODULE, MODULE, marks .. "/", package.searchp
     local found = process.execute { "grep", "-rlE", pattern, "lua", "bindings", "examples", "tools", "spec" }
     assert.are.same({ 1, "" }, { found.code, found.stdout })
   end)
+end)
+
+it("the command line uses nothing that came with argparse 0.7 #cpu", function()
+  local pattern = ":(choices|hidden_name|add_help_command|add_complete)|[.]_(summary|choices|public_aliases)"
+  local found = process.execute { "grep", "-rlE", pattern, "lua/ddprt/cli" }
+  assert.are.same({ 1, "" }, { found.code, found.stdout })
 end)
