@@ -61,7 +61,7 @@ describe("output that cannot be written is a failure #cpu", function()
   for _, command in ipairs { 'run "$1"', 'run -n 2 "$1"', "list" } do
     it("of " .. command, function()
       local script = failing.script 'print "result"; io.stdout:flush()'
-      expect.failure(shell(('"$0" %s >/dev/full'):format(command), script), "cannot write")
+      expect.failure(shell(('"$0" %s >/dev/full'):format(command), script), "cannot write to stdout")
     end)
   end
 
