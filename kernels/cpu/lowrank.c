@@ -135,13 +135,16 @@ static void reconstruct_matrix(const panel_pass *of, const ddprt_matrix *matrix)
     }
 }
 
-void ON_PATH(reconstruct)(float *buffer, float *residual, const float *p, const float *q, const float *own_q,
+void ON_PATH(reconstruct)(float *buffer, float *residual, const float *before, const float *p, const float *q, const float *own_q,
                           ddprt_matrices matrices, ddprt_stream *stream) {
     const ddprt_matrix *last = &matrices.on_host[matrices.count - 1];
     panel_pass of = {buffer, residual, p, q, own_q, last->offset + last->count >= UNCACHED_FROM};
     for (const ddprt_matrix *matrix = matrices.on_host; matrix <= last; matrix++)
-        if (matrix->rank == 0)
+        if (matrix->rank == 0) {
             memcpy(buffer + matrix->offset, p + matrix->p_offset, matrix->count * sizeof *p);
-        else
+            if (residual != before)
+                memcpy(residual + matrix->offset, before + matrix->offset, matrix->count * sizeof *p);
+        } else {
             reconstruct_matrix(&of, matrix);
+        }
 }

@@ -6,15 +6,17 @@
 
 enum { SUMS = DDPRT_LANES == 1 ? 1 : 32, GROUP = 64, TILE_WORDS = DDPRT_SIGN_TILE / DDPRT_WORD_BITS };
 
-/* The sum of the magnitudes of x, or of x + residual, which is then left in the residual. */
-DDPRT_INLINE double sum_magnitudes(float *restrict residual, const float *restrict x, bool feedback, size_t count) {
+/* The sum of the magnitudes of x, or of before + x, which is then left in the residual. */
+DDPRT_INLINE double sum_magnitudes(float *residual, const float *before, const float *restrict x, bool feedback,
+                                   size_t count) {
     double sums[SUMS] = {0}, total = 0;
     size_t i = 0;
     for (; i + SUMS <= count; i += SUMS)
+#pragma omp simd
         for (size_t lane = 0; lane < SUMS; lane++)
-            sums[lane] += fabsf(feedback ? residual[i + lane] += x[i + lane] : x[i + lane]);
+            sums[lane] += fabsf(feedback ? residual[i + lane] = before[i + lane] + x[i + lane] : x[i + lane]);
     for (; i < count; i++)
-        total += fabsf(feedback ? residual[i] += x[i] : x[i]);
+        total += fabsf(feedback ? residual[i] = before[i] + x[i] : x[i]);
     for (size_t lane = 0; lane < SUMS; lane++)
         total += sums[lane];
     return total;
@@ -42,13 +44,13 @@ DDPRT_INLINE void encode_tile(uint32_t *words, float *residual, const float *x, 
     memcpy(words + first / DDPRT_WORD_BITS, &codes, ddprt_code_words(end - first, 1) * sizeof *words);
 }
 
-static void encode_part(uint32_t *record, float *residual, const float *x, size_t count, double *partials) {
+static void encode_part(uint32_t *record, float *residual, const float *before, const float *x, size_t count, double *partials) {
     size_t tiles = ddprt_sign_tiles(count);
     THREADED(count)
     for (size_t tile = 0; tile < tiles; tile++) {
         size_t first = tile * DDPRT_SIGN_TILE, length = least(DDPRT_SIGN_TILE, count - first);
-        partials[tile] = residual ? sum_magnitudes(residual + first, x + first, true, length)
-                                  : sum_magnitudes(NULL, x + first, false, length);
+        partials[tile] = residual ? sum_magnitudes(residual + first, before + first, x + first, true, length)
+                                  : sum_magnitudes(NULL, NULL, x + first, false, length);
     }
     double total = 0;
     for (size_t tile = 0; tile < tiles; tile++)
@@ -65,11 +67,11 @@ static void encode_part(uint32_t *record, float *residual, const float *x, size_
     }
 }
 
-void ON_PATH(sign_encode)(uint32_t *payload, float *residual, const float *buffer, ddprt_sign_parts parts,
+void ON_PATH(sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts,
                           ddprt_stream *stream) {
     double *partials = stream->scratch(stream, parts.tiles * sizeof(double));
     for (const ddprt_sign_part *part = parts.on_host; partials && part < parts.on_host + parts.count; part++)
-        encode_part(payload + part->first_word, residual ? residual + part->offset : NULL, buffer + part->offset,
+        encode_part(payload + part->first_word, residual ? residual + part->offset : NULL, residual ? before + part->offset : NULL, buffer + part->offset,
                     part->count, partials);
 }
 

@@ -79,10 +79,10 @@ static int32_t sampled_bound(entries room, const float *x, const float *added, s
     return least_level(top, by_magnitude);
 }
 
-/* The values of x, or with `add` those of `sum` once x is added to it. */
+/* The values of x, or with `add` those of before + x, which go to `sum`. */
 typedef struct {
     float *sum;
-    const float *x;
+    const float *before, *x;
     size_t count;
     bool add, by_magnitude;
 } source;
@@ -92,7 +92,7 @@ DDPRT_INLINE uint64_t reach_bound(source of, size_t first, size_t count, int32_t
 #pragma omp simd
     for (size_t i = 0; i < count; i++)
         reaches[i] =
-            level_of(of.add ? of.sum[first + i] += of.x[first + i] : of.x[first + i], of.by_magnitude) >= bound;
+            level_of(of.add ? of.sum[first + i] = of.before[first + i] + of.x[first + i] : of.x[first + i], of.by_magnitude) >= bound;
     return bitset_of(reaches, count);
 }
 
@@ -125,10 +125,10 @@ static size_t list_as_they_are(entries room, entries top, const float *x, size_t
                         : list_large(room, top, (source){.x = x, .count = count}, bound);
 }
 
-/* `sum`, unless NULL, has yet to get x added, and goes by magnitude. */
-static void select_by_sample(entries top, entries room, float *sum, const float *x, size_t count, bool by_magnitude) {
-    int32_t bound = sampled_bound(room, x, sum, count, top.count, by_magnitude);
-    size_t found = sum ? list_large(room, top, (source){sum, x, count, .add = true, .by_magnitude = true}, bound)
+/* `sum`, unless NULL, has yet to become before + x, and goes by magnitude. */
+static void select_by_sample(entries top, entries room, float *sum, const float *before, const float *x, size_t count, bool by_magnitude) {
+    int32_t bound = sampled_bound(room, x, sum ? before : NULL, count, top.count, by_magnitude);
+    size_t found = sum ? list_large(room, top, (source){sum, before, x, count, .add = true, .by_magnitude = true}, bound)
                        : list_as_they_are(room, top, x, count, by_magnitude, bound);
     if (found < top.count) /* the sample misled */
         found = list_as_they_are(room, top, sum ? sum : x, count, by_magnitude, INT32_MIN);
@@ -155,12 +155,22 @@ void ON_PATH(topk)(float *values, int32_t *positions, const float *x, size_t row
             select_top((entries){values + row * k, positions + row * k, k}, x + row * length, length, by_magnitude);
     } else if (take_room(&room, k, stream)) {
         for (size_t row = 0; row < rows; row++)
-            select_by_sample((entries){values + row * k, positions + row * k, k}, room, NULL, x + row * length, length,
+            select_by_sample((entries){values + row * k, positions + row * k, k}, room, NULL, NULL, x + row * length, length,
                              by_magnitude);
     }
 }
 
-void ON_PATH(topk_encode)(float *values, int32_t *positions, float *residual, const float *buffer, size_t count,
+static void add_feedback(float *residual, const float *before, const float *buffer, size_t count) {
+    THREADED(count)
+    for (size_t first = 0; first < count; first += CHUNK) {
+        size_t end = least(first + CHUNK, count);
+#pragma omp simd
+        for (size_t i = first; i < end; i++)
+            residual[i] = before[i] + buffer[i];
+    }
+}
+
+void ON_PATH(topk_encode)(float *values, int32_t *positions, float *residual, const float *before, const float *buffer, size_t count,
                           size_t k, ddprt_stream *stream) {
     entries top = {values, positions, k}, room;
     bool sampled = is_worth_sampling(count, k);
@@ -168,10 +178,10 @@ void ON_PATH(topk_encode)(float *values, int32_t *positions, float *residual, co
         return;
     bool fused = residual && sampled && omp_get_max_threads() == 1; /* only a pass of its own can use threads */
     if (residual && !fused)
-        ON_PATH(binary)(residual, DDPRT_F32, DDPRT_ADD, (ddprt_operand){buffer, 1, 1}, count, stream);
+        add_feedback(residual, before, buffer, count);
     const float *x = residual && !fused ? residual : buffer;
     if (sampled)
-        select_by_sample(top, room, fused ? residual : NULL, x, count, true);
+        select_by_sample(top, room, fused ? residual : NULL, before, x, count, true);
     else
         select_top(top, x, count, true);
     for (size_t i = 0; residual && i < k; i++)

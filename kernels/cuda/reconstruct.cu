@@ -10,9 +10,9 @@ constexpr int WARP_ROWS = 4;
 constexpr int STEP_ROWS = BLOCK_WARPS * WARP_ROWS;
 constexpr int TILE_ROWS = 4 * STEP_ROWS;
 
-template <bool Subtract> struct Cut {
+struct Cut {
     static DDPRT_SHARED_CODE Tiling of(const ddprt_matrix &matrix) {
-        return matrix.rank > 0 ? tiling_of(matrix, TILE_ROWS, STRIP) : Subtract ? Tiling{} : plain_tiling(matrix);
+        return matrix.rank > 0 ? tiling_of(matrix, TILE_ROWS, STRIP) : plain_tiling(matrix);
     }
 };
 
@@ -53,11 +53,14 @@ DDPRT_DEVICE void expand_rows(float *out, const float *m, const float *p, const 
 
 template <bool Subtract>
 __global__ void __launch_bounds__(BLOCK, 2)
-    reconstruct_kernel(float *out, const float *m, const float *p, const float *q, ddprt_matrices matrices) {
-    for_each_tile<Cut<Subtract>>(matrices, [&](const Tile &tile) {
+    reconstruct_kernel(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices) {
+    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
-        if (matrix.rank == 0)
-            return copy_plain(out + matrix.offset, p + matrix.p_offset, tile);
+        if (matrix.rank == 0) {
+            if (out != before)
+                copy_plain(out + matrix.offset, Subtract ? before + matrix.offset : p + matrix.p_offset, tile);
+            return;
+        }
 
         bool aligned =
             is_aligned(out + matrix.offset) && is_aligned(m + matrix.offset) && is_aligned(q + matrix.q_offset);
@@ -71,19 +74,19 @@ __global__ void __launch_bounds__(BLOCK, 2)
 }
 
 template <bool Subtract>
-void expand(float *out, const float *m, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
-    size_t tiles = census_of<Cut<Subtract>>(matrices).tiles;
+void expand(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
+    size_t tiles = census_of<Cut>(matrices).tiles;
     if (tiles > 0)
-        launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, m, p, q, matrices);
+        launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, before, m, p, q, matrices);
 }
 
 } // namespace
 
-void reconstruct(float *buffer, float *residual, const float *p, const float *q, const float *own_q,
+void reconstruct(float *buffer, float *residual, const float *before, const float *p, const float *q, const float *own_q,
                  ddprt_matrices matrices, ddprt_stream *stream) {
     if (residual)
-        expand<true>(residual, buffer, p, own_q, matrices, stream);
-    expand<false>(buffer, buffer, p, q, matrices, stream);
+        expand<true>(residual, before, buffer, p, own_q, matrices, stream);
+    expand<false>(buffer, nullptr, buffer, p, q, matrices, stream);
 }
 
 } // namespace ddprt

@@ -26,14 +26,14 @@ DDPRT_DEVICE SignTile tile_at(const ddprt_sign_parts &parts, size_t tile) {
     return {part.offset, part.first_word, begin, lesser(begin + DDPRT_SIGN_TILE, part.count)};
 }
 
-__global__ void sign_sum_kernel(double *partials, float *residual, const float *buffer, ddprt_sign_parts parts) {
+__global__ void sign_sum_kernel(double *partials, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts) {
     for (size_t index = blockIdx.x; index < parts.tiles; index += gridDim.x) {
         SignTile tile = tile_at(parts, index);
         double sum = 0;
         for (size_t first = tile.begin + threadIdx.x * QUAD; first < tile.end; first += STEP) {
             Quad x = load_before<QUAD>(buffer + tile.offset, first, tile.end);
             if (residual) {
-                Quad kept = load_before<QUAD>(residual + tile.offset, first, tile.end);
+                Quad kept = load_before<QUAD>(before + tile.offset, first, tile.end);
 #pragma unroll
                 for (int e = 0; e < QUAD; e++)
                     x.at[e] += kept.at[e];
@@ -101,12 +101,12 @@ __global__ void sign_decode_kernel(float *buffer, const uint32_t *payloads, size
 
 } // namespace
 
-void sign_encode(uint32_t *payload, float *residual, const float *buffer, ddprt_sign_parts parts,
+void sign_encode(uint32_t *payload, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts,
                  ddprt_stream *stream) {
     double *partials = scratch_of<double>(parts.tiles, stream);
     if (!partials)
         return;
-    launch(sign_sum_kernel, block_each(parts.tiles, stream), stream, partials, residual, buffer, parts);
+    launch(sign_sum_kernel, block_each(parts.tiles, stream), stream, partials, residual, before, buffer, parts);
     launch(sign_scale_kernel, block_each(parts.count, stream, whole_warps(parts.tiles)), stream, payload, partials,
            parts);
     launch(sign_pack_kernel, block_each(parts.tiles, stream), stream, payload, residual, buffer, parts);

@@ -6,6 +6,17 @@
 namespace ddprt {
 namespace {
 
+__global__ void add_feedback_kernel(float *residual, const float *before, const float *buffer, Span<4> span) {
+    for_each(span, [&](size_t i, auto width) {
+        constexpr int N = decltype(width)::value;
+        Values<float, N> sums = load<N>(before + i), added = load<N>(buffer + i);
+#pragma unroll
+        for (int e = 0; e < N; e++)
+            sums.at[e] += added.at[e];
+        store(residual + i, sums);
+    });
+}
+
 __global__ void clear_sent_kernel(float *residual, const int32_t *positions, size_t k) {
     for (size_t i = thread_index(); i < k; i += thread_count())
         residual[positions[i]] = 0;
@@ -26,14 +37,15 @@ __global__ void add_entries_kernel(float *buffer, size_t count, const float *val
 
 } // namespace
 
-void topk_encode(float *values, int32_t *positions, float *residual, const float *buffer, size_t count, size_t k,
+void topk_encode(float *values, int32_t *positions, float *residual, const float *before, const float *buffer, size_t count, size_t k,
                  ddprt_stream *stream) {
     if (!residual)
         return topk(values, positions, buffer, 1, count, k, true, stream);
     // Before the residual changes, since a call that runs out of memory is made again.
     if (!reserve_for_topk(1, count, stream))
         return;
-    binary(residual, DDPRT_F32, DDPRT_ADD, {buffer, 1, 1}, count, stream);
+    auto span = span_of<4>(count, residual, before, buffer);
+    launch(add_feedback_kernel, span.grid(stream), stream, residual, before, buffer, span);
     topk(values, positions, residual, 1, count, k, true, stream);
     launch(clear_sent_kernel, thread_each(k, stream), stream, residual, positions, k);
 }

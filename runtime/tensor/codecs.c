@@ -63,10 +63,11 @@ static ddprt_status join_payloads(ddprt_tensor **all, const ddprt_tensor *const 
 static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, ddprt_tensor *residual,
                               const ddprt_tensor *buffer) {
     ddprt_operation op = ddprt_operation_begin(buffer);
-    float *kept = ddprt_operation_update(&op, residual, DDPRT_F32);
+    const float *before;
+    float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
     if (ddprt_operation_is_due(&op, values->count))
-        op.kernels->topk_encode((float *)values->data, (int32_t *)positions->data, kept, x, buffer->count,
+        op.kernels->topk_encode((float *)values->data, (int32_t *)positions->data, kept, before, x, buffer->count,
                                 values->count, op.stream);
     return ddprt_operation_end(&op);
 }
@@ -94,7 +95,7 @@ static ddprt_status decode_entries(ddprt_tensor *buffer, const ddprt_tensor *val
     const int32_t *places = ddprt_operation_read(&op, positions, DDPRT_I32);
     if (ddprt_operation_is_due(&op, buffer->count))
         op.kernels->topk_decode(mean, buffer->count, sent, places, lengths, senders, op.stream);
-    return ddprt_operation_end(&op);
+    return ddprt_operation_end_finite(&op, buffer, ddprt_operation_is_bounded(&op, sent, values->count));
 }
 
 ddprt_status ddprt_topk_decode(ddprt_tensor *buffer, const ddprt_tensor *const *values,
@@ -163,10 +164,11 @@ static ddprt_status encode_signs(ddprt_tensor **payload, ddprt_tensor *residual,
                                  ddprt_sign_parts parts) {
     DDPRT_TRY(ddprt_tensor_new_flat(payload, buffer->device, DDPRT_I32, parts.words));
     ddprt_operation op = ddprt_operation_begin(buffer);
-    float *kept = ddprt_operation_update(&op, residual, DDPRT_F32);
+    const float *before;
+    float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
     if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->sign_encode((uint32_t *)(*payload)->data, kept, x, parts, op.stream);
+        op.kernels->sign_encode((uint32_t *)(*payload)->data, kept, before, x, parts, op.stream);
     return ddprt_tensor_deliver(payload, ddprt_operation_end(&op));
 }
 
@@ -187,7 +189,12 @@ static ddprt_status decode_signs(ddprt_tensor *buffer, const ddprt_tensor *const
     const uint32_t *words = ddprt_operation_read(&op, all, DDPRT_I32);
     if (ddprt_operation_is_due(&op, buffer->count))
         op.kernels->sign_decode(mean, words, senders, parts, op.stream);
-    ddprt_status status = ddprt_operation_end(&op);
+    bool is_finite = op.status == DDPRT_OK;
+    for (size_t i = 0; is_finite && i < senders * parts.count; i++) {
+        size_t record = i / parts.count * parts.words + parts.on_host[i % parts.count].first_word;
+        is_finite = ddprt_operation_is_bounded(&op, words + record, DDPRT_SIGN_HEADER);
+    }
+    ddprt_status status = ddprt_operation_end_finite(&op, buffer, is_finite);
     ddprt_tensor_free(all);
     return status;
 }
@@ -234,7 +241,12 @@ ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *con
     const uint32_t *words = ddprt_operation_read(&op, all, DDPRT_I32);
     if (ddprt_operation_is_due(&op, buffer->count))
         op.kernels->quantize_decode(mean, buffer->count, words, senders, *quantizer, op.stream);
-    ddprt_status status = ddprt_operation_end(&op);
+    size_t each = all->count / senders, record_words = ddprt_quantized_words(quantizer->block, *quantizer);
+    bool is_finite = op.status == DDPRT_OK;
+    for (size_t sender = 0; sender < senders; sender++)
+        for (size_t record = 0; is_finite && record < each; record += record_words)
+            is_finite = ddprt_operation_is_bounded(&op, words + sender * each + record, DDPRT_QUANTIZED_HEADER);
+    ddprt_status status = ddprt_operation_end_finite(&op, buffer, is_finite);
     ddprt_tensor_free(all);
     return status;
 }

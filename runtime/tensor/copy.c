@@ -72,13 +72,16 @@ static ddprt_status copy_between_devices(ddprt_tensor *dst, const ddprt_tensor *
 ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
     ddprt_tensor from = *src;
     if (src->count == 1) {
-        from = (ddprt_tensor){src->storage, src->device, src->data, src->dtype, dst->count, dst->shape, {0}};
+        from = (ddprt_tensor){src->storage, src->device, src->data, src->dtype, dst->count, dst->shape, {0}, 0};
     }
     DDPRT_TRY(ddprt_tensor_match(dst, &from, "the source"));
     if (dst->device != src->device)
         return copy_between_devices(dst, &from);
-    DDPRT_TRY(ddprt_tensor_claim(dst, true));
     DDPRT_TRY(ddprt_tensor_claim(src, false));
+    const void *replaced;
+    if (dst->storage != src->storage && ddprt_tensor_is_contiguous(&from)) /* so that nothing can fail after the move */
+        DDPRT_TRY(ddprt_journal_move(&replaced, dst));
+    DDPRT_TRY(ddprt_tensor_claim(dst, true));
     return ddprt_tensor_overlaps(dst, src) ? transfer_through_temporary(dst, &from, src->dtype)
                                            : ddprt_tensor_transfer(dst, &from);
 }

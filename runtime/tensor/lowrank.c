@@ -123,13 +123,15 @@ ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, ddprt_tensor *resid
     DDPRT_TRY(expect_floats(own_q, plan->factor_counts[DDPRT_FACTOR_Q], "this rank's own Q"));
     ddprt_operation op = ddprt_operation_begin(buffer);
     float *values = (residual ? ddprt_operation_update : ddprt_operation_write)(&op, buffer, DDPRT_F32);
-    float *owed = ddprt_operation_update(&op, residual, DDPRT_F32);
+    const float *before;
+    float *owed = ddprt_operation_rewrite(&op, residual, &before);
     const float *left = ddprt_operation_read(&op, p, DDPRT_F32), *right = ddprt_operation_read(&op, q, DDPRT_F32),
                 *own = ddprt_operation_read(&op, own_q, DDPRT_F32);
     ddprt_matrices matrices = read_matrices(&op, plan);
     if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->reconstruct(values, owed, left, right, own, matrices, op.stream);
-    return ddprt_operation_end(&op);
+        op.kernels->reconstruct(values, owed, before, left, right, own, matrices, op.stream);
+    bool is_finite = ddprt_operation_is_bounded(&op, left, p->count) && ddprt_operation_is_bounded(&op, right, q->count);
+    return ddprt_operation_end_finite(&op, buffer, is_finite);
 }
 
 /* Transposed, a batch of matrices is the P factor of a plan. */

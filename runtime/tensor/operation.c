@@ -15,12 +15,21 @@ static bool overlaps_an_output(const ddprt_operation *op, const ddprt_tensor *te
     return false;
 }
 
+/* For when the kernel will not be the one to fill the moved tensor. */
+static void fill_moved(ddprt_operation *op) {
+    if (op->moved)
+        op->kernels->convert(op->moved->data, DDPRT_F32, op->moved_from, DDPRT_F32, op->moved->count, op->stream);
+    op->moved = NULL;
+}
+
 static ddprt_status add_operand(void **data, ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype,
                                 bool reading, bool writing) {
     if (tensor->device != op->device)
         return ddprt_fail(DDPRT_EINVAL, "the tensors are on different devices, %s and %s: move one with `to`",
                           op->device->backend.name, tensor->device->backend.name);
     DDPRT_TRY(ddprt_tensor_claim(tensor, writing));
+    if (tensor == op->moved)
+        fill_moved(op);
     bool overlaps = overlaps_an_output(op, tensor);
     if (overlaps && writing)
         return ddprt_fail(DDPRT_EINVAL, "two of the tensors that it writes share memory");
@@ -52,6 +61,20 @@ const void *ddprt_operation_read(ddprt_operation *op, const ddprt_tensor *tensor
     return operand(op, tensor, dtype, true, false);
 }
 
+float *ddprt_operation_rewrite(ddprt_operation *op, ddprt_tensor *tensor, const float **before) {
+    const char *first_at = tensor ? tensor->data : NULL;
+    const void *values = NULL;
+    if (tensor && op->status == DDPRT_OK && tensor->device == op->device && tensor->dtype == DDPRT_F32)
+        op->status = ddprt_journal_move(&values, tensor);
+    float *data = ddprt_operation_update(op, tensor, DDPRT_F32);
+    if (tensor && tensor->data != first_at) {
+        op->moved = tensor;
+        op->moved_from = values;
+    }
+    *before = op->moved ? values : data;
+    return data;
+}
+
 /* Widens the operand that was added last, which is in 16 bits, into a temporary that replaces any that it had. */
 static ddprt_status widen_last(const float **data, ddprt_operation *op, const ddprt_tensor *tensor) {
     ddprt_tensor **temporary = &op->operands[op->operand_count - 1].temporary, *narrow = *temporary, *wide = NULL;
@@ -73,12 +96,33 @@ const float *ddprt_operation_read_factor(ddprt_operation *op, const ddprt_tensor
 ddprt_status ddprt_operation_end(ddprt_operation *op) {
     if (op->status == DDPRT_OK)
         op->status = ddprt_device_check(op->device);
+    if (op->status != DDPRT_OK)
+        fill_moved(op);
     for (int i = 0; i < op->operand_count; i++) {
         if (op->status == DDPRT_OK && op->operands[i].output && op->operands[i].temporary)
             op->status = ddprt_tensor_transfer(op->operands[i].output, op->operands[i].temporary);
         ddprt_tensor_free(op->operands[i].temporary);
     }
     return op->status;
+}
+
+bool ddprt_operation_is_bounded(const ddprt_operation *op, const void *floats, size_t count) {
+    if (op->status != DDPRT_OK || !op->device->backend.is_host)
+        return false;
+    int is_large = 0;
+    for (size_t i = 0; i < count; i++) {
+        float value;
+        memcpy(&value, (const char *)floats + i * sizeof value, sizeof value);
+        is_large |= !(fabsf(value) < 0x1p48F);
+    }
+    return !is_large;
+}
+
+ddprt_status ddprt_operation_end_finite(ddprt_operation *op, const ddprt_tensor *result, bool is_finite) {
+    DDPRT_TRY(ddprt_operation_end(op));
+    if (is_finite)
+        ddprt_tensor_note_finite(result);
+    return DDPRT_OK;
 }
 
 ddprt_status ddprt_arithmetic_dtype(ddprt_dtype *dtype, const ddprt_tensor *x) {

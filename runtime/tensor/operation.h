@@ -25,6 +25,8 @@ typedef struct {
         const ddprt_tensor *output; /* NULL for an input */
         ddprt_tensor *temporary;
     } operands[DDPRT_MOST_OPERANDS];
+    const ddprt_tensor *moved; /* by `rewrite`; its values are still at `moved_from` */
+    const void *moved_from;
 } ddprt_operation;
 
 ddprt_operation ddprt_operation_begin(const ddprt_tensor *on_its_device);
@@ -33,6 +35,9 @@ ddprt_operation ddprt_operation_begin(const ddprt_tensor *on_its_device);
 void *ddprt_operation_write(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
 void *ddprt_operation_update(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
 const void *ddprt_operation_read(ddprt_operation *op, const ddprt_tensor *tensor, ddprt_dtype dtype);
+/* Updates an f32 tensor by a kernel that reads it at `*before`, and writes every element. The two places differ where
+ * that spares the journal a copy. At most one for each operation. */
+float *ddprt_operation_rewrite(ddprt_operation *op, ddprt_tensor *tensor, const float **before);
 /* Reads a factor of a product, as f32 values that are rounded to the stream's precision. */
 const float *ddprt_operation_read_factor(ddprt_operation *op, const ddprt_tensor *tensor);
 
@@ -41,6 +46,12 @@ static inline bool ddprt_operation_is_due(const ddprt_operation *op, size_t coun
 }
 
 ddprt_status ddprt_operation_end(ddprt_operation *op);
+
+/* For a decoder's inputs, after it has run: whether all are so small that sums of their products are finite. It is
+ * false on a device, whose memory the host cannot read. */
+bool ddprt_operation_is_bounded(const ddprt_operation *op, const void *floats, size_t count);
+/* `end`, which then notes that `result` is finite if `is_finite`, so that the non-finite check need not read it. */
+ddprt_status ddprt_operation_end_finite(ddprt_operation *op, const ddprt_tensor *result, bool is_finite);
 
 /* The dtype that kernels compute a tensor's values in. */
 ddprt_status ddprt_arithmetic_dtype(ddprt_dtype *dtype, const ddprt_tensor *x);

@@ -15,6 +15,8 @@ static ddprt_status new_handle(ddprt_tensor **tensor, ddprt_device *device, ddpr
     ddprt_status status = storage ? ddprt_shape_count(&layout.count, shape) : ddprt_fail(DDPRT_ENOMEM, "out of memory");
     if (status == DDPRT_OK) {
         ddprt_tensor_lay_out(&layout, shape);
+        storage->nbytes = layout.count * ddprt_dtype_nbytes(dtype);
+        storage->journal_number = ddprt_journal_number();
         status = ddprt_tensor_share(tensor, &layout);
     }
     if (status != DDPRT_OK)
@@ -29,7 +31,7 @@ ddprt_status ddprt_tensor_new(ddprt_tensor **tensor, ddprt_device *device, ddprt
     ddprt_status status = ddprt_allocator_take(&storage->block, &device->allocator, &device->backend, device->lane,
                                                (*tensor)->count * ddprt_dtype_nbytes(dtype));
     if (status == DDPRT_OK)
-        (*tensor)->data = storage->block->data;
+        (*tensor)->data = storage->data = storage->block->data;
     return ddprt_tensor_deliver(tensor, status);
 }
 
@@ -42,7 +44,7 @@ ddprt_status ddprt_tensor_wrap(ddprt_tensor **tensor, ddprt_device *device, ddpr
     if ((uintptr_t)data % ddprt_dtype_nbytes(dtype))
         return ddprt_fail(DDPRT_EINVAL, "the memory is not aligned for %s", ddprt_dtype_name(dtype));
     DDPRT_TRY(new_handle(tensor, device, dtype, shape));
-    (*tensor)->data = data;
+    (*tensor)->data = (*tensor)->storage->data = data;
     (*tensor)->storage->release = release;
     (*tensor)->storage->owner = owner;
     return DDPRT_OK;
@@ -54,11 +56,12 @@ ddprt_status ddprt_tensor_share(ddprt_tensor **view, const ddprt_tensor *layout)
     if (!*view)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     **view = *layout;
+    (*view)->journal_number = 0;
     layout->storage->references++;
     return DDPRT_OK;
 }
 
-void ddprt_tensor_close(ddprt_tensor *tensor) {
+static void release(ddprt_tensor *tensor) {
     ddprt_storage *storage = tensor->storage;
     tensor->storage = NULL;
     if (!storage || --storage->references > 0)
@@ -72,9 +75,14 @@ void ddprt_tensor_close(ddprt_tensor *tensor) {
     free(storage);
 }
 
+void ddprt_tensor_close(ddprt_tensor *tensor) {
+    if (tensor->storage && ddprt_journal_note_close(tensor))
+        release(tensor);
+}
+
 void ddprt_tensor_free(ddprt_tensor *tensor) {
     if (tensor)
-        ddprt_tensor_close(tensor);
+        release(tensor);
     free(tensor);
 }
 
@@ -114,7 +122,36 @@ ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
         DDPRT_TRY(ddprt_queue_wait_for_tensor(tensor, writing));
     if (storage->block)
         storage->block->lanes |= 1U << tensor->device->lane;
-    return DDPRT_OK;
+    if (!writing)
+        return DDPRT_OK;
+    size_t offset = tensor->data - storage->data;
+    storage->finite_nbytes = offset < storage->finite_nbytes ? offset : storage->finite_nbytes;
+    storage->version++;
+    return ddprt_journal_save(tensor);
+}
+
+double ddprt_tensor_version(const ddprt_tensor *tensor) {
+    return tensor->storage ? (double)tensor->storage->version : 0;
+}
+
+/* Where a dense f32 tensor ends in its storage; 0 for any other, and for one that may be written with no claim. */
+static size_t end_of_floats(const ddprt_tensor *tensor) {
+    if (!tensor->storage || tensor->storage->is_pinned || tensor->dtype != DDPRT_F32 ||
+        !ddprt_tensor_is_contiguous(tensor))
+        return 0;
+    return tensor->data - tensor->storage->data + tensor->count * sizeof(float);
+}
+
+void ddprt_tensor_note_finite(const ddprt_tensor *tensor) {
+    size_t end = end_of_floats(tensor);
+    if (end > 0 && end > tensor->storage->finite_nbytes &&
+        end - tensor->count * sizeof(float) <= tensor->storage->finite_nbytes)
+        tensor->storage->finite_nbytes = end;
+}
+
+bool ddprt_tensor_is_known_finite(const ddprt_tensor *tensor) {
+    size_t end = end_of_floats(tensor);
+    return end > 0 && end <= tensor->storage->finite_nbytes;
 }
 
 ddprt_status ddprt_tensor_data(void **data, const ddprt_tensor *tensor) {
@@ -122,6 +159,7 @@ ddprt_status ddprt_tensor_data(void **data, const ddprt_tensor *tensor) {
     if (!ddprt_tensor_is_contiguous(tensor))
         return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
     DDPRT_TRY(ddprt_tensor_claim(tensor, !tensor->storage->protected_because));
+    tensor->storage->is_pinned = true;
     *data = tensor->data;
     return DDPRT_OK;
 }

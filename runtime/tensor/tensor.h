@@ -3,6 +3,7 @@
 
 #include "device/registry.h"
 #include "error.h"
+#include "internal/journal.h"
 
 typedef struct {
     size_t references;
@@ -11,6 +12,12 @@ typedef struct {
     void *owner;
     const char *protected_because, *retired_because;
     size_t collectives; /* that hold a view of it and have not been waited for */
+    char *data;
+    size_t nbytes, finite_nbytes; /* the second: how much of its start is known to be finite f32 */
+    uint64_t version;
+    uint64_t journal_number; /* of the journal under which it was made, or last saved */
+    ddprt_journaling journaling;
+    bool is_pinned; /* its address was given out, so it may be written with no claim */
 } ddprt_storage;
 
 struct ddprt_tensor {
@@ -21,6 +28,7 @@ struct ddprt_tensor {
     size_t count;
     ddprt_shape shape;
     int64_t strides[DDPRT_MAX_DIMS]; /* in elements */
+    uint64_t journal_number; /* of the journal that keeps this handle */
 };
 
 typedef struct {
@@ -55,6 +63,14 @@ bool ddprt_tensor_overlaps(const ddprt_tensor *a, const ddprt_tensor *b);
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing);
 /* Copies between claimed tensors of one device and count that do not overlap, in any layouts and dtypes. */
 ddprt_status ddprt_tensor_transfer(const ddprt_tensor *dst, const ddprt_tensor *src);
+
+/* For the journal. `save` comes before a write. `move` may come before that, if the write is of every element: it may
+ * give the tensor new memory, which saves a copy. `values` is where its present ones then are. */
+uint64_t ddprt_journal_number(void);
+ddprt_status ddprt_journal_save(const ddprt_tensor *tensor);
+ddprt_status ddprt_journal_move(const void **values, ddprt_tensor *tensor);
+/* Returns false if the handle must stay open, because its closing could not be undone. */
+bool ddprt_journal_note_close(ddprt_tensor *tensor);
 
 /* For a function that returns a new tensor: frees it if `status` is a failure, and returns `status`. */
 ddprt_status ddprt_tensor_deliver(ddprt_tensor **result, ddprt_status status);

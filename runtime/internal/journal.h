@@ -1,0 +1,31 @@
+/* For the bindings: undoing a step's writes to tensors, and what is known of a tensor's contents. */
+#ifndef DDPRT_INTERNAL_JOURNAL_H
+#define DDPRT_INTERNAL_JOURNAL_H
+
+#include <ddprt.h>
+
+#pragma GCC visibility push(default)
+
+/* The journal keeps what a storage held before its first write, unless the storage was made since `begin`. */
+typedef enum { DDPRT_WHILE_RECORDING, DDPRT_ALWAYS, DDPRT_NEVER } ddprt_journaling;
+
+void ddprt_journal_begin(void);
+void ddprt_journal_record(bool is_recording);
+/* When writes to the tensor's storage are journaled. The default is DDPRT_WHILE_RECORDING. */
+void ddprt_journal_cover(ddprt_tensor *tensor, ddprt_journaling when);
+/* Also undoes the closing of this handle, and writes through a pointer that was taken earlier. The caller must not free
+ * the handle before the journal ends. */
+ddprt_status ddprt_journal_keep(ddprt_tensor *tensor);
+/* Puts back the storages of one kind, and with DDPRT_WHILE_RECORDING the handles too. */
+ddprt_status ddprt_journal_undo(ddprt_journaling which);
+void ddprt_journal_end(void);
+
+/* It rises whenever the tensor's storage is written. */
+double ddprt_tensor_version(const ddprt_tensor *tensor);
+/* Says that an f32 tensor holds no inf or NaN. That is remembered until it is written, if it is remembered of all the
+ * storage before it. */
+void ddprt_tensor_note_finite(const ddprt_tensor *tensor);
+bool ddprt_tensor_is_known_finite(const ddprt_tensor *tensor);
+
+#pragma GCC visibility pop
+#endif

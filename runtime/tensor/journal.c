@@ -1,0 +1,136 @@
+/* The journal of a step's writes, by which a skipped step is undone. */
+#include <stdlib.h>
+
+#include "tensor/tensor.h"
+
+typedef struct entry {
+    ddprt_tensor whole;   /* the storage as bytes; it holds a reference */
+    ddprt_tensor *before; /* what those were, or NULL if a handle was closed */
+    ddprt_tensor *closed;
+    struct entry *next;
+} entry;
+
+static struct {
+    uint64_t number;
+    bool is_open, is_recording;
+    entry *entries;
+} journal;
+
+uint64_t ddprt_journal_number(void) {
+    return journal.number;
+}
+
+void ddprt_journal_begin(void) {
+    ddprt_journal_end();
+    journal.number++;
+    journal.is_open = true;
+}
+
+void ddprt_journal_record(bool is_recording) {
+    journal.is_recording = is_recording;
+}
+
+void ddprt_journal_cover(ddprt_tensor *tensor, ddprt_journaling when) {
+    if (tensor->storage)
+        tensor->storage->journaling = when;
+}
+
+static bool is_due(const ddprt_storage *storage) {
+    bool is_covered =
+        storage->journaling == DDPRT_WHILE_RECORDING ? journal.is_recording : storage->journaling == DDPRT_ALWAYS;
+    return journal.is_open && is_covered && storage->journal_number != journal.number && storage->nbytes > 0;
+}
+
+static ddprt_tensor whole_of(const ddprt_tensor *tensor) {
+    ddprt_storage *storage = tensor->storage;
+    ddprt_tensor whole = {storage, tensor->device, storage->data, DDPRT_U8, storage->nbytes, {0}, {0}, 0};
+    ddprt_tensor_lay_out(&whole, &(ddprt_shape){1, {(int64_t)storage->nbytes}});
+    return whole;
+}
+
+static ddprt_status add_entry(const ddprt_tensor *tensor, ddprt_tensor *before, ddprt_tensor *closed) {
+    entry *added = malloc(sizeof *added);
+    if (!added)
+        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    *added = (entry){whole_of(tensor), before, closed, journal.entries};
+    journal.entries = added;
+    tensor->storage->references++;
+    if (before)
+        tensor->storage->journal_number = journal.number;
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_journal_save(const ddprt_tensor *tensor) {
+    if (!is_due(tensor->storage))
+        return DDPRT_OK;
+    ddprt_tensor whole = whole_of(tensor), *before;
+    DDPRT_TRY(ddprt_tensor_claim(&whole, false));
+    DDPRT_TRY(ddprt_tensor_new_flat(&before, tensor->device, DDPRT_U8, whole.count));
+    ddprt_status status = ddprt_tensor_transfer(before, &whole);
+    return ddprt_tensor_deliver(&before, status == DDPRT_OK ? add_entry(tensor, before, NULL) : status);
+}
+
+/* Nothing else may point into the storage, since its memory changes. */
+static bool can_move(const ddprt_tensor *tensor) {
+    const ddprt_storage *storage = tensor->storage;
+    return storage->block && storage->references == 1 && !storage->is_pinned && !storage->protected_because &&
+           ddprt_tensor_is_contiguous(tensor) && tensor->count * ddprt_dtype_nbytes(tensor->dtype) == storage->nbytes;
+}
+
+static void trade_memory(ddprt_tensor *a, ddprt_tensor *b) {
+    ddprt_block *block = a->storage->block;
+    a->storage->block = b->storage->block;
+    b->storage->block = block;
+    a->data = a->storage->data = a->storage->block->data;
+    b->data = b->storage->data = b->storage->block->data;
+}
+
+ddprt_status ddprt_journal_move(const void **values, ddprt_tensor *tensor) {
+    DDPRT_TRY(ddprt_tensor_claim(tensor, false));
+    *values = tensor->data;
+    if (!is_due(tensor->storage) || !can_move(tensor))
+        return DDPRT_OK;
+    ddprt_tensor *before;
+    DDPRT_TRY(ddprt_tensor_new_flat(&before, tensor->device, DDPRT_U8, tensor->storage->nbytes));
+    DDPRT_TRY(ddprt_tensor_deliver(&before, add_entry(tensor, before, NULL)));
+    trade_memory(tensor, before);
+    journal.entries->whole.data = tensor->data;
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_journal_keep(ddprt_tensor *tensor) {
+    if (!tensor->storage)
+        return DDPRT_OK;
+    tensor->journal_number = journal.number;
+    return tensor->storage->is_pinned && !tensor->storage->retired_because ? ddprt_journal_save(tensor) : DDPRT_OK;
+}
+
+bool ddprt_journal_note_close(ddprt_tensor *tensor) {
+    bool is_kept = journal.is_open && journal.is_recording && tensor->journal_number == journal.number;
+    return !is_kept || add_entry(tensor, NULL, tensor) == DDPRT_OK;
+}
+
+ddprt_status ddprt_journal_undo(ddprt_journaling which) {
+    for (entry *each = journal.entries; each; each = each->next) {
+        ddprt_storage *storage = each->whole.storage;
+        if (each->closed && which == DDPRT_WHILE_RECORDING) {
+            each->closed->storage = storage;
+            each->closed = NULL;
+            storage->references++;
+        } else if (each->before && storage->journaling == which) {
+            DDPRT_TRY(ddprt_tensor_copy(&each->whole, each->before));
+        }
+    }
+    return DDPRT_OK;
+}
+
+void ddprt_journal_end(void) {
+    journal.is_open = journal.is_recording = false;
+    while (journal.entries) {
+        entry *first = journal.entries;
+        journal.entries = first->next;
+        ddprt_tensor_close(&first->whole);
+        ddprt_tensor_free(first->before);
+        free(first);
+    }
+}
