@@ -39,8 +39,12 @@ return {
   end,
   on_finish = function(run)
     for _, bucket in ipairs(run.buckets) do
-      if bucket:state().averaging then merge(bucket, bucket:state()) end
+      local kept = bucket:state()
+      if kept.averaging then merge(bucket, kept) end
+      if run.is_ending then -- one more ordinary round, of what is not averaged yet
+        send(bucket, kept)
+        merge(bucket, kept)
+      end
     end
-    run.average_weights { "deltas" }
   end,
 }

@@ -46,8 +46,13 @@ static void multiply(const ddprt_product *of, ddprt_stream *stream) {
 void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
     ddprt_product one = *product;
     sigset_t before;
+    /* Holding signals back wakes every thread, which takes longer than a small product. */
+    int threads = omp_get_max_threads();
+    if (one.m * one.n * one.k < THREADED_FROM)
+        omp_set_num_threads(1);
     hold_signals(&before);
     for (size_t i = 0; i < product->batch; i++, one.c += one.m * one.n, one.a += one.m * one.k, one.b += one.k * one.n)
         multiply(&one, stream);
     release_signals(&before);
+    omp_set_num_threads(threads);
 }

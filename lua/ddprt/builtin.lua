@@ -10,7 +10,9 @@ local builtin = {}
 ---@field help string
 ---@field options? table<string, ddprt.Option> its one argument is a table of these
 ---@field arguments? string otherwise, what its arguments are; `make` then gets them as they come
----@field make fun(...: any): any
+---@field make fun(...: any): any, ddprt.Hook? it may also return a user's hook that the result calls
+---@field replicas_differ? boolean
+---@field rollback? boolean
 
 --- By constructor.
 ---@type table<function, ddprt.Declaration>
@@ -19,18 +21,40 @@ builtin.declarations = {}
 ---@class ddprt.Recipe
 ---@field declaration ddprt.Declaration
 ---@field arguments any[] the checked options, if the built-in takes options
+---@field replicas_differ boolean whether it, or a hook inside it, leaves the ranks with different results on purpose
+---@field has_rollback boolean whether a skipped step undoes what it wrote
 
 --- What each built-in hook, policy and optimizer was made from.
 ---@type table<any, ddprt.Recipe?>
 builtin.recipes = setmetatable({}, { __mode = "k" })
 
+--- Whether one of the hooks among a wrapper's arguments leaves the replicas different.
+---@param arguments table
+---@param depth integer of the tables to look into
+---@return boolean
+local function any_differs(arguments, depth)
+  for _, argument in pairs(arguments) do
+    local known = builtin.recipes[argument] or builtin.declarations[argument]
+    if known and known.replicas_differ then return true end
+    if not known and type(argument) == "table" and depth > 0 and any_differs(argument, depth - 1) then return true end
+  end
+  return false
+end
+
 --- Returns the constructor that users call.
 ---@param declaration ddprt.Declaration
 ---@return function
 function builtin.declare(declaration)
+  local limited = declaration.arguments and check.limited(declaration.name, declaration.make) or declaration.make
   local function make(...)
-    local made = declaration.make(...)
-    builtin.recipes[made] = { declaration = declaration, arguments = { ... } }
+    local arguments, made, inner = { ... }, limited(...)
+    arguments[#arguments + 1] = inner
+    builtin.recipes[made] = {
+      declaration = declaration,
+      arguments = arguments,
+      replicas_differ = declaration.role == "hook" and (declaration.replicas_differ or any_differs(arguments, 2)),
+      has_rollback = declaration.rollback ~= false and (builtin.recipes[inner] or {}).has_rollback ~= false,
+    }
     return made
   end
   local function construct(...)
@@ -46,6 +70,12 @@ end
 ---@param bucket ddprt.Bucket
 function builtin.only_reduce(bucket)
   bucket:reduce()
+end
+
+---@param policy ddprt.Policy
+---@return boolean
+function builtin.only_reduces(policy)
+  return (policy.on_gradients or builtin.only_reduce) == builtin.only_reduce
 end
 
 --- Why a hook cannot go inside `error_feedback`, where that is known as soon as it is made.

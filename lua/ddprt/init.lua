@@ -8,6 +8,7 @@ require "ddprt.ffi.selection"
 local ddprt = {
   version = require("ddprt.ffi.library").version,
   args = require("ddprt.settings").args,
+  seed = require("ddprt.train.seed").set,
   seconds = require("ddprt.ffi.job").seconds,
 
   tensor = values.tensor,
@@ -19,6 +20,7 @@ local ddprt = {
   sharded = require("ddprt.sharded").new,
   checkpoint = require "ddprt.checkpoint",
 
+  hook = require "ddprt.hooks.declare",
   hooks = require "ddprt.hooks",
   policies = require "ddprt.policies",
   compress = require "ddprt.compress",

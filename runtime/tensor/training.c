@@ -57,5 +57,5 @@ ddprt_status ddprt_screen(ddprt_tensor *buffer, ddprt_tensor *flag) {
     /* The flag is not claimed: it only ever goes up, so there is no need to wait for collectives that carry it. */
     if (ddprt_operation_is_due(&op, buffer->count))
         op.kernels->screen(values, (int32_t *)flag->data, buffer->count, op.stream);
-    return ddprt_operation_end(&op);
+    return ddprt_operation_end_finite(&op, buffer, true);
 }

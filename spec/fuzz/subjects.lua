@@ -182,6 +182,9 @@ ddprt.data.sampler: 16 | 2 | {}
 skew: set() | alpha = 0.5
 ddprt.data.split normalize evaluate: set()
 generator: "shared" | 1
+ddprt.hook: name = "h"; make = function() return nothing end
+mean_of: T() | 2
+epochs_at ddprt.seed: 1
 ddprt.hooks.allreduce: {}
 error_feedback with_hook: ddprt.hooks.allreduce()
 ddprt.hooks.warmup: 1 | ddprt.hooks.allreduce()

@@ -112,7 +112,7 @@ local function properties(case)
 end
 
 local function resources(case)
-  case("hold their residual and at most a bucket more, step after step", function(ddprt, _, kit)
+  case("hold their residual, its last value and at most a bucket more, step after step", function(ddprt, _, kit)
     local library, hooks = require "ddprt.ffi.library", ddprt.hooks
     local side = ddprt.zeros(1):device() == "cpu" and 256 or 96
     local function in_buckets()
@@ -131,7 +131,7 @@ local function resources(case)
       collectgarbage()
       collectgarbage()
       collectgarbage "stop"
-      local allowed = in_buckets() + (index == 1 and 1 or 2)
+      local allowed = in_buckets() + (index == 1 and 1 or 3)
       peak = 0
       for _ = 1, 4 do
         run:reduce()

@@ -78,7 +78,7 @@ case("weighs its micro-batches, of which a rank may have none", function(ddprt, 
   require("ddprt.train.trainer").update(trainer, { batch(1, 1) }, 1)
   model.w:tensor():fill(1)
   require("ddprt.train.trainer").update(trainer, world.rank == 0 and { batch(2, 1.5), batch(6, 0.5) } or {}, 1)
-  assert.are.same({ -2, world.rank == 0 and 6 or 0 }, { model.w:item(), trainer.run.loss })
+  assert.are.same({ -2, world.rank == 0 and 3 or 0 }, { model.w:item(), trainer.run.loss })
 end)
 
 case("clips after the reduction, by the norm of all buckets", function(ddprt, world)

@@ -206,7 +206,7 @@ describe("a long run", function()
   it("stops and says so when it has diverged", function()
     local result = process.ddprt { "train", "-n", 2, jobs.small(), "--set", "lr=1e30", "--steps", 1000 }
     expect.failure(result, "ranks 0-1: the run has diverged: every step from", "lower learning rate")
-    local ruined = jobs.small "steps = 1, hook = function(bucket) bucket:buffer():div(0) end"
+    local ruined = jobs.small "steps = 1, lr = 1, optimizer = function(bucket) bucket:weights():div(0) end"
     expect.failure(process.ddprt { "train", ruined }, "the run has diverged: '0.weight' holds inf or NaN")
   end)
 end)

@@ -24,6 +24,7 @@ end)
 ---@return any
 local function c_tensors(what, list)
   local array = library.new("const ddprt_tensor *[?]", #check.value(what, list, TENSORS))
+  check.only_list(what:match "^[%w_]+", what:match ": (.*)$", list)
   for index = 1, #list do
     array[index - 1] = list[index]
   end
@@ -71,6 +72,7 @@ end
 local function c_counts(what, buffer, counts)
   check.value(what .. ": the buffer", buffer, tensor.kind)
   counts = counts or { buffer:numel() }
+  check.only_list(what, "the counts", counts)
   local array, each = library.new("size_t[?]", #counts), what .. ": each count"
   for index = 1, #counts do
     array[index - 1] = check.value(each, counts[index], check.whole)

@@ -14,6 +14,7 @@ local collective = {}
 --- A collective in flight. It owns its tensors; using one of them waits for it.
 ---@class ddprt.Handle
 ---@field package _work ffi.cdata*?
+---@field package _is_allreduce boolean?
 ---@field package _result any
 ---@field package _finish? fun(result: any): any
 local Handle = {}
@@ -24,6 +25,10 @@ Handle.__index = Handle
 ---@field exact? boolean never send it in 16 bits
 
 collective.options = { async = { kind = check.boolean }, exact = { kind = check.boolean } }
+
+--- While it is a number, the time in starting and waiting for collectives is added to it.
+---@type number?
+collective.seconds = nil
 
 local slot = library.new "ddprt_work *[1]"
 
@@ -46,7 +51,9 @@ function Handle:wait()
     local suspended = suspend.task and not is_done(work) and spans.now() or nil
     suspend.until_done(is_done, work)
     spans.add("suspended", job.bucket, suspended)
+    local started = collective.seconds and job.seconds()
     try("wait", C.ddprt_work_wait(work))
+    if started then collective.seconds = collective.seconds + job.seconds() - started end
     self._work = nil
   end
   local finish = self._finish
@@ -56,6 +63,8 @@ function Handle:wait()
   end
   return self._result
 end
+
+Handle.wait = check.limited("wait", Handle.wait)
 
 --- Waits for an all-reduce.
 ---@param handle ddprt.Handle
@@ -99,8 +108,10 @@ end
 ---@return ddprt.Handle
 function collective.start(what, subject, start, ...)
   collective.announce(subject)
+  local started = collective.seconds and job.seconds()
   try(what, start(slot, ...))
-  return setmetatable({ _work = ffi.gc(slot[0], C.ddprt_work_free) }, Handle)
+  if started then collective.seconds = collective.seconds + job.seconds() - started end
+  return setmetatable({ _work = ffi.gc(slot[0], C.ddprt_work_free), _is_allreduce = what == "allreduce" }, Handle)
 end
 
 --- Returns `finish(result)` once the work is done; with `async`, returns the handle now.
@@ -111,9 +122,15 @@ end
 ---@return any
 function collective.deliver(handle, async, result, finish)
   handle._result, handle._finish = result, finish
-  if not async then return handle:wait() end
-  C.ddprt_work_poll(handle._work)
-  return handle
+  local work = handle._work
+  if async then
+    C.ddprt_work_poll(work)
+    return handle
+  end
+  local finished = handle:wait()
+  -- The transport has looked at the result while it was in cache.
+  if handle._is_allreduce and C.ddprt_work_is_known_finite(work) then C.ddprt_tensor_note_finite(result) end
+  return finished
 end
 
 return collective

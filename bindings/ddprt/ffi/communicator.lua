@@ -55,6 +55,12 @@ function communicator.route(self, options)
   return options and options.exact and self._plain or self._handle
 end
 
+--- While it is set, it is told of each collective that has a tensor, before that starts.
+---@type fun(self: ddprt.Comm, t: ddprt.Tensor)?
+communicator.observer = nil
+
+local IS_PAIRWISE = { send = true, recv = true, sendrecv = true }
+
 --- Checks what most collectives take, and returns whether the call is asynchronous.
 ---@param what string
 ---@param self any
@@ -64,6 +70,7 @@ end
 function communicator.begin(what, self, t, options)
   check.self(self, Comm, what)
   if not tensor.is(t) then blame.raise("%s needs a tensor, not %s", what, check.show(t)) end
+  if communicator.observer and not IS_PAIRWISE[what] then communicator.observer(self, t) end
   return options ~= nil and check.options(what, options, collective.options).async
 end
 

@@ -1,5 +1,4 @@
 local builtin = require "ddprt.builtin"
-local comm = require "ddprt.ffi.comm"
 local screen = require "ddprt.sync.screen"
 
 ---@type fun(): ddprt.Hook
@@ -10,7 +9,7 @@ return builtin.declare {
   make = function()
     local function hook(bucket)
       bucket:sent(bucket:buffer())
-      screen.result(comm.hook_allreduce(bucket:comm(), bucket:buffer()))
+      bucket:comm():allreduce(bucket:buffer(), "mean")
     end
     screen.is_left_to[hook] = "result"
     return hook

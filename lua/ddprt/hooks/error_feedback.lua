@@ -1,13 +1,12 @@
 --- Error feedback (Seide et al., 2014) around any hook that says what it sent.
 local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
-local common = require "ddprt.hooks.common"
 
 ---@param bucket ddprt.Bucket
 ---@param residual ddprt.Tensor
 ---@param inner ddprt.Hook
 local function reduce(bucket, residual, inner)
-  bucket:set_buffer(residual:add(bucket:buffer()))
+  residual:copy(bucket:buffer():add(residual)) -- a skipped step can undo a copy for nothing
   local sender
   bucket:call("inner", inner, {
     on_sent = function(sent, state)
@@ -32,8 +31,8 @@ return builtin.declare {
   make = function(inner)
     inner = builtin.as_hook("error_feedback: the inner hook", inner)
     if builtin.refuses_feedback[inner] then blame.raise("error_feedback: %s", builtin.refuses_feedback[inner]) end
-    local function hook(bucket, state)
-      reduce(bucket, common.residual(bucket, state), inner)
+    local function hook(bucket)
+      reduce(bucket, bucket:residual(), inner)
     end
     builtin.refuses_feedback[hook] = "the inner hook has error feedback of its own already"
     return hook

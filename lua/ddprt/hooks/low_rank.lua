@@ -143,7 +143,7 @@ local function prepare(buffer, parts, state)
     local gradients = uncompressed(buffer, parts)
     for index, owed in ipairs(state.residual and uncompressed(state.residual, parts) or {}) do
       gradients[index]:add(owed)
-      owed:fill(0)
+      owed:fill(0):close()
     end
   end
   return scratch[state].plan, scratch[state].p
@@ -175,7 +175,7 @@ end
 ---@return integer values_sent
 local function reduce(bucket, state, parts, options)
   local buffer, comm = bucket:buffer(), bucket:comm()
-  local residual = options.error_feedback and common.residual(bucket, state) or nil
+  local residual = options.error_feedback and bucket:residual() or nil
   local plan, p = prepare(buffer, parts, state)
   local q = state.q
   -- Zero and dependent columns are drawn at random from this seed: the same on all ranks, and new in every round.

@@ -5,6 +5,7 @@ return builtin.declare {
   name = "noop",
   role = "hook",
   help = "sends nothing, to measure the floor",
+  replicas_differ = true,
   make = function()
     local function hook() end
     builtin.refuses_feedback[hook] = "noop sends nothing"

@@ -26,8 +26,8 @@ return builtin.declare {
   help = "one bit a value and one scale a parameter, with error feedback",
   options = { error_feedback = common.ERROR_FEEDBACK },
   make = function(options)
-    return builtin.with_own_feedback("sign", options, function(bucket, state)
-      reduce(bucket, options.error_feedback and common.residual(bucket, state) or nil)
+    return builtin.with_own_feedback("sign", options, function(bucket)
+      reduce(bucket, options.error_feedback and bucket:residual() or nil)
     end)
   end,
 }

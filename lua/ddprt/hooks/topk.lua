@@ -34,8 +34,8 @@ return builtin.declare {
     error_feedback = common.ERROR_FEEDBACK,
   },
   make = function(options)
-    return builtin.with_own_feedback("topk", options, function(bucket, state)
-      reduce(bucket, options.ratio, options.error_feedback and common.residual(bucket, state) or nil)
+    return builtin.with_own_feedback("topk", options, function(bucket)
+      reduce(bucket, options.ratio, options.error_feedback and bucket:residual() or nil)
     end)
   end,
 }

@@ -129,10 +129,10 @@ local nn = {
 
   cross_entropy = losses.cross_entropy,
   mse_loss = losses.mse_loss,
+  mean_of = losses.mean_of,
 }
 
 check.strict("ddprt.nn", nn)
-nn.cross_entropy = losses.cross_entropy -- the evaluation knows a job's default loss by this very function
 
 for _, family in ipairs { layers, vision } do
   for name in pairs(family) do

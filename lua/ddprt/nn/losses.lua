@@ -1,4 +1,4 @@
---- Losses: means over samples, as values of one element.
+--- Losses: means over samples or tokens, as values of one element.
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local gradients = require "ddprt.nn.gradient"
@@ -64,7 +64,7 @@ function losses.cross_entropy(logits, labels, options)
   rows:close()
   each:close()
   hits:close()
-  counted:close()
+  tape.constant(counted) -- which closes it
   local loss = tape.record(mean, { logits }, function(gradient)
     gradients.hand_over(logits, slopes:mul(gradient:div(divisor)):view(-1))
     slopes:close()
@@ -74,7 +74,7 @@ function losses.cross_entropy(logits, labels, options)
     slopes:close()
     divisor:close()
   end
-  return loss
+  return tape.note_mean(loss, { count = counted, is_loss = true, ignore_index = options and options.ignore_index })
 end
 
 --- The squared difference between each output and its target.
@@ -92,7 +92,20 @@ function losses.mse_loss(outputs, targets)
     targets = tape.constant(tensor.empty_like(data(targets), "f32"):copy(data(targets)))
   end
   local miss = outputs - targets:view(shape)
-  return (miss * miss):mean()
+  return tape.note_mean((miss * miss):mean(), { count = tensor.count_of(shape), is_loss = true })
 end
 
-return losses
+--- For a loss that masks some of its terms: their sum over their count, or 0 if there are none.
+---@param sum ddprt.Value
+---@param count number
+---@return ddprt.Value
+function losses.mean_of(sum, count)
+  sum = value.of("mean_of: the sum", sum)
+  if data(sum):numel() ~= 1 then
+    blame.raise("mean_of: the sum must have one element, not the shape %s", show_shape(sum:shape()))
+  end
+  check.value("mean_of: the count", count, check.not_negative)
+  return tape.note_mean(sum * (count > 0 and 1 / count or 0), { count = count, is_loss = true })
+end
+
+return check.strict("ddprt.nn", losses)

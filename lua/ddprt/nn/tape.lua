@@ -3,6 +3,7 @@ local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local generator = require "ddprt.ffi.generator"
 local tensor = require "ddprt.ffi.tensor"
+local terms = require "ddprt.nn.terms"
 local value = require "ddprt.nn.value"
 
 local tape = {}
@@ -11,6 +12,7 @@ local tape = {}
 ---@field output ddprt.Value
 ---@field inputs ddprt.Value[]
 ---@field backward fun(gradient: ddprt.Tensor)
+---@field terms ddprt.Terms? if the output is their mean
 
 local CUT_OFF = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
   .. "them: compute it inside, or use value:tensor() for a constant"
@@ -70,6 +72,24 @@ function tape.record(result, inputs, backward, is_view)
   if result and not is_view then tape.protect(result) end
   if current then table.insert(current.operations, { output = output, inputs = inputs, backward = backward }) end
   return output
+end
+
+--- Says what the result that was recorded last is the mean of, and returns it.
+---@param mean ddprt.Value
+---@param of ddprt.Terms
+---@return ddprt.Value
+function tape.note_mean(mean, of)
+  if current then current.operations[#current.operations].terms = of end
+  return mean
+end
+
+--- What a loss of the forward pass under way is the mean of, if it says.
+---@param loss ddprt.Value
+---@return number? count
+---@return integer? ignore_index
+function tape.terms_of(loss)
+  local operations = assert(current).operations
+  return terms.find(operations, terms.sources(operations, loss))
 end
 
 --- A tensor that backward cannot follow, as a read-only value that the tape will close.
@@ -161,13 +181,13 @@ function tape.without_gradients(forward)
 end
 
 ---@class ddprt.BackwardListener
----@field on_loss fun(loss: ddprt.Tensor)
+--- It gets the count of the terms that the loss is the mean of, and returns what to multiply the loss by.
+---@field on_loss fun(loss: ddprt.Tensor, count: number?, is_source: table<ddprt.Value, boolean>): number?
 ---@field on_complete fun(parameter: ddprt.Value) its gradient is final
 ---@field on_pause fun() between two operations
 
 ---@class ddprt.Pass
 ---@field index integer? of the micro-batch, which `forward` gets
----@field weight number? what the loss is multiplied by
 ---@field accumulates boolean? whether to add to the gradients of the pass before
 ---@field key integer? for `tape.generator`
 
@@ -192,10 +212,11 @@ function tape.differentiate(parameters, forward, listener, pass)
     )
   end
   if is_cut_off(loss, uses) then blame.raise_at(blame.origin(forward) or blame.site(), CUT_OFF) end
-  listener.on_loss(value.data(loss))
-  if loss._is_tracked then
+  local is_source = terms.sources(operations, loss)
+  local weight = listener.on_loss(value.data(loss), terms.find(operations, is_source) or nil, is_source) or 1
+  if loss._is_tracked and weight ~= 0 then
     local gradient, has_part = tape.gradient_of(loss)
-    gradient[has_part and "add" or "fill"](gradient, pass.weight or 1)
+    gradient[has_part and "add" or "fill"](gradient, weight)
   end
 
   local function complete(parameter)

@@ -22,22 +22,40 @@ function common.with_options(lr, options)
   return options
 end
 
---- Neighbouring parameters of a bucket that have the same weight decay.
----@alias ddprt.Stretch { first: integer, stop: integer, decay: number }
+--- Neighbouring parameters of a bucket that have the same weight decay, and have missed as many updates.
+---@alias ddprt.Stretch { first: integer, stop: integer, decay: number, missed: integer }
 
+--- Leaves out the unused parameters.
 ---@param bucket ddprt.Bucket
 ---@param options table
+---@param unused table<string, boolean>
+---@param missed table<string, integer>
 ---@return ddprt.Stretch[]
-local function find_stretches(bucket, options)
+local function find_stretches(bucket, options, unused, missed)
   local stretches, gradients, offset = {}, bucket:gradients(), 0
   for index, name in ipairs(bucket:names()) do
-    local is_exempt = selector.picks("no_decay", options.no_decay, name, gradients[index]:shape())
-    local decay, last = is_exempt and 0 or options.weight_decay, stretches[#stretches]
-    if not last or last.decay ~= decay then stretches[#stretches + 1] = { first = offset, decay = decay } end
-    offset = offset + gradients[index]:numel()
-    stretches[#stretches].stop = offset
+    local stop, last = offset + gradients[index]:numel(), stretches[#stretches]
+    if not unused[name] then
+      local is_exempt = selector.picks("no_decay", options.no_decay, name, gradients[index]:shape())
+      local stretch = { first = offset, decay = is_exempt and 0 or options.weight_decay, missed = missed[name] or 0 }
+      local goes_on = last and last.stop == offset and last.decay == stretch.decay and last.missed == stretch.missed
+      if not goes_on then table.insert(stretches, stretch) end
+      stretches[#stretches].stop = stop
+    end
+    offset = stop
   end
   return stretches
+end
+
+--- Counts an update of the bucket, and that the unused parameters miss it.
+---@param state table
+---@param unused table<string, boolean>
+local function count_step(state, unused)
+  state.steps = (state.steps or 0) + 1
+  for name in pairs(unused) do
+    state.missed = state.missed or {}
+    state.missed[name] = (state.missed[name] or 0) + 1
+  end
 end
 
 ---@class ddprt.Part: { [string]: ddprt.Tensor } and a tensor of state under each of its names
@@ -65,7 +83,7 @@ end
 ---@param options table
 ---@param kept string[] the names of its tensors of state, which start at zero
 ---@param update fun(part: ddprt.Part, decay: number, lr: number, steps: integer)
----@param counts_steps boolean? whether `update` needs `steps`: the bucket's updates so far, this one included
+---@param counts_steps boolean? whether `update` needs `steps`: the parameter's updates so far, this one included
 ---@return ddprt.Optimizer
 function common.elementwise(options, kept, update, counts_steps)
   local stretches = setmetatable({}, { __mode = "k" })
@@ -73,7 +91,8 @@ function common.elementwise(options, kept, update, counts_steps)
     local weights = bucket:weights()
     local is_sharded = options.sharded and bucket:comm().size > 1
     local own, first, count = { weights = weights, gradients = bucket:buffer() }, 0, weights:numel()
-    if counts_steps then state.steps = (state.steps or 0) + 1 end
+    local unused = bucket:unused()
+    if counts_steps then count_step(state, unused) end
     if is_sharded then
       first, count = shards.begin(bucket, own)
     end
@@ -81,10 +100,13 @@ function common.elementwise(options, kept, update, counts_steps)
       state[name] = state[name] or (options.sharded and shards.zeros(bucket) or values.zeros_like(weights))
       own[name] = options.sharded and state[name]:shards()[1].tensor or state[name]
     end
-    stretches[bucket] = stretches[bucket] or find_stretches(bucket, options)
-    for _, stretch in ipairs(stretches[bucket]) do
+    local is_usual = not (state.missed or next(unused))
+    local found = is_usual and stretches[bucket] or find_stretches(bucket, options, unused, state.missed or {})
+    if is_usual then stretches[bucket] = found end
+    for _, stretch in ipairs(found) do
       local from, stop = math.max(stretch.first - first, 0), math.min(stretch.stop - first, count)
-      if from < stop then update_range(own, from, stop - from, update, stretch.decay, bucket:lr(), state.steps) end
+      local steps = state.steps and state.steps - stretch.missed
+      if from < stop then update_range(own, from, stop - from, update, stretch.decay, bucket:lr(), steps) end
     end
     if is_sharded then shards.finish(bucket, own) end
   end

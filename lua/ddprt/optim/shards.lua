@@ -9,7 +9,7 @@ local sharded = require "ddprt.sharded"
 
 local shards = {}
 
-local STEPS_BETWEEN_CHECKS = 100
+local PURPOSE = "the sharded optimizer's comparison of the gradients"
 
 ---@param bucket ddprt.Bucket
 ---@return ddprt.Sharded
@@ -23,19 +23,18 @@ local function blocks_of(bucket)
   return blocks.even({ bucket:weights():numel() }, 1, bucket:comm().size)
 end
 
---- Otherwise each block would learn from one rank's data alone. A hook is meant to leave all ranks the same gradients,
---- so where one has run they are compared only now and then.
+--- Otherwise each block would learn from one rank's data alone. Where a hook has averaged them, the engine checks
+--- its results.
 ---@param bucket ddprt.Bucket
 local function expect_shared_gradients(bucket)
-  local is_reduced = buckets.insides(bucket).shared.is_reduced[bucket:index()]
-  if is_reduced and bucket:step() % STEPS_BETWEEN_CHECKS ~= 1 then return end
-  if not agreement.differences({ bucket:buffer() }, "the sharded optimizer's comparison of the gradients")[1] then
-    return
-  end
+  local shared = buckets.insides(bucket).shared
+  local is_reduced, is_declared = shared.is_reduced[bucket:index()], shared.differing_calls > 0
+  if is_reduced and not is_declared then return end
+  if not agreement.differences(bucket:comm(), { bucket:buffer() }, PURPOSE)[1] then return end
   blame.raise(
     "a sharded optimizer needs the same gradients on every rank, but in step %d %s: leave out `sharded`",
     bucket:step(),
-    is_reduced and "the hook left them different" or "the policy did not average them over all ranks"
+    is_declared and "the hook left them different" or "the policy did not average them over all ranks"
   )
 end
 

@@ -85,7 +85,11 @@ return builtin.declare {
         run.log("period", state.period)
         run.log("stable_ratio", state.stable_ratio)
       end,
-      on_finish = schedule.finish,
+      on_finish = function(run, state)
+        for _, bucket in ipairs(schedule.buckets_to_finish(run, state)) do
+          average(bucket, state, options)
+        end
+      end,
     })
   end,
 }

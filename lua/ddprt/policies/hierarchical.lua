@@ -90,6 +90,33 @@ local function start(run, state, levels)
   end
 end
 
+---@param bucket ddprt.Bucket
+---@param state table
+---@param index integer the level's
+local function average(bucket, state, index)
+  local weights, anchors, level = bucket:weights(), bucket:state().anchors, state.levels[index]
+  local change = compress.pack_change(weights, anchors[index], { scratch = bucket:buffer() })
+  bucket:reduce(change, { comm = level.comm, channel = index })
+  compress.apply_change(weights, anchors[index], change)
+  for _, narrower in ipairs(level.resets) do
+    anchors[narrower]:copy(weights)
+  end
+end
+
+--- The level of a run's last round: the last that averages the weights of all ranks, or else of any.
+---@param run ddprt.Run
+---@param state table
+---@param levels table[]
+---@return integer?
+local function last_level(run, state, levels)
+  local found
+  for index = #levels, 1, -1 do
+    if levels[index].period > 1 and state.levels[index].comm.size == run.comm.size then return index end
+    found = found or levels[index].period > 1 and index or nil
+  end
+  return found
+end
+
 ---@class ddprt.HierarchicalOptions
 ---@field [integer] { period: integer, size: integer|"node"|nil }
 ---@field warmup? integer
@@ -138,14 +165,7 @@ return builtin.declare {
       end,
       on_weights = function(bucket, state)
         local index = due_level(bucket:step(), state)
-        if not index then return end
-        local weights, anchors, level = bucket:weights(), bucket:state().anchors, state.levels[index]
-        local change = compress.pack_change(weights, anchors[index], { scratch = bucket:buffer() })
-        bucket:reduce(change, { comm = level.comm, channel = index })
-        compress.apply_change(weights, anchors[index], change)
-        for _, narrower in ipairs(level.resets) do
-          anchors[narrower]:copy(weights)
-        end
+        if index then average(bucket, state, index) end
       end,
       on_step = function(run, state)
         anchor_after_warmup(run, state)
@@ -153,8 +173,13 @@ return builtin.declare {
         run.log("level", index or 0)
         if index then run.log("period", levels[index].period) end
       end,
-      on_finish = function(run)
-        run.average_weights(check.sorted_keys(levels))
+      on_finish = function(run, state)
+        if not run.is_ending then return run.average_weights(check.sorted_keys(levels)) end
+        local index = last_level(run, state, levels)
+        if not index or run.step <= state.warm_until or due_level(run.step, state) == index then return end
+        for _, bucket in ipairs(run.buckets) do
+          average(bucket, state, index)
+        end
       end,
     })
   end,

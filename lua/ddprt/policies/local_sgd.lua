@@ -63,7 +63,11 @@ return builtin.declare {
         if run.step == state.due then schedule.advance(run, state, options) end
         run.log("period", state.period)
       end,
-      on_finish = schedule.finish,
+      on_finish = function(run, state)
+        for _, bucket in ipairs(schedule.buckets_to_finish(run, state)) do
+          average(bucket, outer)
+        end
+      end,
     })
   end,
 }

@@ -32,6 +32,17 @@ local function settle(run)
     if owed then bucket:defer(run.comm:allreduce(owed, "mean")) end
     bucket:reset()
   end
+  run.average_replicas()
+end
+
+--- A run's last round. No optimizer step follows, so the correction goes to the weights as plain SGD would take it.
+---@param run ddprt.Run
+local function correct_weights(run)
+  for _, bucket in ipairs(run.buckets) do
+    local kept = bucket:state()
+    local average = bucket:reduce(kept.sum:pack(kept.active), { mask = kept.active, channel = CHANNEL })
+    bucket:weights():add(kept.sum, run.lr):sub(kept.sum:unpack(kept.active, average), run.lr)
+  end
 end
 
 ---@param run ddprt.Run
@@ -88,7 +99,9 @@ return builtin.declare {
         run.log("stable_ratio", state.has_switched and 0 or state.stable_ratio)
       end,
       on_finish = function(run, state)
-        if not state.has_switched then settle(run) end
+        if state.has_switched then return end
+        if not run.is_ending then return settle(run) end
+        if run.step > state.due - options.period then correct_weights(run) end
       end,
     }
   end,

@@ -124,7 +124,7 @@ end
 ---@param state table
 local function switch(phases, run, state)
   forward(phases, "on_finish", run, state)
-  run.average_weights { "deltas" }
+  run.average_replicas { "deltas" }
   for _, bucket in ipairs(run.buckets) do
     local owed = bucket:take_residual "gradients"
     if owed then bucket:defer(run.comm:allreduce(owed, "mean")) end
@@ -141,7 +141,9 @@ end
 ---@param state table
 ---@return boolean
 local function is_over(phase, run, state)
-  if run.step - state.began >= length_of(phase, run) then return true end
+  if run.step - state.began >= (phase.steps or math.huge) then return true end
+  local epochs = run.epochs_at(run.step) - run.epochs_at(state.began)
+  if phase.epochs and epochs >= phase.epochs - 0.5 / run.steps_per_epoch then return true end
   return phase.ends ~= nil and run.agree(phase.ends(run, state.of_ends) and 1 or 0, "max") == 1
 end
 
@@ -181,7 +183,7 @@ return builtin.declare {
         if state.phase < #phases and is_over(phases[state.phase], run, state) then switch(phases, run, state) end
       end,
       on_finish = function(run, state)
-        if not forward(phases, "on_finish", run, state) then run.average_weights() end
+        forward(phases, "on_finish", run, state)
       end,
     })
   end,

@@ -54,8 +54,8 @@ end
 ---@return ddprt.Bucket[]
 function schedule.buckets_to_anchor(run, state)
   if run.step ~= state.warm_until then return {} end
-  -- An earlier phase may have left the optimizers' states apart, and then equal gradients give unequal weights.
-  if state.began > 0 and run.step > state.began then run.average_weights() end
+  -- A policy that ran before this one may have left the optimizers' states apart, and so now the weights.
+  if state.began > 0 and run.step > state.began then run.average_replicas() end
   return run.buckets
 end
 
@@ -69,10 +69,13 @@ function schedule.advance(run, state, options)
   state.due = run.step + state.period
 end
 
---- An `on_finish` that averages the weights exactly, with what the hook still owes them.
+--- The buckets, if the run ends between two averagings, and so with one more; or else none. A phase's switch averages
+--- exactly instead.
 ---@param run ddprt.Run
-function schedule.finish(run)
-  run.average_weights { "deltas" }
+---@param state table
+---@return ddprt.Bucket[]
+function schedule.buckets_to_finish(run, state)
+  return run.is_ending and run.step > state.due - state.period and run.buckets or {}
 end
 
 return schedule

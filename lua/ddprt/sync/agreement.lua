@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
 local freezing = require "ddprt.ffi.freezing"
+local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
@@ -48,22 +49,22 @@ function agreement.on_mask(communicator, mask, selected)
   end
 end
 
---- For each tensor, whether it differs between ranks. Sums in f64 stand for the values, so that little is sent.
----@param tensors ddprt.Tensor[] flat
+--- For each tensor, whether its bits differ between the ranks, by 96 bits of its digest.
+---@param communicator ddprt.Comm
+---@param tensors ddprt.Tensor[]
 ---@param purpose string
 ---@return boolean[]
-function agreement.differences(tensors, purpose)
-  local rows = {}
-  for index, flat in ipairs(tensors) do
-    local pairs_count = math.max(flat:numel() - 1, 0)
-    local sum, norm = flat:sum(), flat:norm()
-    local order = flat:narrow(1, 0, pairs_count):dot(flat:narrow(1, flat:numel() - pairs_count, pairs_count))
-    rows[index] = { sum, norm, order, -sum, -norm, -order }
+function agreement.differences(communicator, tensors, purpose)
+  local rows, differs = {}, {}
+  if communicator.size == 1 or #tensors == 0 then return differs end
+  for index, t in ipairs(tensors) do
+    local digest = storage.digest(t)
+    local high, low = tonumber("0x" .. digest:sub(1, 12)), tonumber("0x" .. digest:sub(13, 24))
+    rows[index] = { high, low, -high, -low }
   end
-  local largest = comm.overhead_allreduce(comm.world(), purpose, values.from_lists(rows, "f64", "cpu"), "max")
-  local differs = {}
+  local largest = comm.overhead_allreduce(communicator, purpose, values.from_lists(rows, "f64", "cpu"), "max")
   for index, row in ipairs(largest:totable()) do
-    differs[index] = row[1] + row[4] ~= 0 or row[2] + row[5] ~= 0 or row[3] + row[6] ~= 0
+    differs[index] = row[1] ~= -row[3] or row[2] ~= -row[4]
   end
   return differs
 end

@@ -4,6 +4,7 @@ local blame = require "ddprt.ffi.blame"
 local collective = require "ddprt.ffi.collective"
 local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"
+local rollback = require "ddprt.sync.rollback"
 local scheduler = require "ddprt.sync.scheduler"
 local spans = require "ddprt.ffi.spans"
 local suspend = require "ddprt.ffi.suspend"
@@ -15,10 +16,13 @@ local suspend = require "ddprt.ffi.suspend"
 ---@field is_of_gradients boolean it works in the bucket's own buffer
 ---@field handle ddprt.Handle?
 ---@field is_done boolean?
+---@field recorded_in integer? the step whose skipping would undo it
 
 ---@class ddprt.Background
 ---@field late_meetings integer collectives of all ranks, made by reductions that outlived their step
+---@field unflagged_meetings integer those that did not carry a step's flag
 ---@field package run ddprt.Run
+---@field package shared ddprt.Shared
 ---@field package last_step integer in which a reduction was started
 ---@field package starts integer how many were, in that step
 ---@field package pending ddprt.Reducing[] in the order of their starts
@@ -56,16 +60,25 @@ end
 ---@param result ddprt.Tensor
 ---@return ddprt.Handle
 function Background:start(reducing, action, result)
-  local stage = in_stages(action)
+  local stage, shared, first_step = in_stages(action), self.shared, self.run.step
+  local is_recording = rollback.record(false)
+  rollback.record(is_recording)
+  reducing.recorded_in = is_recording and first_step or nil
   -- The step's optimizer waits for whatever carries its flag.
   local function advance()
     local started = spans.now()
-    local awaited
+    local was_counting, was_reducing = shared.traffic:count(true), shared.is_reducing
+    local was_recording, awaited = rollback.record(is_recording), nil
+    shared.is_reducing = true
     if reducing.is_of_gradients then
       awaited = stage()
     else
+      local meetings = select(3, job.traffic())
       awaited = scheduler.without_flag(stage)
+      self.unflagged_meetings = self.unflagged_meetings + select(3, job.traffic()) - meetings
     end
+    is_recording, shared.is_reducing = rollback.record(was_recording), was_reducing
+    shared.traffic:count(was_counting)
     spans.add("asynchronous hook", reducing.bucket, started)
     return awaited
   end
@@ -79,6 +92,7 @@ function Background:start(reducing, action, result)
     -- The hook sees the step that it began in, so it cannot tell whether a checkpoint has completed it early.
     local now_step, now_epoch, now_lr, meetings = run.step, run.epoch, run.lr, select(3, job.traffic())
     run.step, run.epoch, run.lr = step, epoch, lr
+    is_recording = is_recording and now_step == step
     local outer = generator.enter { step = step, bucket = reducing.bucket, name = late_name }
     while awaited do
       awaited:wait()
@@ -119,10 +133,10 @@ function Background:complete_channel(memory, channel)
 end
 
 ---@param run ddprt.Run
+---@param shared ddprt.Shared
 ---@return ddprt.Background
-return function(run)
-  return setmetatable(
-    { run = run, pending = {}, unfinished = {}, late_meetings = 0, last_step = 0, starts = 0 },
-    Background
-  )
+return function(run, shared)
+  local self = { run = run, shared = shared, pending = {}, unfinished = {}, last_step = 0, starts = 0 }
+  self.late_meetings, self.unflagged_meetings = 0, 0
+  return setmetatable(self, Background)
 end

@@ -6,6 +6,7 @@ local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local newest = require("ddprt.watch.loads").newest
 local residuals = require "ddprt.sync.residuals"
+local rollback = require "ddprt.sync.rollback"
 local scheduler = require "ddprt.sync.scheduler"
 local selections = require "ddprt.sync.selection"
 local tensor = require "ddprt.ffi.tensor"
@@ -180,6 +181,19 @@ function Bucket:state()
   return self._memory.state
 end
 
+--- The hook's error feedback, which is `state.residual`. It starts from zero, and again if it no longer fits the buffer,
+--- whose values are then other ones.
+---@return ddprt.Tensor
+function Bucket:residual()
+  check.self(self, Bucket, "residual")
+  if not self._in_hook then blame.raise "residual() is a hook's; a policy has take_residual(channel)" end
+  local state, buffer = self._memory.state, self._contents.buffer
+  if not state.residual or state.residual:numel() ~= buffer:numel() then
+    state.residual = values.zeros_like(buffer, { dtype = "f32" })
+  end
+  return state.residual
+end
+
 --- Whether the buffer holds selected or transformed values, and not whole parameters.
 ---@return boolean
 function Bucket:is_packed()
@@ -294,7 +308,6 @@ end
 ---@param hook ddprt.Hook
 ---@param bucket ddprt.Bucket
 local function call_hook(hook, bucket)
-  hook = newest[hook] or hook -- so that errors name its lines, and not its stand-in's
   local outer = scheduler.enter("hook", hook)
   local returned = hook(bucket, bucket._memory.state)
   if collective.is_handle(returned) then returned = returned:wait() end
@@ -317,15 +330,27 @@ local function run_hook(self, key, hook, contents, communicator, on_sent)
     if on_sent then on_sent(buffer, {}) end
     return
   end
+  local shared = self._place.shared
+  shared.has_called_hook = shared.has_called_hook or hook == shared.hook
+  hook = newest[hook] or hook -- so that errors name its lines, and not its stand-in's
+  local recipe = builtin.recipes[hook]
+  if recipe and recipe.replicas_differ then shared.differing_calls = shared.differing_calls + 1 end
+  local is_paused = recipe and not recipe.has_rollback and rollback.record(false)
   local memory = self._memory.inner[key] or { round = 0, state = {}, inner = {} }
+  rollback.keep_memory(memory)
+  rollback.keep(hook)
   self._memory.inner[key], memory.round = memory, memory.round + 1
   memory.names = (selection or contents).names
   local seen = selection and selections.packed(buffer, selection) or contents
   local bucket = new(self._place, seen, communicator or self._comm, memory, true, on_sent)
-  if not selection then return call_hook(hook, bucket) end
-  residuals.packed_during(memory.state, selection.mask, buffer:numel(), function()
+  if selection then
+    residuals.packed_during(memory.state, selection.mask, buffer:numel(), function()
+      call_hook(hook, bucket)
+    end)
+  else
     call_hook(hook, bucket)
-  end)
+  end
+  if is_paused then rollback.record(true) end
 end
 
 local KEY = check.either(check.string, check.integer)
@@ -367,6 +392,7 @@ function Bucket:call(key, inner, options)
   local chosen, contents = check.options("call", options, CALL), self._contents
   local buffer, count, offsets = chosen.buffer, contents.buffer:numel(), nil
   local whole, selection = contents, nil
+  if chosen.names then check.only_list("call", "the names", chosen.names) end
   if chosen.names and contents.selection then
     if selections.is_whole(contents.selection, chosen.names) then chosen.names = contents.selection.names end
     whole, selection = selections.split(contents, chosen.names)

@@ -1,23 +1,31 @@
 --- A step's synchronisation, whatever makes the gradients: screening, the policy and its hook, and the optimizer.
 local agreement = require "ddprt.sync.agreement"
 local builtin = require "ddprt.builtin"
-local clip = require "ddprt.sync.clip"
+local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
+local contributions = require "ddprt.sync.contributions"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
+local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
+local journal = require "ddprt.ffi.journal"
 local lay_out = require "ddprt.sync.layout"
 local new_background = require "ddprt.sync.background"
 local new_bucket = require "ddprt.sync.policy_bucket"
 local new_error_meter = require "ddprt.sync.error_meter"
+local new_replicas = require "ddprt.sync.replicas"
 local new_report = require "ddprt.sync.report"
 local new_run = require "ddprt.sync.run"
+local new_traffic = require "ddprt.sync.traffic"
 local new_watcher = require "ddprt.watch"
+local rollback = require "ddprt.sync.rollback"
 local scheduler = require "ddprt.sync.scheduler"
 local screen = require "ddprt.sync.screen"
 local spans = require "ddprt.ffi.spans"
 local suspend = require "ddprt.ffi.suspend"
 local tensor = require "ddprt.ffi.tensor"
+local unused = require "ddprt.sync.unused"
+local weighting = require "ddprt.sync.weighting"
 
 ---@class ddprt.StepRecord
 ---@field step integer
@@ -32,13 +40,15 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field logged table<string, any>
 ---@field is_told? boolean whether the listener has had it
 ---@field compression_error? number
----@field loss number this field and those below are sums over the ranks
+---@field loss number the mean over all terms, times the ranks
+---@field terms number this field and those below are sums over the ranks
 ---@field stops integer
 ---@field saves integer of a watched file
 ---@field signals? integer
 ---@field skips integer
 ---@field backoffs integer the skips that lowered a loss scale
----@field tested? integer
+---@field tested? number
+---@field test_labels? integer
 ---@field test_hits? integer
 ---@field test_loss? number
 
@@ -53,6 +63,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field measure_error integer? compare with the exact mean every so many steps
 ---@field planned_steps integer?
 ---@field steps_per_epoch integer?
+---@field checks_replicas boolean? whether replicas that drift apart unasked are an error
 ---@field facts string[]? more that the ranks must agree on
 ---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
 
@@ -66,15 +77,14 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field shared ddprt.Shared
 ---@field memories ddprt.Memory[] the policy's for each bucket, with its hooks'
 ---@field package seconds_untimed number this step
----@field package options ddprt.EngineOptions
+---@field options ddprt.EngineOptions
 ---@field report ddprt.Report
----@field package watcher ddprt.Watcher?
+---@field watcher ddprt.Watcher?
 ---@field state table the policy's
 ---@field optimizer_buckets ddprt.Bucket[]
----@field package flag ddprt.Tensor up if a bucket was not finite
 ---@field record ddprt.StepRecord
 ---@field package wants_stop boolean
----@field package marks { run: number, step: number, payload: integer, link: integer, meetings: integer }
+---@field package marks { run: number, step: number, meetings: integer }
 local Engine = {}
 Engine.__index = Engine
 
@@ -106,8 +116,9 @@ local function tell_policy(self, name)
   local callee = self.options.policy[name]
   self.run.seconds = job.seconds() - self.marks.run
   if not callee then return end
-  local started = spans.now()
+  local started, was_counting = spans.now(), self.shared.traffic:count(true)
   scheduler.call("policy's " .. name, callee, self.run, self.state)
+  self.shared.traffic:count(was_counting)
   spans.add(name, 0, started)
 end
 
@@ -123,51 +134,26 @@ local function untimed(self, action, ...)
   self.seconds_untimed = self.seconds_untimed + job.seconds() - started
 end
 
---- What an asynchronous reduction does late is no meeting: a checkpoint would move it to another step.
+--- How many collectives all ranks have made. Those that an asynchronous reduction makes late are left out, since a
+--- checkpoint would move them to another step.
 ---@param self ddprt.Engine
----@return integer payload_bytes
----@return integer meetings
----@return integer link_bytes
-local function traffic(self)
-  local payload, _, meetings, link = job.traffic()
-  return payload, meetings - self.shared.background.late_meetings, link
-end
-
----@param reducing ddprt.Reducing
----@return boolean
-local function is_of_gradients(reducing)
-  return reducing.is_of_gradients
-end
-
---- Returns the numbers of the buckets that the optimizer gets in this step. Adds what was deferred, and clips.
----@param self ddprt.Engine
----@param is_finite boolean
----@return integer[]
-local function buckets_to_update(self, is_finite)
-  local indexes, buffers = {}, {}
-  for index, memory in ipairs(self.memories) do
-    if is_finite or self.shared.keeps_update[index] then
-      indexes[#indexes + 1], buffers[#buffers + 1] = index, self.contents[index].buffer
-      if memory.deferred then self.contents[index].buffer:add(memory.deferred) end
-      memory.deferred = nil
-    end
-  end
-  if self.options.clip_norm and #buffers > 0 then
-    self.record.logged.gradient_norm = clip(buffers, self.options.clip_norm)
-  end
-  return indexes
+---@return integer
+local function meetings(self)
+  return select(3, job.traffic()) - self.shared.background.late_meetings
 end
 
 --- Call it once the weights are in their buckets.
 ---@param lr number? the first step's; nil if the policy has been restored, and so has started long ago
 function Engine:start(lr)
   local marks = self.marks
-  marks.payload, marks.meetings, marks.link = traffic(self)
+  marks.meetings = meetings(self)
   marks.run = job.seconds() - self.run.seconds
   if not lr then return end
   self.run.lr = lr
   generator.enter { step = self.run.step, name = "start" }
+  self.shared.replicas:before_policy()
   tell_policy(self, "on_start")
+  self.shared.replicas:after_policy()
   generator.enter()
 end
 
@@ -175,9 +161,9 @@ end
 ---@param lr number
 ---@param started number? when the step began, if that was before now
 function Engine:begin_step(epoch, lr, started)
-  local run = self.run
+  local run, shared = self.run, self.shared
   if self.watcher and self.watcher.is_due then
-    self.shared.background:complete() -- a reduction ends under the code that began it
+    shared.background:complete() -- a reduction ends under the code that began it
     self.watcher:reload(self.record.logged)
     started = nil
   end
@@ -185,10 +171,29 @@ function Engine:begin_step(epoch, lr, started)
   self.marks.step, self.seconds_untimed = started or job.seconds(), 0
   job.set_position(run.step, 0)
   generator.enter { step = run.step, name = "" }
-  self.flag:fill(0)
-  self.shared.keeps_update, self.shared.is_reduced = {}, {}
+  shared.flag:fill(0)
+  shared.keeps_update, shared.is_reduced, shared.is_averaged, shared.unused = {}, {}, {}, {}
+  shared.only_reduces, shared.differing_calls = builtin.only_reduces(self.options.policy), 0
+  shared.is_recording, shared.is_reducing, self.record.terms = true, false, 1
+  shared.traffic:count(false) -- an error may have ended the last step
+  shared.contributions:begin_step()
+  rollback.begin()
   self.scheduler:begin_step()
   self:protect_weights "weights cannot change during backward; change them in a policy's on_weights, or in an optimizer"
+end
+
+--- Says how many terms this rank's loss is the mean of, and which parameters it does not depend on. It comes before the
+--- first bucket is ready, on every rank or on none.
+---@param count number
+---@param unused_names table<string, boolean>
+function Engine:set_contribution(count, unused_names)
+  local shared = self.shared
+  shared.contributions:set(count, unused_names)
+  self.record.terms = count
+  if not shared.only_reduces or weighting.trains_apart(shared.hook) then return end
+  job.set_position(self.run.step, 1) -- where a rank with another policy would make this collective
+  shared.contributions:start(self.run.comm)
+  job.set_position(self.run.step, 0)
 end
 
 ---@param reason string?
@@ -198,41 +203,77 @@ function Engine:protect_weights(reason)
   end
 end
 
+--- Runs the optimizer on a bucket.
+---@param self ddprt.Engine
+---@param index integer
+local function optimize(self, index)
+  local shared, bucket, contents = self.shared, self.optimizer_buckets[index], self.contents[index]
+  local started, met = spans.now(), meetings(self)
+  local saved = shared.unused[index] and unused.save_weights(contents, shared.unused[index])
+  local names = shared.unused[index] or {}
+  job.set_position(self.run.step, index)
+  scheduler.call("optimizer", self.options.optimizer, bucket, bucket:state())
+  if meetings(self) > met and not shared.is_averaged[index] then -- so it has the other ranks' gradients too
+    shared.contributions:join(index, self.run.comm)
+    names = shared.contributions:unused(index)
+  end
+  if saved then unused.restore_weights(contents, saved, shared.unused[index] and names or {}) end
+  spans.add("optimizer", index, started)
+end
+
+--- Runs the policy's `on_weights` on every bucket.
+---@param self ddprt.Engine
+local function hand_weights_to_policy(self)
+  local on_weights, step = self.options.policy.on_weights, self.run.step
+  if not on_weights then return end
+  for index, bucket in ipairs(self.run.buckets) do
+    local started = spans.now()
+    job.set_position(step, index)
+    scheduler.call("policy's on_weights", on_weights, bucket, self.state)
+    spans.add("on_weights", index, started)
+  end
+end
+
+--- Whether a policy has reduced something that was not finite, since the optimizer's turn or asynchronously.
+---@param shared ddprt.Shared
+---@return boolean
+local function has_zeroed(shared)
+  local is_up = shared.has_screened and shared.late_flag:add(shared.flag):item() ~= 0
+  if is_up then shared.late_flag:fill(0) end
+  shared.has_screened = false
+  return is_up
+end
+
 --- Call it when backward has marked every bucket ready. It ends with the policy's `on_step`.
 function Engine:update()
-  local run, options, scheduled, shared = self.run, self.options, self.scheduler, self.shared
+  local run, scheduled, shared, replicas = self.run, self.scheduler, self.shared, self.shared.replicas
   local draining = spans.now()
   scheduled:drain()
   local drained = job.seconds()
+  shared.traffic:count(true)
   device.order_compute_after_hooks()
-  shared.background:complete(is_of_gradients)
-  local is_finite = self.flag:item() == 0 -- this also waits for the collectives that hooks left in flight
+  local updated, is_finite = gradients.conclude(self)
   spans.add("exposed sync", 0, draining)
-  local updated = buckets_to_update(self, is_finite)
-  run.skipped, shared.has_screened, self.has_finite_gradients = #updated < #self.contents, false, is_finite
+  run.skipped, self.has_finite_gradients = #updated < #self.contents, is_finite
   self:protect_weights(nil)
   if self.observers.reduced then untimed(self, self.observers.reduced) end
   local waited = job.seconds() - drained
-  for _, index in ipairs(options.optimizer and updated or {}) do
-    local bucket, started = self.optimizer_buckets[index], spans.now()
-    job.set_position(run.step, index)
-    scheduler.call("optimizer", options.optimizer, bucket, bucket:state())
-    spans.add("optimizer", index, started)
+  shared.stage, collective.seconds = "optimizer", 0
+  for _, index in ipairs(self.options.optimizer and updated or {}) do
+    optimize(self, index)
   end
+  waited, shared.stage, collective.seconds = waited + collective.seconds, false, nil
   local optimized = job.seconds()
-  for index, bucket in ipairs(options.policy.on_weights and run.buckets or {}) do
-    local started = spans.now()
-    job.set_position(run.step, index)
-    scheduler.call("policy's on_weights", options.policy.on_weights, bucket, self.state)
-    spans.add("on_weights", index, started)
-  end
+  replicas:after_optimizer(shared.is_reduced, shared.differing_calls > 0)
+  hand_weights_to_policy(self)
   job.set_position(run.step, 0)
   local earlier = run.sync_seconds + scheduled.seconds_exposed
   run.sync_seconds = earlier + waited + job.seconds() - optimized - self.seconds_untimed
   tell_policy(self, "on_step")
-  shared.background:complete(is_of_gradients) -- backward needs the buffer
-  if shared.has_screened then is_finite = self.flag:item() == 0 end
-  if not (is_finite or run.skipped) then run.log("zeroed", true) end
+  shared.background:complete(gradients.are_reduced_by) -- backward needs the buffer
+  shared.traffic:count(false)
+  if (has_zeroed(shared) or not is_finite) and not run.skipped then run.log("zeroed", true) end
+  replicas:end_step()
   local record, now = self.record, job.seconds()
   waited = waited + now - optimized - self.seconds_untimed
   run.sync_seconds = earlier + waited
@@ -260,17 +301,18 @@ end
 ---@param test ddprt.TestSums? this rank's part of an evaluation after the step
 function Engine:end_step(test)
   local run, record, marks = self.run, self.record, self.marks
-  local payload, meetings, link = traffic(self)
-  record.step, record.epoch, record.lr, record.seconds, record.loss = run.step, run.epoch, run.lr, run.seconds, run.loss
-  record.payload_bytes, record.link_bytes = payload - marks.payload, link - marks.link
+  local met = meetings(self)
+  record.step, record.epoch, record.lr, record.seconds = run.step, run.epoch, run.lr, run.seconds
+  record.loss = run.loss * record.terms
+  record.payload_bytes, record.link_bytes = self.shared.traffic:take()
   record.stops, record.skips = self.wants_stop and 1 or 0, run.skipped and 1 or 0
   record.saves = self.watcher and self.watcher:has_news() and 1 or 0
   if test then
-    record.tested, record.test_hits, record.test_loss = test.count, test.hits, test.loss
+    record.tested, record.test_labels, record.test_hits, record.test_loss = test.count, test.labels, test.hits, test.loss
   end
   self.record = new_record()
-  self.report:add(record, meetings > marks.meetings)
-  marks.payload, marks.link, marks.meetings = payload, link, meetings
+  self.report:add(record, met > marks.meetings)
+  marks.meetings = met
 end
 
 --- Returns once every asynchronous reduction is complete, and the listener has had every step.
@@ -281,28 +323,47 @@ function Engine:flush()
   generator.enter()
 end
 
---- The policy's `on_finish`, which by default averages the weights that differ between ranks.
+--- Runs the policy's `on_finish`, and averages the weights that still differ, so that all ranks hold one model. Returns
+--- what was sent after the last step.
+---@return integer payload_bytes
+---@return integer link_bytes
 function Engine:finish()
   self:flush()
-  if self.options.policy.on_finish then return tell_policy(self, "on_finish") end
+  self.shared.replicas:check()
+  self.run.is_ending = true
+  tell_policy(self, "on_finish")
+  self.shared.background:complete()
   self.run.average_weights()
+  return self.shared.traffic:take()
+end
+
+--- The run's `average_weights`, and its `average_replicas`.
+---@param self ddprt.Engine
+---@param with_optimizer boolean
+local function average(self, with_optimizer)
+  local shared, states = self.shared, {}
+  local was_counting = shared.traffic:count(true)
+  shared.replicas:average_weights()
+  for index, bucket in ipairs(self.optimizer_buckets) do
+    states[index] = bucket:state()
+  end
+  if with_optimizer then shared.replicas:average_optimizer(states) end
+  shared.traffic:count(was_counting)
 end
 
 ---@param options ddprt.EngineOptions
 ---@return ddprt.Engine
 return function(options)
-  local payload, _, meetings, link = job.traffic()
   local self = setmetatable({
     options = options,
     contents = lay_out(options.parameters, options.bucket_mb, options.bucket_of),
-    flag = tensor.empty({}, "i32"),
     state = {},
     observers = {},
     seconds_untimed = 0,
     memories = {},
     optimizer_buckets = {},
     record = new_record(),
-    marks = { run = 0, step = 0, payload = payload, link = link, meetings = meetings },
+    marks = { run = 0, step = 0, meetings = 0 },
     has_finite_gradients = true,
     is_stopped = false,
     wants_stop = false,
@@ -314,21 +375,39 @@ return function(options)
     self.record.logged[name] = value
   end, function()
     self.wants_stop = true
+  end, function(with_optimizer)
+    average(self, with_optimizer)
   end)
   self.run.planned_steps, self.run.steps_per_epoch =
     options.planned_steps or math.huge, options.steps_per_epoch or math.huge
   self.shared = {
-    flag = self.flag,
+    flag = tensor.empty({}, "i32"):fill(0),
+    late_flag = tensor.empty({}, "i32"):fill(0),
     has_screened = false,
     keeps_update = {},
     is_reduced = {},
-    background = new_background(self.run),
+    is_averaged = {},
+    unused = {},
+    stage = false,
+    only_reduces = true,
+    has_carried_flag = false,
+    is_recording = false,
+    is_reducing = false,
+    hook = options.hook,
+    has_called_hook = false,
+    differing_calls = 0,
+    contributions = contributions.new(self.contents),
+    replicas = new_replicas(self.run, self.contents, options.checks_replicas or false),
+    traffic = new_traffic(),
     measure_every = options.measure_error,
     error_meter = new_error_meter(function(action)
       untimed(self, action)
     end),
   }
+  self.shared.background = new_background(self.run, self.shared)
+  rollback.note_libraries()
   for index, contents in ipairs(self.contents) do
+    journal.never_cover(contents.buffer)
     local place =
       { index = index, is_last = index == #self.contents, run = self.run, hook = options.hook, shared = self.shared }
     self.run.buckets[index], self.memories[index] = new_bucket(place, contents)
@@ -336,12 +415,10 @@ return function(options)
   end
   self.scheduler = scheduler.new(function(index)
     if self.observers.filled then untimed(self, self.observers.filled, index) end
-    screen.gradients(self.contents[index].buffer, self.flag, options, may_screen_result and not self.observers.reduced)
-    local on_gradients = options.policy.on_gradients or builtin.only_reduce
-    local outer = scheduler.enter("policy's on_gradients", on_gradients) -- the scheduler sees to its errors
-    on_gradients(self.run.buckets[index], self.state)
-    scheduler.leave(outer)
-  end, self.flag)
+    local is_late = may_screen_result and not self.observers.reduced
+    screen.gradients(self.contents[index].buffer, self.shared.flag, options, is_late)
+    gradients.hand_to_policy(self, index)
+  end, self.shared.flag, gradients.around_policy(self))
   self.report = new_report(function(record)
     if record.saves > 0 then self.watcher.is_due = true end
     options.listener(record)

@@ -4,12 +4,17 @@ local blame = require "ddprt.ffi.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
+local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
+local job = require "ddprt.ffi.job"
+local newest = require("ddprt.watch.loads").newest
 local scheduler = require "ddprt.sync.scheduler"
+local screen = require "ddprt.sync.screen"
 local selections = require "ddprt.sync.selection"
 local spans = require "ddprt.ffi.spans"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
+local weighting = require "ddprt.sync.weighting"
 
 ---@class ddprt.Bucket
 local Bucket = buckets.methods
@@ -40,12 +45,44 @@ local function run_hook(self, contents, chosen)
     training.screen(contents.buffer, shared.flag)
     shared.has_screened = true
   end
-  if not (shared.measure_every and place.run.step % shared.measure_every == 0) then
-    return buckets.run_hook(self, chosen.channel, chosen.hook, contents, chosen.comm, false)
-  end
-  shared.error_meter:around(contents.buffer, chosen.comm, function()
+  if chosen.weight ~= 1 then weighting.scale(contents.buffer, chosen.weight, shared.flag) end
+  local differing_calls = shared.differing_calls
+  if shared.measure_every and place.run.step % shared.measure_every == 0 then
+    shared.error_meter:around(contents.buffer, chosen.comm, function()
+      buckets.run_hook(self, chosen.channel, chosen.hook, contents, chosen.comm, false)
+    end)
+  else
     buckets.run_hook(self, chosen.channel, chosen.hook, contents, chosen.comm, false)
-  end)
+  end
+  if not chosen.is_of_gradients then -- the engine sees to gradients, once the policy is done with them
+    screen.result(contents.buffer, chosen.async and shared.late_flag or shared.flag)
+    shared.has_screened = true
+  end
+  if chosen.is_compared then
+    local is_declared = shared.differing_calls > differing_calls
+    shared.replicas:expect_same_result(newest[chosen.hook] or chosen.hook, contents.buffer, chosen.comm, is_declared)
+  end
+end
+
+--- Settles what the ranks that are about to reduce must know of each other.
+---@param place ddprt.BucketPlace
+---@param contents ddprt.Contents
+---@param reduced ddprt.Tensor
+---@param chosen table gets `weight` and `is_compared`
+local function prepare(place, contents, reduced, chosen)
+  local shared, is_buffer = place.shared, rawequal(reduced, contents.buffer)
+  local is_gradients = shared.stage == "gradients" and is_buffer or shared.stage and chosen.is_of_gradients
+  chosen.weight = 1
+  if weighting.trains_apart(chosen.hook) then return end
+  if is_buffer and not chosen.mask and chosen.comm.size == comm.world().size then
+    shared.is_reduced[place.index], shared.replicas.hook = true, newest[chosen.hook] or chosen.hook
+  end
+  chosen.is_compared = shared.replicas:is_result_due(chosen.comm)
+  if is_gradients then
+    chosen.weight = weighting.before_average(shared, place.index, contents, chosen.comm, not chosen.mask)
+  elseif shared.stage == "gradients" and not chosen.async then
+    shared.contributions:join(place.index, chosen.comm)
+  end
 end
 
 ---@param self ddprt.Bucket
@@ -108,27 +145,29 @@ function Bucket:reduce(t, options)
   if type(t) ~= "nil" then -- a NULL pointer equals nil
     buckets.expect_floats("reduce: the tensor", t, chosen.mask and tensor.is(t) and t:numel() or count)
   end
-  local reduced, background = t or contents.buffer, place.shared.background
+  local shared, reduced = place.shared, t or contents.buffer
   local selected = chosen.mask and expect_masked(chosen.mask, reduced, count)
-  background:complete_channel(memory, chosen.channel) -- a hook's state serves one call at a time
-  if rawequal(reduced, contents.buffer) and not chosen.mask and chosen.comm.size == comm.world().size then
-    place.shared.is_reduced[place.index] = true
-  end
+  local seconds, started = collective.seconds, job.seconds()
+  local was_counting, was_reducing = shared.traffic:count(true), shared.is_reducing
+  shared.is_reducing = true
+  shared.background:complete_channel(memory, chosen.channel) -- a hook's state serves one call at a time
+  prepare(place, contents, reduced, chosen)
   local function action()
     if selected then return run_masked(self, reduced, selected, chosen) end
     run_hook(self, t and buckets.with_buffer(contents, t) or contents, chosen)
   end
-  if not chosen.async then
-    local started = not scheduler.is_calling() and spans.now() or nil -- the scheduler has a span of its own
+  local handle
+  if chosen.async then
+    chosen.mask = chosen.mask and chosen.mask:clone() -- the policy may move on to another
+    local reducing = { bucket = place.index, memory = memory, channel = chosen.channel }
+    reducing.is_of_gradients = rawequal(reduced, contents.buffer)
+    handle = shared.background:start(reducing, action, reduced)
+  else
     action()
-    spans.add("hook", place.index, started)
-    return reduced
+    spans.add("hook", place.index, not scheduler.is_calling() and started or nil) -- the scheduler has its own span
   end
-  chosen.mask = chosen.mask and chosen.mask:clone() -- the policy may move on to another
-  local is_of_gradients = rawequal(reduced, contents.buffer)
-  return background:start(
-    { bucket = place.index, memory = memory, channel = chosen.channel, is_of_gradients = is_of_gradients },
-    action,
-    reduced
-  )
+  shared.is_reducing = was_reducing
+  shared.traffic:count(was_counting)
+  collective.seconds = seconds and seconds + job.seconds() - started
+  return handle or reduced
 end

@@ -8,7 +8,8 @@ local values = require "ddprt.ffi.values"
 local MOST_STEPS_APART = 100
 
 --- These fields of a record become their sums over the ranks.
-local SUMMED = { "loss", "stops", "saves", "signals", "skips", "backoffs", "tested", "test_hits", "test_loss" }
+local SUMMED =
+  { "loss", "terms", "stops", "saves", "signals", "skips", "backoffs", "tested", "test_labels", "test_hits", "test_loss" }
 
 ---@class ddprt.Report
 ---@field package listener fun(record: ddprt.StepRecord)
@@ -43,7 +44,7 @@ local function tell(self, records, handle)
       for column, name in ipairs(SUMMED) do
         record[name] = sums[index][column]
       end
-      record.is_told = true
+      record.loss, record.is_told = record.loss / record.terms * comm.world().size, true
       self.listener(record)
     end
   end

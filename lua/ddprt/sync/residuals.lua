@@ -18,6 +18,13 @@ local function holders(memory, found)
   return found
 end
 
+--- Whether any hook under a policy's memory has error feedback.
+---@param memory ddprt.Memory
+---@return boolean
+function residuals.are_kept(memory)
+  return #holders(memory, {}) > (tensor.is(memory.state.residual) and 1 or 0)
+end
+
 --- Calls `action` with a hook's residual packed by `mask`. Between calls it has the mask's size.
 ---@param state table
 ---@param mask ddprt.Tensor flat

@@ -13,7 +13,10 @@ local values = require "ddprt.ffi.values"
 ---@field seconds number since the start, on this rank
 ---@field sync_seconds number of those, in hooks and policies and not hidden by backward
 ---@field planned_steps number the job's length, or the command line's if that is more; infinite if it is not known
+---@field planned_epochs number the same in epochs, if it is they that end the run; else infinite
 ---@field steps_per_epoch number infinite if it is not known
+---@field epochs_at fun(step: integer): number how many epochs are over after that step; 0 if they have no known length
+---@field is_ending boolean whether the last step is over, which tells the run's `on_finish` from a phase's
 ---@field loss number this rank's
 ---@field skipped boolean whether this step's optimizer was
 ---@field comm ddprt.Comm
@@ -24,6 +27,7 @@ local values = require "ddprt.ffi.values"
 ---@field expect_same fun(name: string, value: any) raises unless all ranks have the same plain values
 ---@field nodes fun(): integer[] for each rank, the first rank on its host
 ---@field average_weights fun(channels: (string|integer)[]?) exactly, with the residuals of those channels
+---@field average_replicas fun(channels: (string|integer)[]?) the same, and the optimizer's state too
 ---@field with_hook fun(hook: ddprt.Hook): ddprt.Run the same run, whose buckets have this hook in place of the job's
 
 local LOGGED = check.either(check.number, check.either(check.string, check.boolean))
@@ -117,21 +121,17 @@ end
 
 ---@param buckets ddprt.Bucket[]
 ---@param channels (string|integer)[]?
-local function average_weights(buckets, channels)
-  local world, weights = comm.world(), {}
-  for index, bucket in ipairs(buckets) do
-    weights[index] = bucket:weights()
-    for _, channel in ipairs(check.value("average_weights: the channels", channels or {}, check.table)) do
+local function add_residuals(buckets, channels)
+  if channels == nil then return end
+  check.only_list("average_weights", "the channels", channels)
+  for _, bucket in ipairs(buckets) do
+    for _, channel in ipairs(channels) do
       local owed = bucket:take_residual(channel)
       if owed then
-        weights[index]:add(owed)
+        bucket:weights():add(owed)
         owed:close()
       end
     end
-  end
-  if world.size == 1 then return end
-  for index, differs in ipairs(agreement.differences(weights, "the comparison of the weights")) do
-    if differs then world:allreduce(weights[index], "mean") end
   end
 end
 
@@ -139,9 +139,11 @@ end
 local is_run = setmetatable({}, { __mode = "k" })
 
 --- Lets a function of the run be called with a colon too.
+---@param name string
 ---@param callee function
 ---@return function
-local function with_either_call(callee)
+local function with_either_call(name, callee)
+  callee = check.limited("run." .. name, callee)
   return function(first, ...)
     if is_run[first] then return callee(...) end
     return callee(first, ...)
@@ -162,8 +164,9 @@ end
 
 ---@param on_log fun(name: string, value: any)
 ---@param on_stop fun()
+---@param on_average fun(with_optimizer: boolean)
 ---@return ddprt.Run
-return function(on_log, on_stop)
+return function(on_log, on_stop, on_average)
   local run = {
     step = 0,
     epoch = 0,
@@ -171,25 +174,35 @@ return function(on_log, on_stop)
     seconds = 0,
     sync_seconds = 0,
     planned_steps = math.huge,
+    planned_epochs = math.huge,
     steps_per_epoch = math.huge,
+    is_ending = false,
     loss = 0 / 0,
     skipped = false,
     comm = comm.world(),
     buckets = {},
-    stop = on_stop,
-    nodes = nodes,
-    agree = with_either_call(agree),
-    expect_same = with_either_call(expect_same),
+    stop = with_either_call("stop", on_stop),
+    nodes = with_either_call("nodes", nodes),
+    agree = with_either_call("agree", agree),
+    expect_same = with_either_call("expect_same", expect_same),
   }
-  run.log = with_either_call(function(name, value)
+  run.log = with_either_call("log", function(name, value)
     check.value("log: the name", name, check.string)
     if OWN_METRICS.test(name) then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
     on_log(name, check.value("log: the value", value, LOGGED))
   end)
-  run.average_weights = with_either_call(function(channels)
-    average_weights(run.buckets, channels)
+  run.average_weights = with_either_call("average_weights", function(channels)
+    add_residuals(run.buckets, channels)
+    on_average(false)
   end)
-  run.with_hook = with_either_call(function(hook)
+  run.average_replicas = with_either_call("average_replicas", function(channels)
+    add_residuals(run.buckets, channels)
+    on_average(true)
+  end)
+  run.epochs_at = function(step)
+    return step / run.steps_per_epoch
+  end
+  run.with_hook = with_either_call("with_hook", function(hook)
     return with_hook(run, hook)
   end)
   is_run[run] = true

@@ -98,6 +98,7 @@ end
 ---@field package next integer
 ---@field package task thread?
 ---@field package paused ddprt.Activity
+---@field package around fun(is_running: boolean)
 ---@field package settle fun()
 local Scheduler = {}
 Scheduler.__index = Scheduler
@@ -132,9 +133,11 @@ local function resume(self, may_suspend)
   carry(self.flag)
   device.use_hook_lane(true)
   switch_to(self.paused)
+  self.around(true)
 
   local _, yielded = coroutine.resume(self.task)
 
+  self.around(false)
   self.paused = activity
   switch_to(outer)
   device.use_hook_lane(false)
@@ -171,9 +174,10 @@ end
 
 ---@param each fun(index: integer) what to run for a bucket
 ---@param flag ddprt.Tensor what its collectives carry round
+---@param around fun(is_running: boolean) called whenever the coroutine goes on, and whenever it stops
 ---@return ddprt.Scheduler
-function scheduler.new(each, flag)
-  local self = setmetatable({ each = each, flag = flag, is_ready = {}, paused = IDLE }, Scheduler)
+function scheduler.new(each, flag, around)
+  local self = setmetatable({ each = each, flag = flag, around = around, is_ready = {}, paused = IDLE }, Scheduler)
   self.settle = function()
     self:drain()
   end

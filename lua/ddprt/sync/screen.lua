@@ -1,16 +1,17 @@
---- Keeps inf and NaN from hooks and policies: a bucket that holds one is zeroed, and a flag goes up.
+--- Keeps inf and NaN from hooks, policies and the weights: a bucket that holds one is zeroed, and a flag goes up.
 ---
 --- On the CPU that is a whole pass over memory. So where no code of the user's can come first, it is left to a hook
 --- that finds out in a pass of its own.
 local builtin = require "ddprt.builtin"
 local comm = require "ddprt.ffi.comm"
+local journal = require "ddprt.ffi.journal"
 local training = require "ddprt.ffi.training"
 local values = require "ddprt.ffi.values"
 
 local screen = {}
 
---- "input": the hook calls `screen.if_due` before it trusts the buffer. "result": it keeps no state, spreads inf and
---- NaN to every rank, and ends with `screen.result`.
+--- "input": the hook calls `screen.if_due` before it trusts the buffer. "result": it keeps no state, and spreads inf
+--- and NaN to every rank, so `screen.result` is enough.
 ---@type table<ddprt.Hook, "input"|"result"|nil>
 screen.is_left_to = setmetatable({}, { __mode = "k" })
 
@@ -21,7 +22,7 @@ local due = {}
 ---@param options ddprt.EngineOptions
 ---@return boolean
 local function is_plain(options)
-  return (options.policy.on_gradients or builtin.only_reduce) == builtin.only_reduce and not options.measure_error
+  return builtin.only_reduces(options.policy) and not options.measure_error
 end
 
 --- Whether results may be screened in place of gradients. Every rank must, or none: a rank that does so sends its NaN
@@ -45,11 +46,11 @@ end
 ---@param may_screen_result boolean
 function screen.gradients(buffer, flag, options, may_screen_result)
   local checked = screen.is_left_to[options.hook]
-  if (checked == "input" or checked and may_screen_result) and is_plain(options) and buffer:device() == "cpu" then
-    due.buffer, due.flag = buffer, flag
-  else
-    due.buffer, due.flag = nil, nil
+  due.buffer, due.flag = nil, nil
+  if not ((checked == "input" or checked and may_screen_result) and is_plain(options) and buffer:device() == "cpu") then
     training.screen(buffer, flag)
+  elseif checked == "input" then
+    due.buffer, due.flag = buffer, flag
   end
 end
 
@@ -66,11 +67,12 @@ function screen.if_due(witness)
   return not was_finite
 end
 
---- Screens the buffer that was left to the running hook, now that it holds the result.
----@param is_known_finite boolean
-function screen.result(is_known_finite)
-  if is_known_finite then due.buffer = nil end
-  screen.if_due()
+--- Screens what a hook or a policy has made, since finite values can overflow. It costs nothing where the last kernel
+--- to write them could tell that they are finite.
+---@param result ddprt.Tensor
+---@param flag ddprt.Tensor
+function screen.result(result, flag)
+  if not journal.is_known_finite(result) then training.screen(result, flag) end
 end
 
 return screen

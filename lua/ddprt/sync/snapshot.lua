@@ -33,6 +33,9 @@ function snapshot.take(engine)
   for _, name in ipairs(RUN_FIELDS) do
     run[name] = engine.run[name]
   end
+  local shared = engine.shared
+  run.are_replicas_equal, run.is_excused = shared.replicas.are_equal, shared.replicas.is_excused
+  run.has_called_hook, run.payload_bytes, run.link_bytes = shared.has_called_hook, shared.traffic.payload, shared.traffic.link
   stop.is_stopped = engine.is_stopped
   local optimizer = optimizer_memories(engine)
   return { run = run, stop = stop, policy = engine.state, buckets = engine.memories, optimizer = optimizer }
@@ -56,6 +59,11 @@ function snapshot.restore(engine, saved)
   for _, name in ipairs(RUN_FIELDS) do
     engine.run[name] = saved.run[name]
   end
+  -- The first release saved none of these.
+  local shared, run = engine.shared, saved.run
+  shared.replicas.are_equal, shared.replicas.is_excused = run.are_replicas_equal or false, run.is_excused or false
+  shared.has_called_hook = run.has_called_hook ~= false
+  shared.traffic.payload, shared.traffic.link = run.payload_bytes or 0, run.link_bytes or 0
   engine.state = saved.policy or engine.state
   refill(engine.memories, saved.buckets)
   refill(optimizer_memories(engine), saved.optimizer)

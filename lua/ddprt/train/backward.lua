@@ -3,19 +3,26 @@ local generator = require "ddprt.ffi.generator"
 local spans = require "ddprt.ffi.spans"
 local tape = require "ddprt.nn.tape"
 
+--- `weight` stands for its samples, and counts where its loss does not say what it is the mean of.
 ---@alias ddprt.MicroBatch { forward: (fun(index: integer): ddprt.Value), weight: number }
 
 local function do_nothing() end
 
---- Fills the buckets with the weighted sum of the micro-batches' gradients, and sets `run.loss` likewise. Hooks start
---- in the last one's backward.
+--- Fills the buckets with the gradient of the mean over all the micro-batches' terms, and sets `run.loss` to that mean.
+--- Hooks start in the last one's backward. Returns the count of the terms.
 ---@param engine ddprt.Engine
 ---@param placed ddprt.Placement
 ---@param micro_batches ddprt.MicroBatch[]
 ---@param seed integer
 ---@param scale number of the loss
+---@return number
 return function(engine, placed, micro_batches, seed, scale)
-  local run, scheduler, unfilled = engine.run, engine.scheduler, {}
+  local run, scheduler, unfilled, unused = engine.run, engine.scheduler, {}, {}
+  for _, parameter in ipairs(placed.trained) do
+    unused[parameter.name] = true
+  end
+  run.loss = 0
+  if #micro_batches == 0 then engine:set_contribution(0, unused) end
   for index, contents in ipairs(engine.contents) do
     unfilled[index] = #contents.names
     if #micro_batches == 0 then
@@ -23,33 +30,41 @@ return function(engine, placed, micro_batches, seed, scale)
       scheduler:mark_ready(index)
     end
   end
+  -- The total is known only after the last forward pass. Until then, each micro-batch is taken to be like the first.
+  local count, expected, loss_sum = 0, nil, 0
   local function on_complete(parameter)
     local index = placed.bucket_of[parameter]
     unfilled[index] = unfilled[index] - 1
     if unfilled[index] > 0 then return end
-    if scale ~= 1 then engine.contents[index].buffer:mul(1 / scale) end
+    local factor = (expected and expected / count or 1) / scale
+    if math.abs(factor - 1) > 1e-12 then engine.contents[index].buffer:mul(factor) end
     scheduler:mark_ready(index)
   end
   local function on_pause()
     scheduler:advance()
   end
-  run.loss = 0
   for index, batch in ipairs(micro_batches) do
     local is_last, started = index == #micro_batches, spans.now()
+    local function on_loss(loss, terms, is_source)
+      terms = terms or batch.weight
+      if terms > 0 then
+        count, loss_sum, expected = count + terms, loss_sum + terms * loss:item(), expected or terms * #micro_batches
+        run.loss = loss_sum / count
+        for _, parameter in ipairs(placed.trained) do
+          if is_source[parameter.value] then unused[parameter.name] = nil end
+        end
+      end
+      spans.add("forward", 0, started)
+      started = spans.now()
+      if is_last then engine:set_contribution(count, unused) end
+      return terms > 0 and scale * terms / expected or 0
+    end
     tape.differentiate(placed.values, batch.forward, {
-      on_loss = function(loss)
-        run.loss = run.loss + batch.weight * loss:item()
-        spans.add("forward", 0, started)
-        started = spans.now()
-      end,
+      on_loss = on_loss,
       on_complete = is_last and on_complete or do_nothing,
       on_pause = is_last and on_pause or do_nothing,
-    }, {
-      index = index,
-      weight = batch.weight * scale,
-      accumulates = index > 1,
-      key = generator.key_of(seed, "forward", run.step, index),
-    })
+    }, { index = index, accumulates = index > 1, key = generator.key_of(seed, "forward", run.step, index) })
     spans.add("backward", 0, started)
   end
+  return count
 end

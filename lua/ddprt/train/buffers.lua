@@ -1,9 +1,13 @@
 --- A model's buffers across ranks. Each rank updates its own in training, as batch norm does its running statistics.
 local comm = require "ddprt.ffi.comm"
+local journal = require "ddprt.ffi.journal"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
+local values = require "ddprt.ffi.values"
 
 local buffers = {}
+
+local MEAN = "the mean of the model's buffers"
 
 --- Runs a collective on all the buffers of one dtype at once.
 ---@param list ddprt.NamedParameter[]
@@ -47,28 +51,46 @@ function buffers.broadcast(list)
   end
 end
 
---- Gives every rank the mean of the float ones. What all ranks agree on keeps its bits, since f64 sums it exactly.
+--- Gives every rank the mean of the float ones, weighted by what each rank has seen since the last. What all ranks agree
+--- on keeps its bits, since the sums are in f64.
 ---@param list ddprt.NamedParameter[]
-function buffers.average(list)
+---@param seen number
+function buffers.average(list, seen)
   together(list, "f32", function(flat)
-    local wide = tensor.empty(flat:numel(), "f64", "cpu"):copy(flat)
-    flat:copy(comm.overhead_allreduce(comm.world(), "the mean of the model's buffers", wide, "mean"))
+    local world, count = comm.world(), flat:numel()
+    local total = comm.overhead_allreduce(world, MEAN, values.from_lists(seen, "f64", "cpu"), "sum"):item()
+    local wide, share = tensor.empty(count, "f64", "cpu"), total > 0 and seen / total or 1 / world.size
+    wide:copy(flat)
+    local numbers = tensor.address(wide)
+    for index = 0, count - 1 do -- tensors have no arithmetic in f64
+      numbers[index] = share > 0 and share * numbers[index] or 0
+    end
+    flat:copy(comm.overhead_allreduce(world, MEAN, wide, "sum"))
     wide:close()
   end)
+end
+
+--- Has a skipped step leave them as they were.
+---@param list ddprt.NamedParameter[]
+function buffers.journal(list)
+  for _, buffer in ipairs(list) do
+    journal.always_cover(value.data(buffer.value))
+  end
 end
 
 --- Returns `action(...)`, which sees the ranks' mean buffers. Then each rank has its own again.
 ---@generic T
 ---@param list ddprt.NamedParameter[]
+---@param seen number
 ---@param action fun(...: any): T
 ---@param ... any
 ---@return T
-function buffers.while_averaged(list, action, ...)
+function buffers.while_averaged(list, seen, action, ...)
   local own = {}
   for index, buffer in ipairs(list) do
     own[index] = value.data(buffer.value):clone()
   end
-  buffers.average(list)
+  buffers.average(list, seen)
   local result = action(...)
   for index, buffer in ipairs(list) do
     value.data(buffer.value):copy(own[index])

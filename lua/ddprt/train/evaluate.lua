@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
+local ffi_job = require "ddprt.ffi.job"
 local nn = require "ddprt.nn"
 local source = require "ddprt.data.source"
 local storage = require "ddprt.ffi.storage"
@@ -13,11 +14,12 @@ local values = require "ddprt.ffi.values"
 
 local evaluate = {}
 
---- Sums over samples. `hits` is NaN where the model is not a classifier.
----@alias ddprt.TestSums { count: integer, hits: number, loss: number }
+--- `loss` is a sum over `count` terms, and `hits` over `labels`. It is NaN where the model is not a classifier.
+---@alias ddprt.TestSums { count: number, loss: number, labels: number, hits: number }
 
 --- For a job without a `batch_size`. Otherwise batches are as large as in training, which keeps as much for backward.
 local BATCH_SIZE = 32
+local IGNORED = training.IGNORE_INDEX
 local SUSPICIOUSLY_MANY = 10000
 local ENDLESS = "ddprt: warning: %s: the test function has given %d batches; it must return nothing after its last\n"
 
@@ -29,40 +31,53 @@ local function classes_of(output)
   return #shape >= 2 and shape[#shape] or nil
 end
 
+--- A label that is no class, if there is one.
+---@param labels ddprt.Tensor
+---@param classes integer
+---@param ignored integer
+---@return integer?
+local function stray_label(labels, classes, ignored)
+  if labels:numel() == 0 or labels:min() >= 0 and labels:max() < classes then return nil end
+  local wide = labels:to "i64"
+  local is_counted = wide:ne(ignored)
+  local least, most = wide:where(is_counted, 0):min(), wide:max()
+  wide:close()
+  is_counted:close()
+  return least < 0 and least or most >= classes and most or nil
+end
+
 --- Raises now for a label that the default loss would refuse when its batch came, which could be after hours.
 ---@param job ddprt.Job
 ---@param output any the model's
 function evaluate.expect_classes(job, output)
   local classes = job.loss == nn.cross_entropy and classes_of(output)
   for _, set in ipairs(classes and { job.data.train, job.data.test } or {}) do
-    local is_in_doubt = dataset.kind.test(set) and (set.classes or math.huge) > classes
-    if is_in_doubt and not tensor.is_float(set._labels) then
-      local label = set._labels:min() < 0 and set._labels:min() or set._labels:max()
-      if label < 0 or label >= classes then
-        blame.raise("label %d is out of range: the model has %d classes", label, classes)
-      end
-    end
+    local is_whole = dataset.kind.test(set) and not tensor.is_float(set._labels)
+    local label = is_whole and (set.classes or math.huge) > classes and stray_label(set._labels, classes, IGNORED)
+    if label then blame.raise("label %d is out of range: the model has %d classes", label, classes) end
   end
 end
 
---- A sample with many labels, as a text's has, counts by the share of them that are right.
+--- How many of the labels that are not ignored are right, and how many there are.
 ---@param output any
 ---@param labels ddprt.Tensor
----@return number
-local function hits_of(output, labels)
+---@param ignored integer
+---@return number hits
+---@return number count
+local function hits_of(output, labels, ignored)
   local classes = classes_of(output)
-  if not classes or classes < 2 or tensor.is_float(labels) then return 0 / 0 end
+  if not classes or classes < 2 or tensor.is_float(labels) then return 0 / 0, 0 end
   -- A loss of the user's own may take whole numbers that are no classes.
   local logits = value.data(output)
-  if labels:numel() * classes ~= logits:numel() or labels:min() < 0 or labels:max() >= classes then return 0 / 0 end
+  if labels:numel() * classes ~= logits:numel() or stray_label(labels, classes, ignored) then return 0 / 0, 0 end
   local whole = storage.is_contiguous(logits) and logits:view() or logits:clone()
   local rows = whole:view(-1, classes)
-  local losses, gradient, hits = training.cross_entropy(rows, labels)
-  local count = hits:sum()
-  for _, temporary in ipairs { whole, rows, losses, gradient, hits } do
+  local losses, gradient, hits, counted = training.cross_entropy(rows, labels, { ignore_index = ignored })
+  local right, count = hits:sum(), counted:item()
+  for _, temporary in ipairs { whole, rows, losses, gradient, hits, counted } do
     temporary:close()
   end
-  return count * labels:shape(1) / labels:numel()
+  return right, count
 end
 
 --- An iterator over this rank's batches of a data set.
@@ -99,7 +114,7 @@ end
 ---@param test ddprt.Dataset|ddprt.BatchSource
 ---@return ddprt.TestSums
 function evaluate.own_part(job, test)
-  local sums = { count = 0, hits = 0, loss = 0 }
+  local sums = { count = 0, loss = 0, labels = 0, hits = 0 }
   local batches = type(test) == "function" and batches_of_function(test, job.batch_size)
     or batches_of_dataset(test --[[@as ddprt.Dataset]], job.batch_size or BATCH_SIZE)
   for inputs, labels in batches do
@@ -107,22 +122,30 @@ function evaluate.own_part(job, test)
     tape.without_gradients(function()
       if count == 0 then return end
       local output = job.model(inputs)
-      sums.count, sums.hits = sums.count + count, sums.hits + hits_of(output, labels)
-      sums.loss = sums.loss + count * value.of("the loss", job.loss(output, labels)):item()
+      local loss = value.of("the loss", job.loss(output, labels))
+      local terms, ignored = tape.terms_of(loss)
+      local hits, counted = hits_of(output, labels, ignored or IGNORED)
+      terms, sums.hits, sums.labels = terms or count, sums.hits + hits, sums.labels + counted
+      if terms > 0 then
+        sums.count, sums.loss = sums.count + terms, sums.loss + terms * loss:item()
+      end
     end)
     inputs:close()
     labels:close()
+    ffi_job.note_progress()
   end
   return sums
 end
 
 --- The accuracy, if the model is a classifier, and the mean loss.
----@param count integer
+---@param count number
 ---@param hits number
 ---@param loss number
+---@param labels number?
 ---@return { test_accuracy: number?, test_loss: number }
-function evaluate.result(count, hits, loss)
-  return { test_accuracy = hits == hits and hits / count or nil, test_loss = loss / count }
+function evaluate.result(count, hits, loss, labels)
+  local accuracy = hits / (labels or count)
+  return { test_accuracy = accuracy == accuracy and accuracy or nil, test_loss = loss / count }
 end
 
 --- Every rank calls it, and gets the same result.
@@ -131,10 +154,10 @@ end
 ---@return { test_accuracy: number?, test_loss: number }
 function evaluate.all(job, test)
   local own = evaluate.own_part(job, test)
-  local sums = values.from_lists({ own.count, own.hits, own.loss }, "f64", "cpu")
-  local count, hits, loss = unpack(comm.overhead_allreduce(comm.world(), "the evaluation", sums, "sum"):totable())
-  if count == 0 then blame.raise_at(blame.origin(test), "the test function gave no sample on any rank") end
-  return evaluate.result(count, hits, loss)
+  local sums = values.from_lists({ own.count, own.hits, own.loss, own.labels }, "f64", "cpu")
+  local count, hits, loss, labels = unpack(comm.overhead_allreduce(comm.world(), "the evaluation", sums, "sum"):totable())
+  if count == 0 then blame.raise_at(blame.origin(test), "the test data gave no sample on any rank, or only labels that the loss ignores") end
+  return evaluate.result(count, hits, loss, labels)
 end
 
 return evaluate

@@ -1,6 +1,7 @@
 --- A model under data-parallel training, for `ddprt.train` and for those who write their own loop.
 local blame = require "ddprt.ffi.blame"
 local buffers = require "ddprt.train.buffers"
+local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
@@ -10,6 +11,7 @@ local fill_buckets = require "ddprt.train.backward"
 local ffi_job = require "ddprt.ffi.job"
 local files = require "ddprt.ffi.files"
 local generator = require "ddprt.ffi.generator"
+local identity = require "ddprt.data.identity"
 local loss_scale = require "ddprt.train.loss_scale"
 local module = require "ddprt.nn.module"
 local new_checkpoints = require "ddprt.resume"
@@ -21,16 +23,20 @@ local placement = require "ddprt.train.placement"
 local precision = require "ddprt.nn.precision"
 local read_job = require("ddprt.train.job").read
 local say = require "ddprt.say"
+local seed = require "ddprt.train.seed"
+local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
 local tape = require "ddprt.nn.tape"
 local texts = require "ddprt.ffi.comm_texts"
 local trace = require "ddprt.trace"
+local unfinished = require "ddprt.train.unfinished"
 
 local trainer = {}
 
 --- All that changes during a run and is not the engine's or the model's, as plain values.
 ---@class ddprt.TrainerState: ddprt.ScaleState
 ---@field skips_in_a_row integer
+---@field seen number the terms that this rank has trained on since the buffers were averaged
 
 ---@class ddprt.Trainer
 ---@field run ddprt.Run
@@ -89,7 +95,7 @@ local function start_trace(self, steps)
   end
 end
 
---- Everything in a step but closing its record. The gradient and `run.loss` are the micro-batches' weighted sums.
+--- Everything in a step but closing its record. The gradient and `run.loss` are means over all micro-batches' terms.
 ---@param self ddprt.Trainer
 ---@param micro_batches ddprt.MicroBatch[] which may be none
 ---@param epoch integer
@@ -101,12 +107,19 @@ function trainer.update(self, micro_batches, epoch, started)
   if self._out then self._out:expect_held() end
   local job, engine, state = self._job, self._engine, self._state
   engine:begin_step(epoch, next_lr(self), started)
-  precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
+  local terms = precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
   engine:update()
+  if not self.run.skipped then state.seen = state.seen + terms end
   if not job.loss_scale then return end
   engine.record.logged.loss_scale = state.scale
   local has_fallen = loss_scale.adjust(state, job.loss_scale --[[@as table]], engine.has_finite_gradients)
   engine.record.backoffs = has_fallen and self.run.skipped and 1 or 0
+end
+
+---@param self ddprt.Trainer
+local function average_buffers(self)
+  buffers.average(self._buffers, self._state.seen)
+  self._state.seen = 0
 end
 
 --- Returns `action(...)`, which evaluates the model: with the ranks' mean buffers, and in the job's precision.
@@ -117,7 +130,7 @@ end
 ---@param ... any
 ---@return T
 function trainer.evaluating(self, action, ...)
-  buffers.average(self._buffers)
+  average_buffers(self)
   return precision.with(self._job.precision, action, ...)
 end
 
@@ -125,8 +138,8 @@ end
 ---@param self ddprt.Trainer
 ---@return ddprt.TestSums
 function trainer.evaluate_aside(self)
-  local job = self._job
-  return buffers.while_averaged(self._buffers, precision.with, job.precision, evaluate.own_part, job, job.data.test)
+  local job, seen = self._job, self._state.seen
+  return buffers.while_averaged(self._buffers, seen, precision.with, job.precision, evaluate.own_part, job, job.data.test)
 end
 
 ---@param self ddprt.Trainer
@@ -205,7 +218,21 @@ end
 function Trainer:evaluate(test)
   check.self(self, Trainer, "evaluate")
   check.value("evaluate: the argument", test, dataset.or_function)
+  identity.expect_same("test", test)
   return trainer.evaluating(self, evaluate.all, self._job, test)
+end
+
+--- The run's figures would pass for the hook's. A job's own hook may be left out by `--policy`, or by a shorter length.
+---@param self ddprt.Trainer
+local function expect_hook_called(self)
+  local run, hook, overrides = self.run, self._job.hook, settings.overrides
+  local is_whole = run.step >= run.planned_steps or run.planned_steps == math.huge
+  local is_default = builtin.recipes[hook] and builtin.recipes[hook].declaration.name == "allreduce"
+  if run.step == 0 or not overrides.hook and (is_default or overrides.policy or not is_whole) then return end
+  if run.agree(self._engine.shared.has_called_hook and 1 or 0, "max") == 1 then return end
+  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the run "
+    .. "ended before its turn. Leave it out, or have the policy call bucket:reduce"
+  blame.raise_at(blame.origin(hook), format, overrides.hook and "--hook" or "the job's hook", run.step)
 end
 
 --- Ends the run: the policy's `on_finish`, the evaluation, the files in `out`, and the job's `after`.
@@ -217,15 +244,18 @@ function Trainer:finish()
   local job = self._job
   if self._trace then self._trace:close() end
   if self._checkpoints then self._checkpoints:save_last() end
-  self._engine:finish()
-  buffers.average(self._buffers)
+  self._recorder:add_traffic(self._engine:finish())
+  average_buffers(self)
+  buffers.broadcast(self._buffers) -- the whole numbers too, since rank 0's are exported
   divergence.expect_finite(self._placed.all, self._buffers)
   if self._out then self._out:export() end
+  expect_hook_called(self)
   local test = job.data and job.data.test
   local summary = self._recorder:finish(test and precision.with(job.precision, evaluate.all, job, test) or {})
   if self._out then self._out:close() end
   ffi_job.release_signals()
   if job.after then job.after(summary) end
+  seed.end_run()
   return summary
 end
 
@@ -254,7 +284,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   buffers.describe(model_buffers, facts)
   describe_settings(job, facts)
   local scaling = job.loss_scale --[[@as ddprt.ScaleSettings?]]
-  local state = { skips_in_a_row = 0, scale = scaling and scaling.initial or 1, good_steps = 0 }
+  local state = { skips_in_a_row = 0, scale = scaling and scaling.initial or 1, good_steps = 0, seen = 0 }
   local recorder = new_recorder(placed.all, job.out, progress, true)
   local flags = { is_resumed = false, is_signalled = false, is_counting = false, is_finished = false }
   local engine = new_engine {
@@ -268,6 +298,7 @@ function trainer.of_full_job(job, facts, progress, feed)
     measure_error = job.measure_error,
     steps_per_epoch = job.steps_per_epoch,
     facts = facts,
+    checks_replicas = true,
     listener = function(record)
       recorder:add(record)
       flags.is_signalled = flags.is_signalled or record.signals > 0
@@ -290,6 +321,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   local self = setmetatable(fields, Trainer)
   placement.carry_out(placed, engine.contents, job.seed)
   buffers.broadcast(model_buffers)
+  buffers.journal(model_buffers)
   if job.out then
     local parts = { job = job, engine = engine, recorder = recorder, scaling = state, feed = feed }
     self._out = new_out_folder(job)
@@ -330,7 +362,7 @@ function trainer.new(job)
   if full.evaluate_every then
     blame.raise "evaluate_every is for ddprt.train: in your own loop, call trainer:evaluate"
   end
-  return trainer.start(trainer.of_full_job(full, {}), full.steps or math.huge)
+  return unfinished.watch(trainer.start(trainer.of_full_job(full, {}), full.steps or math.huge))
 end
 
 return trainer

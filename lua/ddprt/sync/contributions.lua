@@ -1,0 +1,133 @@
+--- What each rank puts into a step's gradients: how many terms its loss is the mean of, and which parameters it left
+--- unused. The ranks exchange these only where they average gradients, so ranks that train apart send nothing.
+local comm = require "ddprt.ffi.comm"
+local values = require "ddprt.ffi.values"
+
+local PURPOSE = "the count of the loss's terms"
+
+--- One rank's, or that of the ranks of a communicator together.
+---@class ddprt.Contribution
+---@field count number? for each rank; nil where the gradients come from no loss
+---@field unused table<string, boolean> by parameter name
+---@field comm ddprt.Comm?
+---@field wider table<any, ddprt.Contribution> by communicator
+---@field sums ddprt.Handle? while they travel
+
+---@class ddprt.Contributions
+---@field groups ddprt.Comm[] whose ranks have joined in this step, in order
+---@field package names string[] of all parameters
+---@field package own ddprt.Contribution
+---@field package joined table<integer, ddprt.Contribution> by bucket: of the ranks that have had a say in its gradients
+---@field package averaged table<integer, ddprt.Contribution> by bucket: of those whose mean it now holds
+local Contributions = {}
+Contributions.__index = Contributions
+
+function Contributions:begin_step()
+  self.own, self.joined, self.averaged, self.groups = { unused = {}, wider = {} }, {}, {}, {}
+end
+
+--- Call it before the first bucket is ready.
+---@param count number
+---@param unused table<string, boolean>
+function Contributions:set(count, unused)
+  self.own.count, self.own.unused = count, unused
+end
+
+---@param part ddprt.Contribution
+---@param communicator ddprt.Comm
+---@return ddprt.Contribution
+local function start_joining(part, communicator)
+  if part.comm and rawequal(part.comm._plain, communicator._plain) then return part end
+  local whole = part.wider[communicator._plain]
+  if whole then return whole end
+  whole = { count = part.count, unused = part.unused, comm = communicator, wider = {} }
+  if part.count and communicator.size > 1 then
+    local mine = values.from_lists({ part.count, next(part.unused) and 1 or 0 }, "f64", "cpu")
+    whole.sums = comm.overhead_allreduce(communicator, PURPOSE, mine, "sum", true)
+  end
+  part.wider[communicator._plain] = whole
+  return whole
+end
+
+--- Those of `names` that are in the set on every rank.
+---@param communicator ddprt.Comm
+---@param names string[]
+---@param set table<string, boolean>
+---@return table<string, boolean>
+local function common_to_all(communicator, names, set)
+  local votes, common = {}, {}
+  for index, name in ipairs(names) do
+    votes[index] = set[name] and 1 or 0
+  end
+  local mine = values.from_lists(votes, "u8", "cpu")
+  for index, vote in ipairs(comm.overhead_allreduce(communicator, "the unused parameters", mine, "min"):totable()) do
+    common[names[index]] = vote == 1 or nil
+  end
+  return common
+end
+
+---@param self ddprt.Contributions
+---@param part ddprt.Contribution?
+---@param communicator ddprt.Comm
+---@return ddprt.Contribution
+local function joined(self, part, communicator)
+  local whole = start_joining(part or self.own, communicator)
+  if not self.groups[communicator._plain] then
+    self.groups[#self.groups + 1], self.groups[communicator._plain] = communicator, communicator
+  end
+  if not whole.sums then return whole end
+  local sums = whole.sums:wait()
+  local count, ranks_with_unused = unpack(sums:totable())
+  sums:close()
+  whole.sums, whole.count = nil, count / communicator.size
+  whole.unused = ranks_with_unused == communicator.size and common_to_all(communicator, self.names, whole.unused) or {}
+  return whole
+end
+
+--- Lets the exchange travel while backward runs, where it is known who will join.
+---@param communicator ddprt.Comm
+function Contributions:start(communicator)
+  start_joining(self.own, communicator)
+end
+
+--- Says that the ranks of a communicator work on a bucket's gradients together. All of them call it.
+---@param index integer
+---@param communicator ddprt.Comm
+function Contributions:join(index, communicator)
+  self.joined[index] = joined(self, self.joined[index], communicator)
+end
+
+--- Joins, and returns the factor that makes the ranks' plain mean of a bucket's gradients the mean over all terms.
+---@param index integer
+---@param communicator ddprt.Comm
+---@param is_whole boolean whether all of the bucket will be averaged
+---@return number
+function Contributions:weight(index, communicator, is_whole)
+  self:join(index, communicator)
+  local part = self.averaged[index] or self.own
+  local whole = joined(self, part, communicator)
+  if is_whole then self.averaged[index] = whole end
+  local is_even = not part.count or math.abs(part.count - whole.count) <= 1e-12 * whole.count
+  return is_even and 1 or part.count / whole.count
+end
+
+--- The parameters that none of the ranks which have joined for this bucket used, those of other buckets too.
+---@param index integer
+---@return table<string, boolean>
+function Contributions:unused(index)
+  return (self.joined[index] or self.own).unused
+end
+
+return {
+  common_to_all = common_to_all,
+  ---@param buckets ddprt.Contents[]
+  ---@return ddprt.Contributions
+  new = function(buckets)
+    local self = setmetatable({ names = {} }, Contributions)
+    for _, contents in ipairs(buckets) do
+      table.move(contents.names, 1, #contents.names, #self.names + 1, self.names)
+    end
+    self:begin_step()
+    return self
+  end,
+}

@@ -1,0 +1,162 @@
+--- Replicas that should be equal: checking that they are, and making them so.
+local agreement = require "ddprt.sync.agreement"
+local average_states = require "ddprt.sync.optimizer_state"
+local blame = require "ddprt.ffi.blame"
+local builtin = require "ddprt.builtin"
+local comm = require "ddprt.ffi.comm"
+local journal = require "ddprt.ffi.journal"
+local values = require "ddprt.ffi.values"
+
+local STEPS_BETWEEN_CHECKS = 100
+local WEIGHTS = "the comparison of the weights"
+local ADVICE = "A hook must leave all ranks the same bits; one that means not to declares "
+  .. "ddprt.hook { replicas_differ = true, ... }"
+
+---@class ddprt.Replicas
+---@field are_equal boolean whether they should be: since they last were, every step has averaged every gradient
+---@field is_excused boolean whether since then, on this rank, a hook has declared otherwise or a policy changed weights
+---@field hook ddprt.Hook? that last averaged gradients
+---@field package is_checking boolean
+---@field package run ddprt.Run
+---@field package weights ddprt.Tensor[]
+---@field package version number of the weights, when a policy could not yet have changed them
+---@field package due integer the step from which the next reductions of all ranks are compared
+---@field package has_compared boolean in this step
+local Replicas = {}
+Replicas.__index = Replicas
+
+---@param hook ddprt.Hook?
+---@return string
+local function name_of(hook)
+  local recipe, site = builtin.recipes[hook], hook and blame.origin(hook)
+  return "the hook" .. (recipe and " " .. recipe.declaration.name or site and " at " .. site or "")
+end
+
+---@param self ddprt.Replicas
+---@param communicator ddprt.Comm
+---@return boolean
+local function is_any_excused(self, communicator)
+  local mine = values.from_lists(self.is_excused and 1 or 0, "i32", "cpu")
+  return comm.overhead_allreduce(communicator, WEIGHTS, mine, "max"):item() == 1
+end
+
+--- Whether the result of a reduction that starts now is to be compared. A hook's slip shows at once, so now and then is
+--- enough. The ranks of a smaller group share no count but the step's.
+---@param communicator ddprt.Comm
+---@return boolean
+function Replicas:is_result_due(communicator)
+  local step = self.run.step
+  if not self.is_checking or communicator.size == 1 then return false end
+  if communicator.size < self.run.comm.size then return step == 1 or step % STEPS_BETWEEN_CHECKS == 0 end
+  self.has_compared = self.has_compared or step >= self.due
+  return step >= self.due
+end
+
+--- Raises unless a hook has left all ranks the same result, or has declared that it would not.
+---@param hook ddprt.Hook
+---@param result ddprt.Tensor
+---@param communicator ddprt.Comm
+---@param is_declared boolean
+function Replicas:expect_same_result(hook, result, communicator, is_declared)
+  local purpose = "the comparison of the hook's results"
+  if not agreement.differences(communicator, { result }, purpose)[1] then return end
+  local mine = values.from_lists(is_declared and 1 or 0, "i32", "cpu")
+  if comm.overhead_allreduce(communicator, purpose, mine, "max"):item() == 1 then return end
+  local format = "in step %d %s left the ranks with different gradients, so their models would drift apart. %s"
+  blame.raise_at(blame.origin(hook), format, self.run.step, name_of(hook), ADVICE)
+end
+
+--- For each bucket, whether its weights differ between ranks. Raises if they do and should not.
+---@param self ddprt.Replicas
+---@return boolean[]
+local function compare(self)
+  local world = self.run.comm
+  local differences = agreement.differences(world, self.weights, WEIGHTS)
+  for index, differs in ipairs(self.are_equal and self.is_checking and differences or {}) do
+    if differs and is_any_excused(self, world) then
+      self.are_equal = false
+      break
+    elseif differs then
+      local format = "after step %d the ranks' weights differ in bucket %d, though every gradient was averaged: either "
+        .. "%s left them different gradients, or the optimizer or the script changed the weights differently on "
+        .. "each. %s"
+      blame.raise_at(self.hook and blame.origin(self.hook), format, self.run.step, index, name_of(self.hook), ADVICE)
+    end
+  end
+  return differences
+end
+
+---@param self ddprt.Replicas
+---@return number
+local function version_of_weights(self)
+  local sum = 0
+  for _, weights in ipairs(self.weights) do
+    sum = sum + journal.version(weights)
+  end
+  return sum
+end
+
+--- Comes before a policy's functions that may change the weights.
+function Replicas:before_policy()
+  self.version = version_of_weights(self)
+end
+
+--- Comes after the optimizer, and so before a policy's functions too.
+---@param is_reduced table<integer, boolean> by bucket, whether all ranks have averaged its gradients
+---@param has_differed boolean whether a hook has left them different on purpose
+function Replicas:after_optimizer(is_reduced, has_differed)
+  self.is_excused = self.is_excused or has_differed
+  for index = 1, #self.weights do
+    self.are_equal = self.are_equal and is_reduced[index] == true
+  end
+  self:before_policy()
+end
+
+--- Comes after a policy's functions. A policy answers for what it does to the weights.
+function Replicas:after_policy()
+  self.is_excused = self.is_excused or version_of_weights(self) ~= self.version
+end
+
+--- Raises if the weights differ and should not. Every rank calls it.
+function Replicas:check()
+  if self.are_equal and self.is_checking then compare(self) end
+end
+
+function Replicas:end_step()
+  local run = self.run
+  self:after_policy()
+  if self.has_compared and not run.skipped then
+    self.due = (math.floor(run.step / STEPS_BETWEEN_CHECKS) + 1) * STEPS_BETWEEN_CHECKS
+  end
+  self.has_compared = false
+  if run.step == 1 or run.step % STEPS_BETWEEN_CHECKS == 0 then self:check() end
+end
+
+--- Gives every rank the exact mean of the weights that differ.
+function Replicas:average_weights()
+  self:after_policy()
+  for index, differs in ipairs(compare(self)) do
+    if differs then self.run.comm:allreduce(self.weights[index], "mean") end
+  end
+  self:before_policy()
+end
+
+--- After `average_weights`: does the same to the optimizer's state, so that equal gradients keep the replicas equal.
+---@param states table[]
+function Replicas:average_optimizer(states)
+  if self.run.comm.size > 1 then average_states(states) end
+  self.are_equal, self.is_excused, self.due, self.has_compared = true, false, self.run.step + 1, false
+end
+
+---@param run ddprt.Run
+---@param buckets ddprt.Contents[]
+---@param is_checking boolean
+---@return ddprt.Replicas
+return function(run, buckets, is_checking)
+  local self = { run = run, weights = {}, is_checking = is_checking, version = 0, due = 1, has_compared = false }
+  self.are_equal, self.is_excused = true, false
+  for index, contents in ipairs(buckets) do
+    self.weights[index] = contents.weights
+  end
+  return setmetatable(self, Replicas)
+end
