@@ -154,6 +154,13 @@ describe("an undeclared global", function()
     expect.failure(result, ("--hook '%s': %s"):format(expression, REFUSAL))
   end)
 
+  it("is one under --watch, in a module whose folder has a ;", function()
+    local job = process.read(jobs.small "hook = require 'mine'")
+    local folder = folder_of({ ["mine.lua"] = HOOK:format "type = 1", ["job.lua"] = job }, "a;b")
+    local result = process.ddprt { "train", folder .. "/job.lua", "--watch" }
+    expect.failure(result, "watching " .. folder .. "/mine.lua", folder .. "/mine.lua:3: 'type' is assigned")
+  end)
+
   it("cannot replace one of Lua's own", function()
     local hook = process.file("hook.lua", HOOK:format "error = bucket:buffer():norm()")
     expect.failure(process.ddprt { "train", jobs.small(), "--hook", hook }, hook .. ":3: 'error' is assigned")
