@@ -149,17 +149,17 @@ typedef struct {
     void (*project)(float *p, float *buffer, const float *residual, const float *q, ddprt_matrices matrices,
                     ddprt_stream *stream);
     void (*backproject)(float *q, const float *buffer, const float *p, ddprt_matrices matrices, ddprt_stream *stream);
-    void (*reconstruct)(float *buffer, float *residual, const float *before, const float *p, const float *q, const float *own_q,
-                        ddprt_matrices matrices, ddprt_stream *stream);
+    void (*reconstruct)(float *buffer, float *residual, const float *before, const float *p, const float *q,
+                        const float *own_q, ddprt_matrices matrices, ddprt_stream *stream);
 
     /* The codecs, as ddprt.h and codec.h describe them. The senders' payloads lie end to end, and are added in that
      * order. `lengths` is on the host, and its entries may be 0. */
-    void (*topk_encode)(float *values, int32_t *positions, float *residual, const float *before, const float *buffer, size_t count, size_t k,
-                        ddprt_stream *stream);
+    void (*topk_encode)(float *values, int32_t *positions, float *residual, const float *before, const float *buffer,
+                        size_t count, size_t k, ddprt_stream *stream);
     void (*topk_decode)(float *buffer, size_t count, const float *values, const int32_t *positions,
                         const size_t *lengths, size_t senders, ddprt_stream *stream);
-    void (*sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts,
-                        ddprt_stream *stream);
+    void (*sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer,
+                        ddprt_sign_parts parts, ddprt_stream *stream);
     void (*sign_decode)(float *buffer, const uint32_t *payloads, size_t senders, ddprt_sign_parts parts,
                         ddprt_stream *stream);
     void (*quantize_encode)(uint32_t *payload, const float *buffer, size_t count, ddprt_quantizer quantizer,

@@ -135,8 +135,8 @@ static void reconstruct_matrix(const panel_pass *of, const ddprt_matrix *matrix)
     }
 }
 
-void ON_PATH(reconstruct)(float *buffer, float *residual, const float *before, const float *p, const float *q, const float *own_q,
-                          ddprt_matrices matrices, ddprt_stream *stream) {
+void ON_PATH(reconstruct)(float *buffer, float *residual, const float *before, const float *p, const float *q,
+                          const float *own_q, ddprt_matrices matrices, ddprt_stream *stream) {
     const ddprt_matrix *last = &matrices.on_host[matrices.count - 1];
     panel_pass of = {buffer, residual, p, q, own_q, last->offset + last->count >= UNCACHED_FROM};
     for (const ddprt_matrix *matrix = matrices.on_host; matrix <= last; matrix++)

@@ -44,7 +44,8 @@ DDPRT_INLINE void encode_tile(uint32_t *words, float *residual, const float *x, 
     memcpy(words + first / DDPRT_WORD_BITS, &codes, ddprt_code_words(end - first, 1) * sizeof *words);
 }
 
-static void encode_part(uint32_t *record, float *residual, const float *before, const float *x, size_t count, double *partials) {
+static void encode_part(uint32_t *record, float *residual, const float *before, const float *x, size_t count,
+                        double *partials) {
     size_t tiles = ddprt_sign_tiles(count);
     THREADED(count)
     for (size_t tile = 0; tile < tiles; tile++) {
@@ -67,12 +68,12 @@ static void encode_part(uint32_t *record, float *residual, const float *before, 
     }
 }
 
-void ON_PATH(sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts,
-                          ddprt_stream *stream) {
+void ON_PATH(sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer,
+                          ddprt_sign_parts parts, ddprt_stream *stream) {
     double *partials = stream->scratch(stream, parts.tiles * sizeof(double));
     for (const ddprt_sign_part *part = parts.on_host; partials && part < parts.on_host + parts.count; part++)
-        encode_part(payload + part->first_word, residual ? residual + part->offset : NULL, residual ? before + part->offset : NULL, buffer + part->offset,
-                    part->count, partials);
+        encode_part(payload + part->first_word, residual ? residual + part->offset : NULL,
+                    residual ? before + part->offset : NULL, buffer + part->offset, part->count, partials);
 }
 
 /* Each sender's record of one part. They are `stride` words apart. */

@@ -91,8 +91,8 @@ DDPRT_INLINE uint64_t reach_bound(source of, size_t first, size_t count, int32_t
     uint8_t reaches[GROUP];
 #pragma omp simd
     for (size_t i = 0; i < count; i++)
-        reaches[i] =
-            level_of(of.add ? of.sum[first + i] = of.before[first + i] + of.x[first + i] : of.x[first + i], of.by_magnitude) >= bound;
+        reaches[i] = level_of(of.add ? of.sum[first + i] = of.before[first + i] + of.x[first + i] : of.x[first + i],
+                              of.by_magnitude) >= bound;
     return bitset_of(reaches, count);
 }
 
@@ -126,10 +126,12 @@ static size_t list_as_they_are(entries room, entries top, const float *x, size_t
 }
 
 /* `sum`, unless NULL, has yet to become before + x, and goes by magnitude. */
-static void select_by_sample(entries top, entries room, float *sum, const float *before, const float *x, size_t count, bool by_magnitude) {
+static void select_by_sample(entries top, entries room, float *sum, const float *before, const float *x, size_t count,
+                             bool by_magnitude) {
     int32_t bound = sampled_bound(room, x, sum ? before : NULL, count, top.count, by_magnitude);
-    size_t found = sum ? list_large(room, top, (source){sum, before, x, count, .add = true, .by_magnitude = true}, bound)
-                       : list_as_they_are(room, top, x, count, by_magnitude, bound);
+    size_t found =
+        sum ? list_large(room, top, (source){sum, before, x, count, .add = true, .by_magnitude = true}, bound)
+            : list_as_they_are(room, top, x, count, by_magnitude, bound);
     if (found < top.count) /* the sample misled */
         found = list_as_they_are(room, top, sum ? sum : x, count, by_magnitude, INT32_MIN);
     select_listed(top, (entries){room.values, room.positions, found}, by_magnitude);
@@ -155,8 +157,8 @@ void ON_PATH(topk)(float *values, int32_t *positions, const float *x, size_t row
             select_top((entries){values + row * k, positions + row * k, k}, x + row * length, length, by_magnitude);
     } else if (take_room(&room, k, stream)) {
         for (size_t row = 0; row < rows; row++)
-            select_by_sample((entries){values + row * k, positions + row * k, k}, room, NULL, NULL, x + row * length, length,
-                             by_magnitude);
+            select_by_sample((entries){values + row * k, positions + row * k, k}, room, NULL, NULL, x + row * length,
+                             length, by_magnitude);
     }
 }
 
@@ -170,8 +172,8 @@ static void add_feedback(float *residual, const float *before, const float *buff
     }
 }
 
-void ON_PATH(topk_encode)(float *values, int32_t *positions, float *residual, const float *before, const float *buffer, size_t count,
-                          size_t k, ddprt_stream *stream) {
+void ON_PATH(topk_encode)(float *values, int32_t *positions, float *residual, const float *before, const float *buffer,
+                          size_t count, size_t k, ddprt_stream *stream) {
     entries top = {values, positions, k}, room;
     bool sampled = is_worth_sampling(count, k);
     if (sampled && !take_room(&room, k, stream)) /* first, so that the call can be tried again */

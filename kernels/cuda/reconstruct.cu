@@ -53,7 +53,8 @@ DDPRT_DEVICE void expand_rows(float *out, const float *m, const float *p, const 
 
 template <bool Subtract>
 __global__ void __launch_bounds__(BLOCK, 2)
-    reconstruct_kernel(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices) {
+    reconstruct_kernel(float *out, const float *before, const float *m, const float *p, const float *q,
+                       ddprt_matrices matrices) {
     for_each_tile<Cut>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         if (matrix.rank == 0) {
@@ -74,7 +75,8 @@ __global__ void __launch_bounds__(BLOCK, 2)
 }
 
 template <bool Subtract>
-void expand(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices, ddprt_stream *stream) {
+void expand(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices,
+            ddprt_stream *stream) {
     size_t tiles = census_of<Cut>(matrices).tiles;
     if (tiles > 0)
         launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, before, m, p, q, matrices);
@@ -82,8 +84,8 @@ void expand(float *out, const float *before, const float *m, const float *p, con
 
 } // namespace
 
-void reconstruct(float *buffer, float *residual, const float *before, const float *p, const float *q, const float *own_q,
-                 ddprt_matrices matrices, ddprt_stream *stream) {
+void reconstruct(float *buffer, float *residual, const float *before, const float *p, const float *q,
+                 const float *own_q, ddprt_matrices matrices, ddprt_stream *stream) {
     if (residual)
         expand<true>(residual, before, buffer, p, own_q, matrices, stream);
     expand<false>(buffer, nullptr, buffer, p, q, matrices, stream);

@@ -26,7 +26,8 @@ DDPRT_DEVICE SignTile tile_at(const ddprt_sign_parts &parts, size_t tile) {
     return {part.offset, part.first_word, begin, lesser(begin + DDPRT_SIGN_TILE, part.count)};
 }
 
-__global__ void sign_sum_kernel(double *partials, float *residual, const float *before, const float *buffer, ddprt_sign_parts parts) {
+__global__ void sign_sum_kernel(double *partials, float *residual, const float *before, const float *buffer,
+                                ddprt_sign_parts parts) {
     for (size_t index = blockIdx.x; index < parts.tiles; index += gridDim.x) {
         SignTile tile = tile_at(parts, index);
         double sum = 0;

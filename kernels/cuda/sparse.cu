@@ -37,8 +37,8 @@ __global__ void add_entries_kernel(float *buffer, size_t count, const float *val
 
 } // namespace
 
-void topk_encode(float *values, int32_t *positions, float *residual, const float *before, const float *buffer, size_t count, size_t k,
-                 ddprt_stream *stream) {
+void topk_encode(float *values, int32_t *positions, float *residual, const float *before, const float *buffer,
+                 size_t count, size_t k, ddprt_stream *stream) {
     if (!residual)
         return topk(values, positions, buffer, 1, count, k, true, stream);
     // Before the residual changes, since a call that runs out of memory is made again.

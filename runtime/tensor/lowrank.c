@@ -130,7 +130,8 @@ ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, ddprt_tensor *resid
     ddprt_matrices matrices = read_matrices(&op, plan);
     if (ddprt_operation_is_due(&op, buffer->count))
         op.kernels->reconstruct(values, owed, before, left, right, own, matrices, op.stream);
-    bool is_finite = ddprt_operation_is_bounded(&op, left, p->count) && ddprt_operation_is_bounded(&op, right, q->count);
+    bool is_finite =
+        ddprt_operation_is_bounded(&op, left, p->count) && ddprt_operation_is_bounded(&op, right, q->count);
     return ddprt_operation_end_finite(&op, buffer, is_finite);
 }
 

@@ -28,7 +28,7 @@ struct ddprt_tensor {
     size_t count;
     ddprt_shape shape;
     int64_t strides[DDPRT_MAX_DIMS]; /* in elements */
-    uint64_t journal_number; /* of the journal that keeps this handle */
+    uint64_t journal_number;         /* of the journal that keeps this handle */
 };
 
 typedef struct {

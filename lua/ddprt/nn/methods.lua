@@ -177,9 +177,13 @@ local function reduce(name, x, options)
   local chosen, given = check.options(name, options, REDUCTION), data(x)
   if not chosen.dim then
     if chosen.keepdim then blame.raise("%s: keepdim needs dim", name) end
-    local result = record(given[name](given, { out = tensor.empty({}, "f32", given:device()) }), { x }, function(gradient)
-      tape.add_gradient(x, name == "mean" and gradient:div(given:numel()) or gradient)
-    end)
+    local result = record(
+      given[name](given, { out = tensor.empty({}, "f32", given:device()) }),
+      { x },
+      function(gradient)
+        tape.add_gradient(x, name == "mean" and gradient:div(given:numel()) or gradient)
+      end
+    )
     return name == "mean" and tape.note_mean(result, { count = given:numel() }) or result
   end
   local dim, kept = tensor.c_dim(name, given, chosen.dim) + 1, given:shape()

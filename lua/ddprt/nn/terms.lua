@@ -33,7 +33,7 @@ local function first_mean_of_data(operations, is_source)
   for _, operation in ipairs(operations) do
     local are_all = #operation.inputs > 0
     for _, input in ipairs(operation.inputs) do
-      are_all = are_all and (input._parameter or is_of_parameters[input])
+      are_all = are_all and (input._parameter ~= false or is_of_parameters[input] == true)
     end
     is_of_parameters[operation.output] = are_all
     if operation.terms and is_source[operation.output] and not are_all then return operation.terms end
@@ -56,7 +56,8 @@ function terms.find(operations, is_source)
   found = found or first_mean_of_data(operations, is_source)
   if not found then return nil end
   local count = found.count
-  return type(count) == "number" and count or count:item(), found.ignore_index
+  if type(count) ~= "number" then count = count:item() end
+  return count, found.ignore_index
 end
 
 return terms

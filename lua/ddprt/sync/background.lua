@@ -68,7 +68,8 @@ function Background:start(reducing, action, result)
   local function advance()
     local started = spans.now()
     local was_counting, was_reducing = shared.traffic:count(true), shared.is_reducing
-    local was_recording, awaited = rollback.record(is_recording), nil
+    local was_recording = rollback.record(is_recording)
+    local awaited
     shared.is_reducing = true
     if reducing.is_of_gradients then
       awaited = stage()

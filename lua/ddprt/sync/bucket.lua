@@ -181,8 +181,8 @@ function Bucket:state()
   return self._memory.state
 end
 
---- The hook's error feedback, which is `state.residual`. It starts from zero, and again if it no longer fits the buffer,
---- whose values are then other ones.
+--- The hook's error feedback, which is `state.residual`. It starts from zero, and again if it no longer fits the
+--- buffer, whose values are then other ones.
 ---@return ddprt.Tensor
 function Bucket:residual()
   check.self(self, Bucket, "residual")

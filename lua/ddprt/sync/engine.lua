@@ -308,7 +308,8 @@ function Engine:end_step(test)
   record.stops, record.skips = self.wants_stop and 1 or 0, run.skipped and 1 or 0
   record.saves = self.watcher and self.watcher:has_news() and 1 or 0
   if test then
-    record.tested, record.test_labels, record.test_hits, record.test_loss = test.count, test.labels, test.hits, test.loss
+    record.tested, record.test_labels, record.test_hits, record.test_loss =
+      test.count, test.labels, test.hits, test.loss
   end
   self.record = new_record()
   self.report:add(record, met > marks.meetings)
@@ -380,6 +381,7 @@ return function(options)
   end)
   self.run.planned_steps, self.run.steps_per_epoch =
     options.planned_steps or math.huge, options.steps_per_epoch or math.huge
+  ---@diagnostic disable-next-line: missing-fields -- the background needs the rest
   self.shared = {
     flag = tensor.empty({}, "i32"):fill(0),
     late_flag = tensor.empty({}, "i32"):fill(0),

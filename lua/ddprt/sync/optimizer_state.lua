@@ -19,9 +19,10 @@ local PURPOSE = "the comparison of the optimizer's state"
 local function list_leaves(fields, keys, leaves, seen)
   seen[fields] = true
   for _, key in ipairs(check.sorted_keys(fields)) do
-    local value, path = fields[key], { unpack(keys) }
+    local path = { unpack(keys) }
+    local value = fields[key] ---@type any
     path[#keys + 1] = key
-    if type(key) ~= "string" and type(key) ~= "number" then value = nil end -- it cannot be named to another rank
+    if type(key) ~= "string" and type(key) ~= "number" then value = false end -- it cannot be named to another rank
     if type(value) == "number" then
       table.insert(leaves, { keys = path, number = ("%.17g"):format(value) })
     elseif tensor.is(value) and tensor.is_float(value) then
@@ -58,10 +59,10 @@ end
 local function mean_number(leaves, ranks)
   local sum, is_whole, is_same = 0, true, #leaves == ranks
   for _, leaf in ipairs(leaves) do
-    local number = tonumber(leaf.number) or 0 / 0
+    local number = assert(tonumber(leaf.number))
     sum, is_whole, is_same = sum + number, is_whole and number % 1 == 0, is_same and leaf.number == leaves[1].number
   end
-  if is_same then return tonumber(leaves[1].number) or 0 / 0 end
+  if is_same then return assert(tonumber(leaves[1].number)) end
   return is_whole and math.floor(sum / ranks + 0.5) or sum / ranks
 end
 

@@ -8,8 +8,19 @@ local values = require "ddprt.ffi.values"
 local MOST_STEPS_APART = 100
 
 --- These fields of a record become their sums over the ranks.
-local SUMMED =
-  { "loss", "terms", "stops", "saves", "signals", "skips", "backoffs", "tested", "test_labels", "test_hits", "test_loss" }
+local SUMMED = {
+  "loss",
+  "terms",
+  "stops",
+  "saves",
+  "signals",
+  "skips",
+  "backoffs",
+  "tested",
+  "test_labels",
+  "test_hits",
+  "test_loss",
+}
 
 ---@class ddprt.Report
 ---@field package listener fun(record: ddprt.StepRecord)

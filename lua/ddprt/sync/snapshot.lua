@@ -35,7 +35,8 @@ function snapshot.take(engine)
   end
   local shared = engine.shared
   run.are_replicas_equal, run.is_excused = shared.replicas.are_equal, shared.replicas.is_excused
-  run.has_called_hook, run.payload_bytes, run.link_bytes = shared.has_called_hook, shared.traffic.payload, shared.traffic.link
+  run.has_called_hook, run.payload_bytes, run.link_bytes =
+    shared.has_called_hook, shared.traffic.payload, shared.traffic.link
   stop.is_stopped = engine.is_stopped
   local optimizer = optimizer_memories(engine)
   return { run = run, stop = stop, policy = engine.state, buckets = engine.memories, optimizer = optimizer }

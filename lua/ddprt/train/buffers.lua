@@ -51,8 +51,8 @@ function buffers.broadcast(list)
   end
 end
 
---- Gives every rank the mean of the float ones, weighted by what each rank has seen since the last. What all ranks agree
---- on keeps its bits, since the sums are in f64.
+--- Gives every rank the mean of the float ones, weighted by what each rank has seen since the last. What all ranks
+--- agree on keeps its bits, since the sums are in f64.
 ---@param list ddprt.NamedParameter[]
 ---@param seen number
 function buffers.average(list, seen)

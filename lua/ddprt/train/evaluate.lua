@@ -51,7 +51,8 @@ end
 ---@param output any the model's
 function evaluate.expect_classes(job, output)
   local classes = job.loss == nn.cross_entropy and classes_of(output)
-  for _, set in ipairs(classes and { job.data.train, job.data.test } or {}) do
+  if not classes then return end
+  for _, set in ipairs { job.data.train, job.data.test } do
     local is_whole = dataset.kind.test(set) and not tensor.is_float(set._labels)
     local label = is_whole and (set.classes or math.huge) > classes and stray_label(set._labels, classes, IGNORED)
     if label then blame.raise("label %d is out of range: the model has %d classes", label, classes) end
@@ -155,8 +156,11 @@ end
 function evaluate.all(job, test)
   local own = evaluate.own_part(job, test)
   local sums = values.from_lists({ own.count, own.hits, own.loss, own.labels }, "f64", "cpu")
-  local count, hits, loss, labels = unpack(comm.overhead_allreduce(comm.world(), "the evaluation", sums, "sum"):totable())
-  if count == 0 then blame.raise_at(blame.origin(test), "the test data gave no sample on any rank, or only labels that the loss ignores") end
+  local count, hits, loss, labels =
+    unpack(comm.overhead_allreduce(comm.world(), "the evaluation", sums, "sum"):totable())
+  if count == 0 then
+    blame.raise_at(blame.origin(test), "the test data gave no sample on any rank, or only labels that the loss ignores")
+  end
   return evaluate.result(count, hits, loss, labels)
 end
 

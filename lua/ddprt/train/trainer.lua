@@ -139,7 +139,15 @@ end
 ---@return ddprt.TestSums
 function trainer.evaluate_aside(self)
   local job, seen = self._job, self._state.seen
-  return buffers.while_averaged(self._buffers, seen, precision.with, job.precision, evaluate.own_part, job, job.data.test)
+  return buffers.while_averaged(
+    self._buffers,
+    seen,
+    precision.with,
+    job.precision,
+    evaluate.own_part,
+    job,
+    job.data.test
+  )
 end
 
 ---@param self ddprt.Trainer
@@ -230,8 +238,8 @@ local function expect_hook_called(self)
   local is_default = builtin.recipes[hook] and builtin.recipes[hook].declaration.name == "allreduce"
   if run.step == 0 or not overrides.hook and (is_default or overrides.policy or not is_whole) then return end
   if run.agree(self._engine.shared.has_called_hook and 1 or 0, "max") == 1 then return end
-  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the run "
-    .. "ended before its turn. Leave it out, or have the policy call bucket:reduce"
+  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
+    .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
   blame.raise_at(blame.origin(hook), format, overrides.hook and "--hook" or "the job's hook", run.step)
 end
 
