@@ -195,7 +195,7 @@ conv2d: 4 | 4 | 3 | {}
 adaptive_avg_pool2d: 2
 dropout: 0.5
 sequential: { nn.relu() }
-residual: nn.relu()
+ddprt.nn.residual: nn.relu()
 module: forward = function(_, x) return x end
 operation: "same" | function(x) return x, nothing end
 ddprt.nn.buffer parameter zeros_like is_tensor: T(4)

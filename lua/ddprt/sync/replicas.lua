@@ -125,7 +125,7 @@ end
 function Replicas:end_step()
   local run = self.run
   self:after_policy()
-  if self.has_compared and not run.skipped then
+  if self.has_compared and not (run.skipped and self.are_equal) then -- ranks that train apart may skip apart
     self.due = (math.floor(run.step / STEPS_BETWEEN_CHECKS) + 1) * STEPS_BETWEEN_CHECKS
   end
   self.has_compared = false
