@@ -131,7 +131,8 @@ describe("--timeline", function()
     assert.are.equal(36, #sends)
     expect.mentions(sends[1].args.line, '/a"b\\c\239\191\189é\239\191\189.lua:7')
     assert.are.equal(12, #all(spans, { name = "on_weights", rank = 1 }))
-    assert.are.equal(24, #all(spans, { name = "asynchronous hook", rank = 1 }))
+    -- Two stages a step, and one for the first comparison of the results.
+    assert.are.equal(25, #all(spans, { name = "asynchronous hook", rank = 1 }))
   end)
 
   it("leaves a whole file when a rank is killed", function()

@@ -66,15 +66,6 @@ end
 
 Handle.wait = check.limited("wait", Handle.wait)
 
---- Waits for an all-reduce.
----@param handle ddprt.Handle
----@return boolean is_known_finite its result
-function collective.finish_reduction(handle)
-  local work = handle._work
-  handle:wait()
-  return C.ddprt_work_is_known_finite(work)
-end
-
 --- A handle whose first `wait` calls `finish`.
 ---@param finish fun(): any
 ---@return ddprt.Handle

@@ -90,6 +90,7 @@ return {
     end
     local engine = new_engine(options)
     time_steps(engine, flags.steps or STEPS)
+    recorder:add_traffic(engine.shared.traffic:take())
     local summary = recorder:finish { buckets = #engine.contents }
     if comm.world().rank == 0 and not flags.json then
       local per_step = summary.payload_bytes / summary.steps

@@ -83,6 +83,7 @@ local function replay(recorded, hook, flags)
     if engine.is_stopped then break end
   end
   engine:flush()
+  recorder:add_traffic(engine.shared.traffic:take())
   if results then
     expect_in_place(lock)
     results:close()

@@ -31,7 +31,7 @@ end
 local function first_mean_of_data(operations, is_source)
   local is_of_parameters = {}
   for _, operation in ipairs(operations) do
-    local are_all = #operation.inputs > 0
+    local are_all = #operation.inputs > 0 or #operation.output:shape() == 0 -- a number is a constant with no dimension
     for _, input in ipairs(operation.inputs) do
       are_all = are_all and (input._parameter ~= false or is_of_parameters[input] == true)
     end

@@ -142,10 +142,10 @@ end
 ---@param count number
 ---@param hits number
 ---@param loss number
----@param labels number?
+---@param labels number
 ---@return { test_accuracy: number?, test_loss: number }
 function evaluate.result(count, hits, loss, labels)
-  local accuracy = hits / (labels or count)
+  local accuracy = hits / labels
   return { test_accuracy = accuracy == accuracy and accuracy or nil, test_loss = loss / count }
 end
 

@@ -82,7 +82,7 @@ function Recorder:add(record)
   end
   for _, more in ipairs {
     record.logged,
-    record.tested > 0 and evaluate.result(record.tested, record.test_hits, record.test_loss) or {},
+    record.tested > 0 and evaluate.result(record.tested, record.test_hits, record.test_loss, record.test_labels) or {},
   } do
     for name, logged in pairs(more) do
       line[name] = logged
