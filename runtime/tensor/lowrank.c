@@ -93,7 +93,8 @@ ddprt_status ddprt_lowrank_project(ddprt_tensor *p, ddprt_tensor *buffer, const 
                                    const ddprt_tensor *residual, const ddprt_tensor *q) {
     DDPRT_TRY(expect_fit(plan, buffer, residual, p, q));
     ddprt_operation op = ddprt_operation_begin(buffer);
-    float *out = ddprt_operation_write(&op, p, DDPRT_F32);
+    const float *replaced;
+    float *out = ddprt_operation_rewrite(&op, p, &replaced);
     float *m = residual ? ddprt_operation_update(&op, buffer, DDPRT_F32)
                         : (float *)ddprt_operation_read(&op, buffer, DDPRT_F32);
     const float *owed = ddprt_operation_read(&op, residual, DDPRT_F32), *in = ddprt_operation_read(&op, q, DDPRT_F32);

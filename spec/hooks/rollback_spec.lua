@@ -18,7 +18,10 @@ local function cases(case)
     } do
       -- A generator follows the step in which it is made, so such a hook's first step is never the bad one.
       local first = (hook:find "random" or hook:find "stochastic") and 2 or 1
-      skips.expect_no_trace(hook, { [first] = { "a", index % world.size }, [4] = { "c", 0 }, [5] = { "b", world.size - 1 } })
+      skips.expect_no_trace(
+        hook,
+        { [first] = { "a", index % world.size }, [4] = { "c", 0 }, [5] = { "b", world.size - 1 } }
+      )
     end
   end)
 
@@ -136,7 +139,8 @@ local function cases(case)
       end,
     }
     local hooks = ddprt.hooks
-    for index, hook in ipairs { doubling, hooks.topk { ratio = 0.25 }, hooks.sign, world.size > 1 and hooks.bf16 or nil } do
+    local overflowing = { doubling, hooks.topk { ratio = 0.25 }, hooks.sign, world.size > 1 and hooks.bf16 or nil }
+    for index, hook in ipairs(overflowing) do
       for _, policy in ipairs { {}, { on_step = function() end }, own } do
         local run, skips = kit.run(hook, { { "w", { 4 } } }, { policy = policy, optimizer = function() end }), 0
         for _ = 1, 2 do -- in the second step the residual is added

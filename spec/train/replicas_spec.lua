@@ -13,7 +13,11 @@ end
 describe("replicas that should be equal #cpu", function()
   it("end the run with the name of a hook that leaves them different", function()
     local file = process.file("forgetful.lua", FORGETFUL)
-    expect.failure(train(nil, "--hook", file), "in step 1 the hook at ", "forgetful.lua:1 left the ranks with different")
+    expect.failure(
+      train(nil, "--hook", file),
+      "in step 1 the hook at ",
+      "forgetful.lua:1 left the ranks with different"
+    )
     expect.failure(train(nil, "--hook", file, "--policy", "local_sgd{period=5}"), "in step 5 the hook at ")
     local later = ("phases{ {steps=3, policy=local_sgd}, {hook=dofile %q} }"):format(file)
     expect.failure(train(nil, "--policy", later), "in step 4 the hook at ")
@@ -29,7 +33,8 @@ describe("replicas that should be equal #cpu", function()
   end)
 
   it("may differ under a hook that declares so, inside any wrapper, or by a policy's own doing", function()
-    local declared = "ddprt.hook { name = 'apart', replicas_differ = true, make = function() return function() end end }"
+    local declared =
+      "ddprt.hook { name = 'apart', replicas_differ = true, make = function() return function() end end }"
     for _, keys in ipairs {
       "hook = ddprt.hooks.noop",
       "hook = " .. declared,
@@ -60,19 +65,23 @@ local function cases(case)
     assert.are.same({ true, true, true, false }, differences(world, tensors, "a spec"))
   end)
 
-  case("get the mean of the optimizer's state at a switch, though a rank has skipped all its steps", function(ddprt, world)
-    local simulate, near = require "spec.policies.simulate", require("spec.support.expect").near
-    local function gradient(step, rank)
-      return step > 2 and 0 or rank == 0 and math.huge or 4
+  case(
+    "get the mean of the optimizer's state at a switch, though a rank has skipped all its steps",
+    function(ddprt, world)
+      local simulate, near = require "spec.policies.simulate", require("spec.support.expect").near
+      local function gradient(step, rank)
+        return step > 2 and 0 or rank == 0 and math.huge or 4
+      end
+      local case_of =
+        { steps = 3, shapes = { { 2 } }, gradient = gradient, policy = "phases{ {steps=2, policy=local_sgd}, {} }" }
+      -- The others' velocities are 4 and then 6, and step 3 takes half of their mean.
+      case_of.keys = { optimizer = ddprt.optim.sgd { lr = 1, momentum = 0.5 } }
+      local share = (world.size - 1) / world.size
+      near({ -13 * share, -13 * share }, simulate.run(case_of).final, 1e-5)
+      case_of.keys, case_of.steps, case_of.finish = { optimizer = ddprt.optim.adam { lr = 1 } }, 6, false
+      assert.is_true(simulate.is_shared(simulate.run(case_of).final))
     end
-    local case_of = { steps = 3, shapes = { { 2 } }, gradient = gradient, policy = "phases{ {steps=2, policy=local_sgd}, {} }" }
-    -- The others' velocities are 4 and then 6, and step 3 takes half of their mean.
-    case_of.keys = { optimizer = ddprt.optim.sgd { lr = 1, momentum = 0.5 } }
-    local share = (world.size - 1) / world.size
-    near({ -13 * share, -13 * share }, simulate.run(case_of).final, 1e-5)
-    case_of.keys, case_of.steps, case_of.finish = { optimizer = ddprt.optim.adam { lr = 1 } }, 6, false
-    assert.is_true(simulate.is_shared(simulate.run(case_of).final))
-  end)
+  )
 
   case("are averaged after a user's on_finish", function()
     local simulate = require "spec.policies.simulate"

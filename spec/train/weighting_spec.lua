@@ -30,7 +30,8 @@ local function means(case)
     for _, policy in ipairs { {}, { on_gradients = reduce }, { on_gradients = plain_mean } } do
       local model = nn.embedding(4, 3)
       model.weight:tensor():fill(0)
-      local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, policy = policy, accumulate = 2 }
+      local trainer =
+        ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, policy = policy, accumulate = 2 }
       trainer:step(function(micro_batch)
         local list = labels[world.rank + 1][micro_batch]
         local places = ddprt.tensor({ 0, 1, 2, 3 }, { dtype = "i32" }):narrow(1, 0, #list)
@@ -67,7 +68,8 @@ local function means(case)
 
   case("is each rank's own where they train apart, at no collective", function(ddprt, world)
     local job, nn = require "ddprt.ffi.job", ddprt.nn
-    local model = nn.module { w = nn.parameter(ddprt.zeros(1)), idle = nn.parameter(ddprt.tensor { 1 }), forward = print }
+    local model =
+      nn.module { w = nn.parameter(ddprt.zeros(1)), idle = nn.parameter(ddprt.tensor { 1 }), forward = print }
     local optimizer = ddprt.optim.sgd { lr = 0.5, weight_decay = 1 }
     local trainer = ddprt.trainer { model = model, optimizer = optimizer, policy = ddprt.policies.local_sgd() }
     local before = select(2, job.traffic())
@@ -105,7 +107,13 @@ local function means(case)
     for rank = 0, math.min(world.size - 1, 1) do
       sum, count = sum + (2 + 4 * rank) * (10 + rank), count + 2 + 4 * rank
     end
-    ddprt.train { model = model, data = batch, loss = ddprt.nn.mse_loss, optimizer = ddprt.optim.sgd { lr = 0 }, epochs = 1 }
+    ddprt.train {
+      model = model,
+      data = batch,
+      loss = ddprt.nn.mse_loss,
+      optimizer = ddprt.optim.sgd { lr = 0 },
+      epochs = 1,
+    }
     require("spec.support.expect").near(sum / count, model.running_mean:item(), 1e-5)
   end)
 end
@@ -114,7 +122,11 @@ local function unused(case)
   case("has the bits of one that was trained only in the steps that used it", function(ddprt, world)
     local nn, optim = ddprt.nn, ddprt.optim
     local function train(optimizer, uses_b)
-      local model = nn.module { a = nn.parameter(ddprt.zeros(5):fill(1)), b = nn.parameter(ddprt.zeros(7):fill(1)), forward = print }
+      local model = nn.module {
+        a = nn.parameter(ddprt.zeros(5):fill(1)),
+        b = nn.parameter(ddprt.zeros(7):fill(1)),
+        forward = print,
+      }
       local trainer = ddprt.trainer { model = model, optimizer = optimizer, lr = 0.1 }
       for _, is_used in ipairs(uses_b) do
         trainer:step(function()
@@ -142,7 +154,8 @@ local function unused(case)
   case("gets what error feedback sent for it meanwhile, once it is used again", function(ddprt)
     local nn, seen = ddprt.nn, {}
     local model = nn.module { a = nn.parameter(ddprt.zeros(2)), b = nn.parameter(ddprt.zeros(2)), forward = print }
-    local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, hook = ddprt.hooks.topk { ratio = 0.25 } }
+    local trainer =
+      ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, hook = ddprt.hooks.topk { ratio = 0.25 } }
     for step, of_b in ipairs { { 8, 4 }, false, false, { 0, 0 } } do
       trainer:step(function()
         return (model.a * 0):sum() + (of_b and (model.b * ddprt.tensor(of_b)):sum() or 0)
@@ -153,14 +166,20 @@ local function unused(case)
   end)
 
   case("moves if a policy on any rank gives it a gradient", function(ddprt, world)
-    local model = ddprt.nn.module { a = ddprt.nn.parameter(ddprt.zeros(1)), b = ddprt.nn.parameter(ddprt.zeros(1)), forward = print }
+    local model = ddprt.nn.module {
+      a = ddprt.nn.parameter(ddprt.zeros(1)),
+      b = ddprt.nn.parameter(ddprt.zeros(1)),
+      forward = print,
+    }
     local function on_gradients(bucket)
       if world.rank == 0 then bucket:buffer():add(world.size) end
       bucket:reduce()
     end
-    ddprt.trainer({ model = model, optimizer = ddprt.optim.sgd { lr = 1 }, policy = { on_gradients = on_gradients } }):step(function()
-      return model.a:sum()
-    end)
+    ddprt
+      .trainer({ model = model, optimizer = ddprt.optim.sgd { lr = 1 }, policy = { on_gradients = on_gradients } })
+      :step(function()
+        return model.a:sum()
+      end)
     assert.are.same({ -2, -1 }, { model.a:item(), model.b:item() })
   end)
 end

@@ -60,14 +60,6 @@ function comm.overhead_broadcast(self, purpose, t)
   )
 end
 
---- The built-in C hook.
----@param self ddprt.Comm
----@param buffer ddprt.Tensor
----@return boolean is_known_finite the result
-function comm.hook_allreduce(self, buffer)
-  return collective.finish_reduction(start("allreduce", nil, C.ddprt_hook_allreduce, self._handle, buffer))
-end
-
 --- Replaces `t` on every rank with the reduction of all ranks'.
 ---@param t ddprt.Tensor
 ---@param op ddprt.Reduction
