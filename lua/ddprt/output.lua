@@ -26,6 +26,8 @@ function Output:write(text)
   expect(self, self.file:write(text))
   expect(self, self.file:flush())
 end
+-- When a compiled flush fails, LuaJIT repeats it in the interpreter. By then the bytes are dropped, so it succeeds.
+jit.off(Output.write)
 
 ---@param offset integer
 function Output:seek(offset)

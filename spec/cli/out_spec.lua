@@ -244,6 +244,16 @@ describe("a run that trained fails", function()
     end)
   end
 
+  it("if the disk fills after so many writes that LuaJIT has compiled them", function()
+    local source = [[
+local output = require "ddprt.output"
+local good, full = output.open "/dev/null", output.open "/dev/full"
+local files = {}
+for index = 1, 1000 do files[index] = index < 1000 and good or full end
+for _, file in ipairs(files) do file:write "a line\n" end]]
+    expect.failure(process.ddprt { "run", process.file("fill.lua", source) }, "cannot write /dev/full")
+  end)
+
   it("if it cannot print its JSON, and names no line of ddprt's", function()
     local result = process.execute { "sh", "-c", '"$0" train "$1" --json >/dev/full', process.executable, jobs.small() }
     expect.failure(result, "cannot write", "No space left on device")

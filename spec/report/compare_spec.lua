@@ -73,9 +73,10 @@ describe("ddprt compare", function()
   end)
 
   it("shows no figures for a hook that was never called", function()
+    local job = jobs.small()
     local out, words = process.folder(), { "--policy", "{ on_gradients = function() end }", "--hook", "topk", "--json" }
     for _, more in ipairs { "--json", "--resume" } do
-      local result = compare(jobs.small(), out, more, unpack(words))
+      local result = compare(job, out, more, unpack(words))
       local row = results_of(result)[1]
       assert.are.same({ 1, "failed", 0 }, { result.code, row.runs[1].state, row.steps })
       assert.is_nil(row.loss or row.payload_bytes or row.mean_step_ms)
