@@ -85,6 +85,13 @@ describe("across resumes with other batch sizes #cpu", function()
       return after / 100
     end)
   end)
+
+  it("phases end with their epochs", function()
+    local lines = metrics_of(function()
+      return { policy = ddprt.policies.phases { { epochs = 1 }, { epochs = 1 }, { epochs = 1 }, {} } }
+    end)
+    assert.are.same(jobs.column(lines, "epoch"), jobs.column(lines, "phase"))
+  end)
 end)
 
 describe("across a resume on another rank count #cpu", function()

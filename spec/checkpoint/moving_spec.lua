@@ -53,7 +53,18 @@ local function on_ranks(ddprt, world, given)
   expect.near(note("residual", seen.residual), seen.residual:totable(), 1e-7) -- the roundings of two means in f32
   assert.are.same(note("square", seen.square), seen.square:totable())
 
-  local function counting(_, state)
+  -- Counters that differed are rank 0's, and so is one that it did not have.
+  local sgd, counters = ddprt.optim.sgd { lr = 0.1 }, nil
+  local function missing(bucket, state)
+    if bucket:step() == 6 then counters = { state.steps, state.missed } end
+    sgd(bucket, {})
+    state.steps, state.missed = 10 + world.rank, { a = 1 + world.rank, b = world.rank > 0 and 1 or nil }
+  end
+  train("counters", { optimizer = missing, lr = 0.1, bucket_mb = 1 }, { steps = last })
+  assert.are.same(not given.is_first and { 10, { a = 1 } } or nil, counters)
+
+  local function counting(bucket, state)
+    world:allreduce(bucket:buffer(), "mean")
     state.mine = world.rank
   end
   if given.is_first then return train("own", { hook = counting }, { steps = last }) and count end

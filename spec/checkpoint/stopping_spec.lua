@@ -173,12 +173,12 @@ end]]
 
   it("passes the soak test, unless it leaks pipes #resident", function()
     expect.mentions(process.expect_success(process.execute { "tools/soak", 200 }).stdout, "Flat")
-    local hook = "(function(kept) return function() kept[#kept + 1] = io.popen 'true' end end) {}"
+    local hook = "(function(t) return function(b) t[#t + 1] = io.popen 'true'; b:buffer():fill(0) end end) {}"
     expect.mentions(process.execute({ "tools/soak", 200, "--hook", hook }).stderr, "files open")
   end)
 
   it("is caught by the soak test if it leaks a little of Lua's memory", function()
-    local hook = "(function(kept) return function() kept[#kept + 1] = ('x'):rep(10000) .. #kept end end) {}"
+    local hook = "(function(t) return function(b) t[#t + 1] = ('x'):rep(10000) .. #t; b:buffer():fill(0) end end) {}"
     local result = process.execute { "tools/soak", 200, "--hook", hook }
     assert.are.equal(1, result.code)
     assert.matches("its Lua objects by [7-9]%d%d kB", result.stderr)

@@ -67,6 +67,18 @@ local CASES = {
     return { model = model, policy = { on_step = function()
       for weights, mean in pairs(means) do weights:add(mean:mul(0.5):add(weights), 0.01) end
     end } }]],
+  ["what a declared hook's make keeps, and its options"] = [[
+    return { hook = ddprt.hooks.warmup(1, ddprt.hook {
+      name = "fading",
+      options = { rate = { default = 0.9, help = "of the fading" } },
+      make = function(options)
+        local calls = 0
+        return function(bucket)
+          calls, options.rate = calls + 1, options.rate * 0.99
+          bucket:buffer():mul(options.rate ^ calls)
+        end
+      end,
+    } { rate = 0.95 }) }]],
   ["a global"] = [[
     declared = 1
     return { lr = function() declared = declared + 1; return 1 / declared end }]],

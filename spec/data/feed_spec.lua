@@ -69,7 +69,7 @@ describe("the feed", function()
       local batches = feed:next(step)
       return { batches[1].inputs:item(), batches[2].inputs:item(), batches[2].labels:item() }
     end
-    local first, second, buffer = new_feed(job), new_feed(job), require "string.buffer"
+    local first, second, buffer = new_feed(job), new_feed(job), require "spec.support.serialize"
     local before = take(first, 1)
     second:restore(buffer.decode(buffer.encode(first:position())))
     local after = take(first, 2)

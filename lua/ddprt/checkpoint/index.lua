@@ -209,7 +209,8 @@ function Words:scalar()
   local word = self:any()
   if NAMED[word] ~= nil then return NAMED[word] end
   if word:find "^s" then return (word:sub(2):gsub("%%(%x%x)", unescaped)) end
-  return need(word:find "^n[%d.e+-]+$" and tonumber(word:sub(2)), "it has no value")
+  local digits = word == "n-0" and "-0.0" or word:sub(2) -- older LuaJIT reads "-0" as 0
+  return need(word:find "^n[%d.e+-]+$" and tonumber(digits), "it has no value")
 end
 
 local DTYPES = { f32 = true, f16 = true, bf16 = true, i32 = true, i64 = true, u8 = true, f64 = true }

@@ -9,6 +9,7 @@ local paths = {}
 ---@field parent ddprt.Place? nil at the root
 ---@field key ddprt.Key?
 ---@field path string? once it has been asked for
+---@field is_absent_on_first boolean? while ranks are merged: whether the first had nothing there
 
 local LONGEST, KEPT_END = 240, 100
 

@@ -17,12 +17,15 @@ local plan = {}
 ---@field copies any[]? a view's targets that are other memory
 ---@field is_dropped any whether a communicator is left out
 
+--- For an entry that cannot be merged: "first" takes that of the first rank which had one, and nil refuses it.
+---@alias ddprt.Settle fun(keys: ddprt.Key[], is_absent_on_first: boolean?): "first"|"drop"|nil
+
 ---@class ddprt.LoadOptions
 ---@field into any
 ---@field subtree ddprt.Key[]? the keys that lead to the only part to load
 ---@field needed ddprt.Key[]? what the root must have
 ---@field skip? fun(keys: ddprt.Key[]): boolean? whether to leave out an entry of the top two levels
----@field settle? fun(keys: ddprt.Key[]): "first"|"drop"|nil for an entry that cannot be merged; nil refuses it
+---@field settle? ddprt.Settle
 
 ---@class ddprt.Plan
 ---@field stored ddprt.Stored
@@ -110,7 +113,7 @@ end
 ---@param why string
 ---@return "first"|"drop"
 function Plan:settle(place, why)
-  local choice = self.options.settle and self.options.settle(paths.keys(place))
+  local choice = self.options.settle and self.options.settle(paths.keys(place), place.is_absent_on_first)
   if choice then return choice end
   local saved, loading = show.counted(self.stored.manifest.ranks, "rank"), show.counted(self.comm.size, "rank")
   error(("it was saved on %s and cannot be loaded on %s: %s %s"):format(saved, loading, paths.of(place), why), 0)
@@ -163,7 +166,7 @@ local function add_children(self, slot)
   for _, parent in ipairs(slot.nodes) do
     for _, key in ipairs(parent.keys) do
       if slot.children[key] == nil then
-        local place, nodes = { parent = slot, key = key }, {}
+        local place, nodes = { parent = slot, key = key, is_absent_on_first = parent ~= slot.nodes[1] }, {}
         for _, each in ipairs(slot.nodes) do
           nodes[#nodes + 1] = resolve(each.children[key])
         end

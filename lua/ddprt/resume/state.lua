@@ -80,7 +80,7 @@ function state.tree(parts, outline)
   local tree = snapshot.take(parts.engine) --[[@as table]]
   tree.data, tree.state = parts.feed and parts.feed:position(), parts.job.state
   if parts.feed then tree.data.is_untested = parts.feed.is_untested end
-  tree.run.planned_epochs = rawget(parts.engine.run, "planned_epochs")
+  tree.run.planned_epochs = parts.engine.run.planned_epochs
   tree.upvalues, outline.lost = parts.upvalues:changes(tree)
   tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.streams:saved()
   outline.viewed, outline.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
@@ -141,21 +141,20 @@ end
 ---@param own ddprt.Outline
 ---@return table tree
 ---@return ddprt.Key[][] differed
----@return table<string, boolean> unmerged the names of the upvalues that are one rank's
+---@return table<string, boolean> unmerged the names of the upvalues that are rank 0's
 local function load_tree(load, parts, saved, own)
   local job, differed, unmerged = parts.job, {}, {}
   local into = { model = modules.contents(job.model), state = job.state, memory = {} }
   into.upvalues = saved.filled and not job.reset_state and { numbers = parts.upvalues:targets(saved.filled) } or nil
-  local function settle(keys)
-    local root, last = keys[1], keys[#keys]
-    if IS_FIRST_ENOUGH[root] or (root == "optimizer" and keys[3] == "state" and IS_COUNTER[keys[4]]) then
-      return "first"
-    end
+  local function settle(keys, is_absent_on_first)
+    local root, last, keep_first = keys[1], keys[#keys], is_absent_on_first and "drop" or "first"
+    if IS_FIRST_ENOUGH[root] then return "first" end
+    if root == "optimizer" and keys[3] == "state" and IS_COUNTER[keys[4]] then return keep_first end
     if root == "buckets" and last == "round" and keys[#keys - 2] == "inner" then return "first" end
     if root == "upvalues" then
       local place = { path = keys[3] }
       if keys[2] ~= "known" then unmerged[paths.of(keys[4] and { parent = place, key = keys[4] } or place)] = true end
-      return "first"
+      return keys[2] == "changed" and keep_first or "first"
     end
     if root == "data" and last == "has_run_out" and #keys == 2 then return "drop" end
     table.insert(differed, keys)
@@ -230,7 +229,7 @@ local function restore_upvalues(parts, tree, saved, unmerged)
   if lost then say("warning: this is not the same run, since the checkpoint could not hold %s", lost) end
   if missing then say("warning: training had changed %s, which this job does not have, so that is dropped", missing) end
   if not next(unmerged) then return end
-  local format = "warning: %s differed between the ranks that saved, so all ranks now have one rank's"
+  local format = "warning: %s differed between the ranks that saved, so all ranks now have rank 0's"
   say(format, lists.of_some(check.sorted_keys(unmerged)))
 end
 

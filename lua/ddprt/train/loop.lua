@@ -7,7 +7,6 @@ local jobs = require "ddprt.train.job"
 local new_feed = require "ddprt.data.feed"
 local new_progress = require "ddprt.train.progress"
 local seconds = require("ddprt.ffi.job").seconds
-local seed = require "ddprt.train.seed"
 local trainers = require "ddprt.train.trainer"
 
 local EXHAUSTED = "ddprt: warning: the run ends at step %d, because the data function gave no batch in epoch %d\n"
@@ -46,10 +45,8 @@ local function new_trainer(job, given, feed)
   local planned_steps = length_of(planned, feed, run.step)
   local planned_epochs = is_counted and planned_steps < (planned.steps or math.huge) and planned.epochs or math.huge
   -- The same epochs in another number of steps move no schedule, so `start` has nothing to warn of.
-  if planned_epochs < math.huge and planned_epochs == rawget(run, "planned_epochs") then
-    run.planned_steps = planned_steps
-  end
-  run.planned_epochs, run.epochs_at = planned_epochs, feed.epochs_at or rawget(run, "epochs_at")
+  if planned_epochs < math.huge and planned_epochs == run.planned_epochs then run.planned_steps = planned_steps end
+  run.planned_epochs, run.epochs_at = planned_epochs, feed.epochs_at or run.epochs_at
   return trainers.start(trainer, planned_steps)
 end
 
@@ -122,7 +119,5 @@ return function(given)
     end
   end
   if feed.is_exhausted and run.comm.rank == 0 then io.stderr:write(EXHAUSTED:format(run.step, feed.epoch - 1)) end
-  local summary = trainer:finish()
-  seed.end_run()
-  return summary
+  return trainer:finish()
 end
