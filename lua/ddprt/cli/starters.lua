@@ -37,6 +37,14 @@ local ddprt = require "ddprt"
 
 local PERIOD = ddprt.args.period or 8 -- try --set period=32
 
+-- bucket:reduce goes through the hook, so --hook compresses the change.
+---@param bucket ddprt.Bucket
+local function average(bucket)
+  local weights = bucket:weights()
+  local anchor = bucket:state().anchor ---@type ddprt.Tensor
+  weights:copy(anchor:add(bucket:reduce(weights:clone():sub(anchor))))
+end
+
 ---@type ddprt.Policy
 return {
   -- The anchor is the weights as they were when the ranks last agreed.
@@ -49,17 +57,17 @@ return {
   -- Without this function, every gradient would be averaged.
   on_gradients = function() end,
 
-  -- After the optimizer. bucket:reduce goes through the hook, so --hook compresses the change.
+  -- After the optimizer.
   on_weights = function(bucket)
-    if bucket:step() % PERIOD ~= 0 then return end
-    local weights = bucket:weights()
-    local anchor = bucket:state().anchor ---@type ddprt.Tensor
-    weights:copy(anchor:add(bucket:reduce(weights:clone():sub(anchor))))
+    if bucket:step() % PERIOD == 0 then average(bucket) end
   end,
 
-  -- End with the same weights on all ranks, and with all that the hook has held back.
+  -- A run that ends between two averagings ends with one more.
   on_finish = function(run)
-    run.average_weights { "deltas" }
+    if not run.is_ending or run.step % PERIOD == 0 then return end
+    for _, bucket in ipairs(run.buckets) do
+      average(bucket)
+    end
   end,
 }
 ]]
