@@ -281,6 +281,20 @@ case("draws by the job's seed the weights that were only read before, and keeps 
   assert.are.same(read, weights(11, false))
 end)
 
+case("refuses a forward function that changes a frozen parameter after using it", function(ddprt)
+  local trainer, model = trainer_of(ddprt, { w = 1, fixed = 2 }, { frozen = "fixed" })
+  trainer:step(function()
+    model.fixed:tensor():fill(3)
+    return model.w * model.fixed
+  end)
+  assert.are.equal(-2, model.w:item())
+  expect.refusal("changed this parameter after it had used it", trainer.step, trainer, function()
+    local loss = model.w * model.fixed
+    model.fixed:tensor():fill(4)
+    return loss
+  end)
+end)
+
 case("takes a parameter's early tensor along, and refuses a view that stayed behind", function(ddprt)
   local model = ddprt.nn.module { w = ddprt.nn.parameter(ddprt.tensor { 1, 2 }), forward = function() end }
   local early, closed = model.w:tensor(), model.w:tensor()

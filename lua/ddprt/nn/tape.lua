@@ -2,6 +2,7 @@
 local blame = require "ddprt.ffi.blame"
 local check = require "ddprt.ffi.check"
 local generator = require "ddprt.ffi.generator"
+local journal = require "ddprt.ffi.journal"
 local tensor = require "ddprt.ffi.tensor"
 local terms = require "ddprt.nn.terms"
 local value = require "ddprt.nn.value"
@@ -17,9 +18,13 @@ local tape = {}
 local CUT_OFF = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
   .. "them: compute it inside, or use value:tensor() for a constant"
 
+local CHANGED = "the forward function changed this parameter after it had used it, so backward would compute with the "
+  .. "wrong numbers: change it before the forward pass"
+
 ---@class ddprt.Tape
 ---@field operations ddprt.Operation[]
 ---@field uses table<ddprt.Value, integer>? of each parameter, if backward will follow
+---@field versions table<ddprt.Value, number> of the parameters' weights, when each was first used
 ---@field key integer? that its generators derive from
 ---@field generators integer how many it has given out
 
@@ -65,6 +70,7 @@ function tape.record(result, inputs, backward, is_view)
           "this parameter is used, but is not a field of the model, so it would never be trained"
         )
       end
+      if uses[input] == 0 then assert(current).versions[input] = journal.version(value.data(input)) end
       uses[input] = uses[input] + 1
     end
   end
@@ -144,11 +150,14 @@ end
 ---@return ddprt.Operation[]
 ---@return any
 local function run(uses, forward, key, ...)
-  local outer, operations = current, {}
-  current = { operations = operations, uses = uses, key = key, generators = 0 }
+  local outer, operations, versions = current, {}, {}
+  current = { operations = operations, uses = uses, versions = versions, key = key, generators = 0 }
   local ok, result = xpcall(forward, blame.explain, ...)
   current = outer
   if not ok then error(result, 0) end
+  for parameter, version in pairs(versions) do
+    if journal.version(value.data(parameter)) ~= version then blame.raise_at(parameter._parameter.site, CHANGED) end
+  end
   return operations, result
 end
 
