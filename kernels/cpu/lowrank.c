@@ -2,11 +2,9 @@
  * left in the buffer, and the last pass turns it into the residual and the result together. */
 #include "panel.h"
 #include "philox.h"
+#include "vector.h"
 
 #include <omp.h>
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 enum { BLOCK_ROWS = 32, LEAST_WIDTH = 256, RECONSTRUCTED_ROWS = 96, UNCACHED_FROM = 1 << 21 };
 
@@ -129,9 +127,7 @@ static void reconstruct_matrix(const panel_pass *of, const ddprt_matrix *matrix)
             reconstruct_rows(of, matrix, top, block_of(matrix, top, rows, 0, columns));
 #pragma omp single nowait
         reconstruct_rows(of, matrix, whole, short_row_of(matrix, 0, columns));
-#ifdef __AVX2__
-        _mm_sfence(); /* for the stores that went past the cache */
-#endif
+        fence_stores();
     }
 }
 

@@ -10,19 +10,6 @@
 enum { STREAMED_FROM = 256, LINE = 16, NEAREST_CACHE_COUNT = 4096, PACKED_COUNT = 8192, ARITHMETIC_BOUND_FROM = 9 };
 enum { TILE_VECTORS = 4, TILE_COLUMNS = TILE_VECTORS * LANES, MOST_TILE_ROWS = 3 };
 
-DDPRT_INLINE void store(float *out, const vector *value, bool past_cache) {
-#if defined __AVX2__ && DDPRT_LANES == 16
-    if (past_cache)
-        _mm512_stream_ps(out, *value);
-    else
-#elif defined __AVX2__
-    if (past_cache)
-        _mm256_stream_ps(out, *value);
-    else
-#endif
-        AT(out) = *value;
-}
-
 DDPRT_INLINE void store_one(float *out, float value, bool past_cache) {
 #ifdef __AVX2__
     if (past_cache)

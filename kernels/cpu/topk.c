@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "bitset.h"
+#include "vector.h"
 
 enum { SAMPLES = 8192, SAMPLED_FROM = 8 * SAMPLES, SPARE_ROOM = 2 * SAMPLES, GROUP = 64 };
 
@@ -84,15 +85,21 @@ typedef struct {
     float *sum;
     const float *before, *x;
     size_t count;
-    bool add, by_magnitude;
+    bool add, past_cache, by_magnitude;
 } source;
 
-DDPRT_INLINE uint64_t reach_bound(source of, size_t first, size_t count, int32_t bound) {
+/* Also leaves the values in `group`. */
+DDPRT_INLINE uint64_t reach_bound(float *group, source of, size_t first, size_t count, int32_t bound) {
     uint8_t reaches[GROUP];
 #pragma omp simd
-    for (size_t i = 0; i < count; i++)
-        reaches[i] = level_of(of.add ? of.sum[first + i] = of.before[first + i] + of.x[first + i] : of.x[first + i],
-                              of.by_magnitude) >= bound;
+    for (size_t i = 0; i < count; i++) {
+        group[i] = of.add ? of.before[first + i] + of.x[first + i] : of.x[first + i];
+        reaches[i] = level_of(group[i], of.by_magnitude) >= bound;
+    }
+    if (of.past_cache && count == GROUP)
+        stream_floats(of.sum + first, group, GROUP);
+    else if (of.add)
+        memcpy(of.sum + first, group, count * sizeof *group);
     return bitset_of(reaches, count);
 }
 
@@ -108,11 +115,12 @@ DDPRT_INLINE size_t list_large(entries room, entries top, source of, int32_t bou
             memcpy(room.positions, top.positions, listed * sizeof *top.positions);
             bound = least_level(top, of.by_magnitude) + 1;
         }
-        uint64_t bits = first + GROUP <= of.count ? reach_bound(of, first, GROUP, bound)
-                                                  : reach_bound(of, first, of.count - first, bound);
+        float group[GROUP];
+        uint64_t bits = first + GROUP <= of.count ? reach_bound(group, of, first, GROUP, bound)
+                                                  : reach_bound(group, of, first, of.count - first, bound);
         for (; bits; bits &= bits - 1) {
             size_t position = first + __builtin_ctzll(bits);
-            room.values[listed] = of.add ? of.sum[position] : of.x[position];
+            room.values[listed] = group[position - first];
             room.positions[listed++] = (int32_t)position;
         }
     }
@@ -129,9 +137,10 @@ static size_t list_as_they_are(entries room, entries top, const float *x, size_t
 static void select_by_sample(entries top, entries room, float *sum, const float *before, const float *x, size_t count,
                              bool by_magnitude) {
     int32_t bound = sampled_bound(room, x, sum ? before : NULL, count, top.count, by_magnitude);
+    source added = {sum, before, x, count, .add = true, is_streamed(sum, before, count), .by_magnitude = true};
     size_t found =
-        sum ? list_large(room, top, (source){sum, before, x, count, .add = true, .by_magnitude = true}, bound)
-            : list_as_they_are(room, top, x, count, by_magnitude, bound);
+        sum ? list_large(room, top, added, bound) : list_as_they_are(room, top, x, count, by_magnitude, bound);
+    fence_stores();
     if (found < top.count) /* the sample misled */
         found = list_as_they_are(room, top, sum ? sum : x, count, by_magnitude, INT32_MIN);
     select_listed(top, (entries){room.values, room.positions, found}, by_magnitude);

@@ -4,11 +4,47 @@
 
 #include "path.h"
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 enum { LANES = DDPRT_LANES };
 
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 #define AT(pointer) (*(vector *)(pointer))
 #define UNROLLED _Pragma("GCC unroll 24")
+
+/* A store past the cache does not first read the line that it fills. It must be aligned. */
+DDPRT_INLINE void store(float *out, const vector *value, bool past_cache) {
+#if defined __AVX2__ && DDPRT_LANES == 16
+    if (past_cache)
+        _mm512_stream_ps(out, *value);
+    else
+#elif defined __AVX2__
+    if (past_cache)
+        _mm256_stream_ps(out, *value);
+    else
+#endif
+        AT(out) = *value;
+}
+
+/* Comes after such stores, before anything reads them. */
+DDPRT_INLINE void fence_stores(void) {
+#ifdef __AVX2__
+    _mm_sfence();
+#endif
+}
+
+/* Whether to write a residual past the cache: where it is large, and does not replace values that were just read. */
+DDPRT_INLINE bool is_streamed(const float *residual, const float *before, size_t count) {
+    return LANES > 1 && residual != before && count >= 1 << 16 && (uintptr_t)residual % sizeof(vector) == 0;
+}
+
+/* `count` is a multiple of LANES. */
+DDPRT_INLINE void stream_floats(float *out, const float *values, size_t count) {
+    for (size_t i = 0; i < count; i += LANES)
+        store(out + i, (const vector *)(values + i), true);
+}
 
 #endif

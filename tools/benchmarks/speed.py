@@ -41,6 +41,17 @@ def hooks(rounds: int) -> None:
     table("The same, for hooks that PyTorch lacks, beside its all-reduce", HOOK_HEADS, rows)
 
 
+def rollback(rounds: int) -> None:
+    def row(hook: str) -> list[str]:
+        (of,) = in_turns(rounds, lambda: script("tools/benchmarks/rollback.lua", hook))
+        ratio = f"{of['ratio']:.2f}x ({of['low']:.2f} to {of['high']:.2f})"
+        return [f"`{hook}`", f"{of['without_ms']:.1f} ms", f"{of['with_ms']:.1f} ms", ratio]
+
+    names = ["powersgd{rank=2}", "batched_powersgd", "topk", "sign", "error_feedback(quantize)"]
+    heads = ["Hook", "`rollback = false`", "By default", "Ratio, with quartiles"]
+    table("Undoing a skipped step", heads, map(row, [*names, "examples/hooks/threshold.lua"]))
+
+
 def larger(rounds: int) -> None:
     table("Higher ranks", HOOK_HEADS, (hook_row(rounds, f"powersgd{{rank={rank}}}") for rank in (8, 32)))
     rows = (hook_row(rounds, name, shapes="gpt2") for name in ("allreduce", "powersgd{rank=4}"))
