@@ -189,6 +189,18 @@ describe("a skipped step #cpu", function()
       end, { [2] = { "a", 1 } })
     end)
 
+    case("undoes a change of the script's globals", function()
+      local hook = require("spec.support.process").file(
+        "counting.lua",
+        [[calls, seen = 0, { last = 0 }
+        return function(bucket)
+          calls, seen.last = calls + 1, seen.last + calls
+          bucket:comm():allreduce(bucket:buffer():add(seen.last / 10), "mean")
+        end]]
+      )
+      require("spec.hooks.support.skips").expect_no_trace(hook, { [2] = { "a", 1 } })
+    end)
+
     case("leaves the state of a rank that skips alone, so that its policy keeps in step", function(_, world)
       local counted
       local policy = {

@@ -295,6 +295,18 @@ case("refuses a forward function that changes a frozen parameter after using it"
   end)
 end)
 
+case("refuses a view of the first trainer's bucket once a second has a part of it", function(ddprt)
+  local _, model = trainer_of(ddprt, { a = 1, b = 2 }, {})
+  local whole, stale = model.b:tensor(), model.a:tensor():view(-1)
+  local part = ddprt.nn.module { a = model.a, forward = function() end }
+  ddprt.trainer({ model = part, optimizer = ddprt.optim.sgd { lr = 1 } }):step(function()
+    return model.a * 3
+  end)
+  expect.refusal("a trainer has moved this parameter", stale.item, stale)
+  whole:add(5)
+  assert.are.same({ -2, 7 }, { model.a:item(), model.b:item() })
+end)
+
 case("takes a parameter's early tensor along, and refuses a view that stayed behind", function(ddprt)
   local model = ddprt.nn.module { w = ddprt.nn.parameter(ddprt.tensor { 1, 2 }), forward = function() end }
   local early, closed = model.w:tensor(), model.w:tensor()

@@ -19,7 +19,8 @@ local function stepper(has_rollback)
       return scripts.hook(expression)
     end,
   }
-  local options = { parameters = shapes.resnet18(), hook = hook(), policy = {}, bucket_mb = 25, listener = function() end }
+  local options =
+    { parameters = shapes.resnet18(), hook = hook(), policy = {}, bucket_mb = 25, listener = function() end }
   local engine, sources, noise = new_engine(options), {}, ddprt.generator "per_rank"
   for index, contents in ipairs(engine.contents) do
     sources[index] = noise:normal(ddprt.zeros_like(contents.buffer), 0, 0.01)

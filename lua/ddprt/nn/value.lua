@@ -16,7 +16,7 @@ value.early_draws = 0
 ---@field site string?
 ---@field early? { seed: integer, key: integer } if it was drawn before a trainer had it
 ---@field views? table<ddprt.Tensor, boolean> those that `tensor()` gave out
----@field is_placed? boolean whether a trainer has moved it
+---@field neighbours? ddprt.Value[] the parameters that share its memory in a bucket, itself included
 
 ---@class ddprt.Value
 ---@field _data ddprt.Tensor|false false until a parameter's or a deferred one is made, and once it is freed
@@ -169,12 +169,22 @@ end
 
 local MOVED = "a trainer has moved this parameter; take its tensor() again"
 
+---@param self ddprt.Value a parameter
+---@param weights ddprt.Tensor
+local function redirect(self, weights)
+  for view in pairs(self._parameter.views or {}) do
+    optim.redirect(view, weights)
+  end
+  self._data, self._parameter.neighbours = weights, nil
+end
+
 --- Makes `weights` a parameter's memory. What `tensor()` gave out follows; views made of those become errors.
 ---@param self ddprt.Value
 ---@param weights ddprt.Tensor
 ---@param name string its name in the model
 ---@param seed integer the job's
-function value.move(self, weights, name, seed)
+---@param neighbours ddprt.Value[]? those that are in the same bucket so far, which it joins
+function value.move(self, weights, name, seed, neighbours)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local old = self._data
   if old and not value.has_missed_seed(self, name, seed) then
@@ -182,11 +192,13 @@ function value.move(self, weights, name, seed)
   else
     origin.initialize(weights, generators.with_key("shared", generators.key_of(seed, "weights", name)))
   end
-  for view in pairs(origin.views or {}) do
-    optim.redirect(view, weights)
+  for _, other in ipairs(origin.neighbours or {}) do -- so that an earlier trainer's whole bucket can be retired
+    if other ~= self then redirect(other, value.data(other):clone()) end
   end
-  if old and not origin.is_placed then tensor.retire(old, MOVED) end -- a bucket also holds other parameters
-  self._data, origin.early, origin.is_placed = weights, nil, true
+  redirect(self, weights)
+  if old then tensor.retire(old, MOVED) end
+  origin.early, origin.neighbours = nil, neighbours
+  if neighbours then table.insert(neighbours, self) end
 end
 
 --- A view of its numbers. A parameter's may be written, outside backward; a result's may not.

@@ -4,6 +4,7 @@ local graphs = require "ddprt.resume.graph"
 local kind_of = require("ddprt.checkpoint.tree").kind_of
 local modules = require "ddprt.checkpoint.modules"
 local paths = require "ddprt.checkpoint.paths"
+local reflection = require "ddprt.script.reflection"
 local sharded = require "ddprt.sharded"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
@@ -121,7 +122,7 @@ function Writer:obstacle(root)
         return "a new " .. (type(thing) == "thread" and "coroutine" or io.type(thing) and "file" or type(thing))
       end
       if value.is(thing) then return "a value of a forward pass; keep its tensor():clone()" end
-      if modules.is(thing) or not kind and graphs.is_our_object(thing) then return "a new object of ddprt's" end
+      if modules.is(thing) or not kind and reflection.is_our_object(thing) then return "a new object of ddprt's" end
       if kind == "table" or not kind then
         things[#things + 1] = debug.getmetatable(thing)
         for key, held in next, thing do

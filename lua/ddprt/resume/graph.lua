@@ -1,14 +1,13 @@
 --- All that a job's functions can reach through upvalues, fields and globals, and what each thing held at the start.
 --- Each has a name, such as hook.cache[1], which it also has when the script runs again.
-local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local dataset = require "ddprt.data.dataset"
 local generator = require "ddprt.ffi.generator"
-local jit_util = require "jit.util"
 local modules = require "ddprt.checkpoint.modules"
 local newest = require("ddprt.watch.loads").newest
 local paths = require "ddprt.checkpoint.paths"
+local reflection = require "ddprt.script.reflection"
 local sharded = require "ddprt.sharded"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
@@ -36,7 +35,6 @@ local graph = {}
 ---@field globals ddprt.Reached a holder of those that the functions name
 
 local IS_PLAIN = { ["nil"] = true, string = true, number = true, boolean = true }
-local STANDARD = { "_G", "package", "string", "table", "math", "io", "os", "coroutine", "debug", "bit", "jit", "ffi" }
 
 ---@param thing any
 ---@return boolean
@@ -51,32 +49,6 @@ function graph.is_plain_table(thing)
 end
 
 ---@param callee function
----@return boolean
-local function is_ours(callee)
-  return blame.is_ours(debug.getinfo(callee, "S").source)
-end
-
----@param callee function
----@return boolean
-local function is_built_in(callee)
-  return debug.getinfo(callee, "S").what == "C" or is_ours(callee)
-end
-
---- Whether a table is an object of one of ddprt's classes, whose fields are not the user's.
----@param fields table
----@return boolean
-function graph.is_our_object(fields)
-  local class = debug.getmetatable(fields)
-  for name, field in pairs(class or {}) do
-    if type(field) == "function" and is_ours(field) then return true end
-    if name == "__index" and type(field) == "table" and field ~= class and field ~= fields then
-      if graph.is_our_object(field) then return true end
-    end
-  end
-  return false
-end
-
----@param callee function
 ---@return table<string, any>
 local function upvalues_of(callee)
   local upvalues = {}
@@ -85,17 +57,6 @@ local function upvalues_of(callee)
     upvalues[name ~= "" and name or tostring(index)] = held
   end
   return upvalues
-end
-
---- Adds the strings in a function's code, among which are the names of the globals that it uses.
----@param code any a function or its prototype
----@param names table<string, boolean>
-local function add_names(code, names)
-  for index = 1, jit_util.funcinfo(code).gcconsts do
-    local constant = jit_util.funck(code, -index)
-    if type(constant) == "string" then names[constant] = true end
-    if type(constant) == "proto" then add_names(constant, names) end
-  end
 end
 
 --- What a holder holds now. Only the result for a function or the globals is a copy.
@@ -168,7 +129,7 @@ local function insides_of(object, is_passed)
       local held = graph.is_plain(key) and not is_passed[fields[key]] and fields[key]
       local is_function = type(held) == "function"
       local is_iterated = thing == object and (type(held) == "thread" or io.type(held))
-      if is_iterated or is_function and not is_built_in(held) then
+      if is_iterated or is_function and not reflection.is_built_in(held) then
         count = count + 1
         insides["#" .. count] = held
       elseif is_function or type(held) == "table" and not getmetatable(held) then
@@ -186,24 +147,12 @@ local function kind_of(object, is_library)
   if tensor.is(object) or value.is(object) or generator.kind.test(object) or sharded.is(object) then
     return "numbers"
   elseif type(object) == "function" then
-    return is_built_in(object) and "fixed" or "holder"
+    return reflection.is_built_in(object) and "fixed" or "holder"
   elseif type(object) ~= "table" then
     return "foreign"
   end
-  local is_closed = is_library[object] or builtin.recipes[object] or graph.is_our_object(object)
+  local is_closed = is_library[object] or builtin.recipes[object] or reflection.is_our_object(object)
   return is_closed and not modules.is(object) and "fixed" or "holder"
-end
-
----@return table<any, boolean>
-local function libraries()
-  local is_library = { [package.loaded] = true }
-  for _, name in ipairs(STANDARD) do
-    is_library[package.loaded[name] or false] = true
-  end
-  for name, library in pairs(package.loaded) do
-    if (tostring(name) .. "."):find "^ddprt%." then is_library[library] = true end
-  end
-  return is_library
 end
 
 --- A holder's fields at the start. Under --watch, a policy's table gets the functions of the file that was reloaded.
@@ -252,7 +201,7 @@ end
 ---@param earlier ddprt.Graph? from before a reload, whose things keep their start
 ---@return ddprt.Graph
 function graph.new(roots, is_saved, earlier)
-  local list, by_object, is_library, is_passed, top = {}, {}, libraries(), libraries(), {}
+  local list, by_object, is_library, is_passed, top = {}, {}, reflection.libraries(), reflection.libraries(), {}
   local before, names, under_objects, visited = earlier and earlier.by_object or {}, {}, {}, 0
   local function reach(object, parent, key)
     if IS_PLAIN[type(object)] or by_object[object] then return end
@@ -280,7 +229,7 @@ function graph.new(roots, is_saved, earlier)
     elseif reached.kind == "holder" then
       reached.start = start_of(reached, old)
       reach_fields(reached.start, reached)
-      if type(object) == "function" then add_names(object, names) end
+      if type(object) == "function" then reflection.add_names(object, names) end
       if type(object) == "table" and not modules.is(object) then
         reach(debug.getmetatable(object), reached, "(metatable)")
       end

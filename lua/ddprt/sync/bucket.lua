@@ -337,7 +337,7 @@ local function run_hook(self, key, hook, contents, communicator, on_sent)
   if recipe and recipe.replicas_differ then shared.differing_calls = shared.differing_calls + 1 end
   local is_paused = recipe and not recipe.has_rollback and rollback.record(false)
   local memory = self._memory.inner[key] or { round = 0, state = {}, inner = {} }
-  rollback.keep_memory(memory)
+  rollback.keep_hook(memory)
   rollback.keep(hook)
   self._memory.inner[key], memory.round = memory, memory.round + 1
   memory.names = (selection or contents).names

@@ -26,8 +26,8 @@ end
 function gradients.hand_to_policy(engine, index)
   local shared, policy = engine.shared, engine.options.policy
   local on_gradients, before = policy.on_gradients or builtin.only_reduce, flagged_collectives(shared)
-  rollback.keep_memory(engine.memories[index])
   if not shared.only_reduces then
+    rollback.keep_policy(engine.memories[index])
     rollback.keep(engine.state)
     rollback.keep(on_gradients)
     rollback.keep(builtin.recipes[policy] and policy)

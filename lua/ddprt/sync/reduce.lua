@@ -147,7 +147,7 @@ function Bucket:reduce(t, options)
   end
   local shared, reduced = place.shared, t or contents.buffer
   local selected = chosen.mask and expect_masked(chosen.mask, reduced, count)
-  local seconds, started = collective.seconds, job.seconds()
+  local seconds, started = collective.seconds, collective.seconds and job.seconds() or spans.now()
   local was_counting, was_reducing = shared.traffic:count(true), shared.is_reducing
   shared.is_reducing = true
   shared.background:complete_channel(memory, chosen.channel) -- a hook's state serves one call at a time

@@ -1,12 +1,13 @@
 --- Undoes what hooks and `on_gradients` wrote in a step that is then skipped. The runtime's journal keeps a tensor when
 --- it is first written. This keeps Lua's side: the tables and upvalues that those functions can reach.
-local blame = require "ddprt.ffi.blame"
 local builtin = require "ddprt.builtin"
+local clear = require "table.clear"
 local generator = require "ddprt.ffi.generator"
-local jit_util = require "jit.util"
+local globals = require "ddprt.script.globals"
 local journal = require "ddprt.ffi.journal"
 local newest = require("ddprt.watch.loads").newest
 local random = require "ddprt.ffi.random"
+local reflection = require "ddprt.script.reflection"
 local tensor = require "ddprt.ffi.tensor"
 
 local rollback = {}
@@ -26,56 +27,42 @@ local TABLE = {}
 ---@type table<any, boolean>
 local seen = {}
 
---- The standard libraries and ddprt's modules, from which everything could be reached.
 ---@type table<any, boolean>
-local is_library = { [_G] = true }
+local is_library = {}
 
----@param callee function
----@return boolean
-local function is_ours(callee)
-  local info = debug.getinfo(callee, "S")
-  return info.what == "C" or blame.is_ours(info.source)
-end
-
---- The strings in a function's code, among which are the names of the globals that it reads.
----@param code any a function, or one that is defined inside it
----@param names string[]
----@return string[] names
-local function constants_of(code, names)
-  for index = 1, jit_util.funcinfo(code).gcconsts do
-    local constant = jit_util.funck(code, -index)
-    if type(constant) == "string" and rawget(_G, constant) ~= nil then table.insert(names, constant) end
-    if type(constant) == "proto" then constants_of(constant, names) end
+---@param callee function a user's
+---@return { upvalues: integer, globals: string[] }
+local function survey(callee)
+  local reach, names = { upvalues = debug.getinfo(callee, "u").nups, globals = {} }, {}
+  reflection.add_names(callee, names)
+  for _, name in ipairs(globals.names()) do
+    if names[name] then table.insert(reach.globals, name) end
   end
-  return names
+  return reach
 end
 
---- For a user's function, its upvalues' count and its globals; for any other, false.
+--- For a user's function, its upvalues' count and the script's globals that it names; for any other, false.
 ---@type table<function, false|{ upvalues: integer, globals: string[] }>
 local reach_of = setmetatable({}, {
   __mode = "k",
   __index = function(known, callee)
-    local reach = not is_ours(callee) and { upvalues = debug.getinfo(callee, "u").nups }
-    if reach then reach.globals = constants_of(callee, {}) end
-    known[callee] = reach
-    return reach
+    known[callee] = not reflection.is_built_in(callee) and survey(callee)
+    return known[callee]
   end,
 })
 
 --- By metatable: whether its objects are ddprt's own, such as buckets, handles and models.
----@type table<any, boolean>
-local is_our_class = setmetatable({}, {
-  __mode = "k",
-  __index = function(known, class)
-    known[class] = false
-    for _, field in pairs(type(class) == "table" and class or {}) do
-      if type(field) == "function" and is_ours(field) and debug.getinfo(field, "S").what ~= "C" then
-        known[class] = true
-      end
-    end
-    return known[class]
-  end,
-})
+---@type table<any, boolean?>
+local is_our_class = setmetatable({}, { __mode = "k" })
+
+---@param fields table
+---@return boolean
+local function is_users(fields)
+  local class = getmetatable(fields)
+  if not class then return true end
+  if is_our_class[class] == nil then is_our_class[class] = reflection.is_our_object(fields) end
+  return not is_our_class[class] or generator.kind.test(fields)
+end
 
 ---@param owner any
 ---@param key any
@@ -85,13 +72,12 @@ local function note(owner, key, value)
 end
 
 ---@param fields table
-local function note_table(fields)
+local function note_fields(fields)
   for key, value in next, fields do
     log[size + 1], log[size + 2], log[size + 3], size = fields, key, value, size + 3
   end
-  note(fields, TABLE, false)
 end
-jit.off(note_table) -- see library.lua on `pairs`
+jit.off(note_fields) -- see library.lua on `pairs`
 
 ---@param value any
 local function note_value(value)
@@ -103,8 +89,9 @@ local function note_value(value)
   if recipe and not recipe.has_rollback then return end
   if recipe then note(false, false, recipe.arguments) end
   if kind == "table" then
-    local class = getmetatable(value)
-    if not (class and is_our_class[class]) or generator.kind.test(value) then note_table(value) end
+    if not is_users(value) then return end
+    if next(value) ~= nil then note_fields(value) end
+    note(value, TABLE, false)
   elseif newest[value] then
     note(false, false, newest[value])
   elseif reach_of[value] then
@@ -113,7 +100,7 @@ local function note_value(value)
       note(value, index, (select(2, debug.getupvalue(value, index))))
     end
     for _, name in ipairs(reach_of[value].globals) do
-      note(false, false, rawget(_G, name))
+      note(_G, name, rawget(_G, name))
     end
   end
 end
@@ -130,13 +117,21 @@ function rollback.keep(value)
   end
 end
 
---- Keeps a hook's or a policy's memory, but not yet those of the hooks inside it.
+--- Keeps a hook's memory, but not yet those of the hooks inside it. One that is made in the step goes back to round 0.
 ---@param memory ddprt.Memory
-function rollback.keep_memory(memory)
-  if not is_recording or seen[memory] then return end
-  seen[memory] = true
-  note_table(memory)
-  note_table(memory.inner)
+function rollback.keep_hook(memory)
+  if not is_recording then return end
+  note(memory, "round", memory.round)
+  rollback.keep(memory.state)
+end
+
+--- Likewise a policy's for one bucket, whose parts `reset` and `defer` replace.
+---@param memory ddprt.Memory
+function rollback.keep_policy(memory)
+  if not is_recording then return end
+  note(memory, "inner", memory.inner)
+  note(memory, "state", memory.state)
+  note(memory, "deferred", memory.deferred)
   rollback.keep(memory.state)
 end
 
@@ -163,7 +158,8 @@ function rollback.finish()
   for index = 1, size do
     log[index] = false
   end
-  size, seen, random_state = 0, {}, nil
+  clear(seen)
+  size, random_state = 0, nil
 end
 
 function rollback.begin()
@@ -192,16 +188,9 @@ function rollback.undo()
   end
 end
 
-local STANDARD = { "bit", "coroutine", "debug", "ffi", "io", "jit", "math", "os", "package", "string", "table" }
-
 --- Call it before a run, when its modules are loaded.
 function rollback.note_libraries()
-  for _, name in ipairs(STANDARD) do
-    is_library[package.loaded[name]] = true
-  end
-  for name, module in pairs(package.loaded) do
-    if type(module) == "table" and (tostring(name) .. "."):find "^ddprt%." then is_library[module] = true end
-  end
+  is_library = reflection.libraries()
 end
 
 return rollback

@@ -47,8 +47,8 @@ end
 ---@param buckets ddprt.Contents[]
 ---@param seed integer
 function placement.carry_out(self, buckets, seed)
-  local function move(parameter, name, weights, gradient)
-    value.move(parameter, weights, name, seed)
+  local function move(parameter, name, weights, gradient, neighbours)
+    value.move(parameter, weights, name, seed, neighbours)
     parameter._gradient, parameter._is_tracked, owners[parameter] = gradient, gradient ~= false, self.bucket_of
   end
   local by_name = {}
@@ -56,8 +56,9 @@ function placement.carry_out(self, buckets, seed)
     by_name[parameter.name] = parameter.value
   end
   for index, contents in ipairs(buckets) do
+    local neighbours = {}
     for place, name in ipairs(contents.names) do
-      move(by_name[name], name, contents.parameters[place], contents.gradients[place])
+      move(by_name[name], name, contents.parameters[place], contents.gradients[place], neighbours)
       self.bucket_of[by_name[name]] = index
     end
     comm.overhead_broadcast(comm.world(), BROADCAST, contents.weights)
