@@ -79,8 +79,30 @@ function states.even(n) if n == 0 then return "b" end return states["odd"](n - 1
 function states.odd(n) return states.even(n - 1) end
 function walker:walk(n, go) if n == 0 then return "c" end return go(self, n) end
 local function go(self, n) return self:walk(n - 1, go) end
-print(count(1e6), states.even(1e6), walker:walk(1e6, go))]]
-    assert.equal("a\tb\tc\n", run(source))
+local heir = setmetatable({ next = "turn", 1 }, { __index = walker })
+function walker:turn(n) if n == 0 then return "d" end return self[self.next](self, n - 1) end
+states[2] = function(n, i) if n == 0 then return "e" end return states[i + 1](n - 1, i) end
+print(count(1e6), states.even(1e6), heir:walk(1e6, go), heir:turn(1e6), states[2](1e6, 1))]]
+    assert.equal("a\tb\tc\td\te\n", run(source))
+  end)
+
+  it("runs an __index function once", function()
+    local source = [[
+local looks, named = 0, { print, print, print, print, print }
+local lazy = setmetatable({}, { __index = function(_, k) looks = looks + 1 return k == "at" and looks or print end })
+for _, f in ipairs {
+  function() return lazy.f(looks) end,
+  function() return lazy:f() end,
+  function() return named[lazy.at](looks) end,
+  function() return named[0 + lazy.at](looks) end,
+  function() return named[lazy["at"] + 0](looks) end,
+} do f() end]]
+    assert.matches("^1\ntable: %w+\n3\n4\n5\n$", run(source))
+  end)
+
+  it("costs no file its loading, however long the call", function()
+    local rows = process.file("rows.lua", "return ddprt.tensor {" .. ("{1,2},"):rep(20000) .. "}")
+    assert.equal("60000\n", run(("print(dofile(%q):sum())"):format(rows)))
   end)
 
   it("changes no result and no line", function()
@@ -164,6 +186,13 @@ describe("an undeclared global", function()
   it("cannot replace one of Lua's own", function()
     local hook = process.file("hook.lua", HOOK:format "error = bucket:buffer():norm()")
     expect.failure(process.ddprt { "train", jobs.small(), "--hook", hook }, hook .. ":3: 'error' is assigned")
+  end)
+
+  it("still reaches a script's own guard of _G", function()
+    local source = [[
+setmetatable(_G, { __newindex = function(_, name) error("no " .. name, 2) end })
+print(select(2, pcall(function() slip = 1 end)):match ":%d+: .*", rawget(_G, "slip"))]]
+    assert.equal(":2: no slip\tnil\n", run(source))
   end)
 
   it("is none once a file's top level has assigned it", function()

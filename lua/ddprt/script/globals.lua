@@ -23,6 +23,9 @@ function globals.assign(_, name, value)
     if scheduler.activity().text and assigner.what == "Lua" then blame.raise(UNDECLARED, check.show(name)) end
     declared[name] = not blame.is_ours(assigner.source) or nil
   end
+  -- A script may guard `_G` too. This is a tail call, since such a guard looks at who called it.
+  local guard = rawget(_G, name) == nil and rawget(debug.getmetatable(_G) or {}, "__newindex")
+  if type(guard) == "function" and guard ~= globals.assign then return guard(_G, name, value) end
   rawset(_G, name, value)
 end
 

@@ -5,6 +5,9 @@ local read_file = require "ddprt.read_file"
 
 local script = {}
 
+--- A longer file is generated data, whose tokens would take a hundred times its size.
+local MOST_REWRITTEN_NBYTES = 2 ^ 19
+
 --- As `load`.
 ---@param source string
 ---@param name string "@" and its file's path
@@ -15,8 +18,9 @@ local script = {}
 function script.load(source, name, mode, environment)
   environment = environment or globals.environment
   local chunk, problem = load(source, name, mode, environment)
-  if not chunk or source:byte(1) == 27 then return chunk, problem end
-  return load(keep_lines(source), name, mode, environment)
+  if not chunk or source:byte(1) == 27 or #source > MOST_REWRITTEN_NBYTES then return chunk, problem end
+  -- The added code can take a function past one of LuaJIT's limits, such as the length of a jump.
+  return load(keep_lines(source), name, mode, environment) or chunk
 end
 
 --- The folders of scripts that `package.path` cannot hold, since ; and ? mean something there.

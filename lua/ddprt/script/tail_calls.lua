@@ -15,9 +15,22 @@ local is_users = setmetatable({}, {
   end,
 })
 
+--- What `object[key]` holds, unless finding that would run code: the call itself must be the only one to run it.
+---@param object any
+---@param key any
+---@return any
+local function peek(object, key)
+  if type(object) ~= "table" then return nil end
+  local value, class = rawget(object, key), getmetatable(object)
+  if value == nil and type(class) == "table" then value = peek(rawget(class, "__index"), key) end
+  return value
+end
+
 -- The new code reaches these through a string: a name could be shadowed, and an upvalue would count as the user's.
 rawset(string, "ddprt.is_users", is_users)
+rawset(string, "ddprt.peek", peek)
 rawset(string, "ddprt.select", select)
+local PEEK = '("")["ddprt.peek"](%s, %s)'
 local OWN_CALL, KEEP_FRAME = 'if ("")["ddprt.is_users"][ %s ] then %s end ', ' ("")["ddprt.select"](1,'
 
 local ENDS_BLOCK = { ["end"] = true, ["else"] = true, ["elseif"] = true, ["until"] = true, [";"] = true }
@@ -62,6 +75,31 @@ local function is_repeatable(tokens, first, arguments, last)
   return true
 end
 
+--- An expression with no calls, rewritten to index by `peek`. Nil if it mixes indexing with operators.
+---@param source string
+---@param tokens ddprt.Token[]
+---@param first integer
+---@param last integer
+---@return string?
+local function peeking(source, tokens, first, last)
+  local text, index = tokens[first].text, first + 1
+  while index <= last do
+    local token = tokens[index]
+    local key
+    if token.text == "." or token.text == ":" then
+      key, index = ("%q"):format(tokens[index + 1].text), index + 2
+    elseif token.text == "[" then
+      key, index = peeking(source, tokens, index + 1, token.closer - 1), token.closer + 1
+    else
+      text = source:sub(tokens[first].first, tokens[last].last)
+      return not (text:find "%[" or text:find "[^.]%.%s*[%a_]") and text or nil
+    end
+    if not key then return nil end
+    text = PEEK:format(text, key)
+  end
+  return text
+end
+
 --- What goes before a statement to keep it a tail call, where that can be done.
 ---@param source string
 ---@param tokens ddprt.Token[]
@@ -72,9 +110,8 @@ end
 local function own_call(source, tokens, first, arguments, last)
   local statement = source:sub(tokens[first].first, tokens[last].last)
   if statement:find "[\r\n]" or not is_repeatable(tokens, first, arguments, last) then return "" end
-  local is_method = tokens[arguments - 2].text == ":"
-  local callee = source:sub(tokens[first + 1].first, tokens[arguments - (is_method and 3 or 1)].last)
-  return OWN_CALL:format(is_method and callee .. "." .. tokens[arguments - 1].text or callee, statement)
+  local callee = peeking(source, tokens, first + 1, arguments - 1)
+  return callee and OWN_CALL:format(callee, statement) or ""
 end
 
 ---@param source string which Lua has accepted
