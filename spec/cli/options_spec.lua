@@ -84,6 +84,18 @@ describe("an option", function()
     assert.are.equal(2, process.summary({ "train", job, "--steps", 2, "--steps", 2 }).steps)
   end)
 
+  it("may not hold a list of hooks or policies", function()
+    expect.failure(process.ddprt { "train", job, "--hook", "fp16,bf16" }, "this is a list, and --hook takes one")
+    expect.failure(process.ddprt { "train", job, "--policy", "every_step, local_sgd{}" }, "--policy takes one")
+  end)
+
+  it("is checked too in a script that leaves by os.exit", function()
+    expect.failure(run("os.exit(0)", "--hook", "fp16"), "--hook did nothing")
+    local source = ("ddprt.train(dofile %q) if ddprt.world().rank == 1 then os.exit() end"):format(job)
+    process.expect_success(run(source, "-n", 2, "--set", "lr=0.01"))
+    expect.failure(run(source .. " os.exit()", "-n", 2, "--set", "lrr=0.01"), "--set 'lrr' does nothing")
+  end)
+
   it("needs a job to apply to", function()
     local file = "examples/hooks/random_k.lua"
     for _, words in ipairs {

@@ -1,6 +1,9 @@
 local blame = require "ddprt.ffi.blame"
 local job = require "ddprt.ffi.job"
+local read_file = require "ddprt.read_file"
+local scheduler = require "ddprt.sync.scheduler"
 local scripts = require "ddprt.cli.scripts"
+local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
 local unfinished = require "ddprt.train.unfinished"
@@ -25,12 +28,26 @@ local function is_job(value)
     or false
 end
 
---- A script that leaves by `os.exit` must not report success with a model unwritten, either.
-local function guard_exit()
+---@param flags table
+local function expect_options_used(flags)
+  if not settings.started.any then return unused.expect_none_for_job(flags) end
+  if not settings.started.with_out then unused.expect_none_for_folder(flags) end
+end
+
+--- A script that leaves by `os.exit` must not report success with a model unwritten or an option ignored, either.
+---@param flags table
+local function guard_exit(flags)
   local exit = os.exit
+  local function expect_done()
+    unfinished.expect_none(false)
+    if scheduler.activity().text then return end -- in mid-step, the ranks cannot meet for the check of --set
+    blame.fallback = nil
+    expect_options_used(flags)
+    set.expect_all_read(read_file(flags.script) or nil)
+  end
   rawset(os, "exit", function(code, ...)
     if code == nil or code == 0 or code == true then
-      local ok, problem = pcall(unfinished.expect_none, false)
+      local ok, problem = pcall(expect_done)
       if not ok then job.abort(tostring(problem)) end
     end
     exit(code == nil and 0 or code, ...)
@@ -58,7 +75,7 @@ return {
   end,
   run = function(flags)
     _G.arg = { [0] = flags.script, unpack(flags.arguments) }
-    guard_exit()
+    guard_exit(flags)
     local result = scripts.run_file(flags.script, unpack(flags.arguments))
     if is_job(result) and not settings.started.any then
       blame.raise "this file returns a job, which `ddprt run` does not train: use `ddprt train`"
@@ -66,7 +83,6 @@ return {
   end,
   expect_all_used = function(flags)
     unfinished.expect_none(true)
-    if not settings.started.any then return unused.expect_none_for_job(flags) end
-    if not settings.started.with_out then unused.expect_none_for_folder(flags) end
+    expect_options_used(flags)
   end,
 }

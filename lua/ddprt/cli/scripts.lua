@@ -57,7 +57,11 @@ local function evaluate(flag, text)
     blame.raise("this is neither a .lua file nor an expression: %s", (assert(mistake):gsub("^.-:%d+: ", "")))
   end
   script.install()
-  local result = assert(chunk)()
+  local results = { assert(chunk)() }
+  if table.maxn(results) > 1 then
+    blame.raise("this is a list, and %s takes one: to try several, repeat it in `ddprt compare`", flag)
+  end
+  local result = results[1]
   -- A function that is written in the expression has no file, so its errors name the option.
   for _, part in pairs(type(result) == "table" and result or { result }) do
     if type(part) == "function" and debug.getinfo(part, "S").source == "=" .. flag then blame.note_origin(part) end
