@@ -75,8 +75,7 @@ describe("a mistake in a job", function()
       "rank 0: ",
       "allreduce (mean) of 643 f32",
       hook .. ":2 (step 2, bucket 1)",
-      "rank 1: ",
-      "(step 3"
+      "rank 1: is at the non-finite check (step 2)"
     )
   end)
 
