@@ -33,6 +33,13 @@ local function scaled(factor)
   return set_of(nil, { transform = transform })
 end
 
+local function configured(config)
+  local function transform(inputs)
+    return inputs:mul(config.normalising.factors[2])
+  end
+  return set_of(nil, { transform = transform })
+end
+
 local function from_function(set)
   return function(request)
     return set:batch(ddprt.tensor({ request.index }, { dtype = "i32" }))
@@ -71,6 +78,11 @@ describe("a resume #cpu", function()
     { "other statistics", data.normalize(data.split(set_of())), data.split(data.normalize(set_of()).train) },
     { "its transform", scaled(1), scaled(2) },
     { "its transform", set_of(), scaled(1) },
+    {
+      "its transform",
+      configured { normalising = { factors = { 1, 2 } } },
+      configured { normalising = { factors = { 1, 3 } } },
+    },
     { "the tensor data.train.set.labels has other values", from_function(set_of()), from_function(set_of(one_label)) },
   } do
     it("refuses other data: " .. case[1], function()
@@ -83,6 +95,29 @@ describe("a resume #cpu", function()
       kit.refuses({ case[1], "--reset-state" }, resume, case[3], 2)
       assert.is_nil(resume(case[2], 2):find "warning")
       expect.mentions(resume(case[3], 3, true), case[1])
+    end)
+  end
+
+  it("goes on when a transform's table has changed in a field that it does not name", function()
+    local out, said = process.folder(), nil
+    for steps = 1, 2 do
+      local set = configured { length = steps, normalising = { factors = { 1, 2 } } }
+      said = select(2, runs.train(runs.job { data = set }, { out = out, resume = true, steps = steps }))
+    end
+    expect.mentions(said, "resuming after step 1", "a table that the training data's transform refers to has changed")
+  end)
+
+  for _, read in ipairs { "FACTOR", "ddprt.args.factor" } do
+    it("refuses a transform that reads another " .. read, function()
+      local set = "ddprt.data.dataset(inputs, labels, { transform = function(x) return x:mul(%s) end })"
+      local keys = 'data = rawset(_G, "FACTOR", %s) and ' .. set
+      local job, out = jobs.small(keys:format(read == "FACTOR" and "ddprt.args.factor" or 1, read)), process.folder()
+      local function resume(steps, factor)
+        return process.ddprt { "train", job, "--steps", steps, "--set", "factor=" .. factor, "--out", out, "--resume" }
+      end
+      process.expect_success(resume(1, 2))
+      expect.failure(resume(2, 3), "its transform")
+      process.expect_success(resume(2, 2))
     end)
   end
 

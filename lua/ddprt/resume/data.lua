@@ -67,8 +67,21 @@ local function set_difference(saved, own)
       return "it is normalised with other statistics"
     end
   end
-  if identity.compare(saved.transform, own.transform) ~= "same" then
+  if saved.transform.reads ~= own.transform.reads then
     return "its transform, or a value that the transform refers to, is another"
+  end
+end
+
+--- Adds to `changes` the transforms that refer to a table in which a field that they do not name has changed.
+---@param saved ddprt.DataOutline
+---@param own ddprt.DataOutline
+---@param changes string[]
+function data.note_doubts(saved, own, changes)
+  for _, name in ipairs { "train", "test" } do
+    local before, now = saved[name].transform, own[name].transform
+    if before and now and before.reads == now.reads and before.code ~= now.code then
+      table.insert(changes, ("a table that the %s data's transform refers to has changed"):format(NAMES[name]))
+    end
   end
 end
 

@@ -2,6 +2,7 @@
 --- file's name, or else its code: so it may be edited or moved, but not both at once.
 local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
+local constants_of = require "ddprt.resume.constants"
 local generator = require "ddprt.ffi.generator"
 local newest = require("ddprt.watch.loads").newest
 local recipes = builtin.recipes
@@ -14,9 +15,11 @@ local identity = {}
 ---@class ddprt.Identity
 ---@field text string such as "warmup(5, <mine.lua>)"
 ---@field code string a checksum of the users' functions in it, and of the plain values that they refer to
+---@field reads string? a checksum of those functions alone, and of what they read by name; version 1 has none
 
 ---@class ddprt.Survey
 ---@field code string[]
+---@field sources string[]
 ---@field is_saved table<any, boolean>
 ---@field seen table<any, boolean>
 
@@ -80,7 +83,10 @@ local function spell_function(callee, survey)
   local file = info.source:match "^@.-([^/]*)$" or "an expression"
   if survey.seen[callee] then return is_ours and "<ddprt>" or "<" .. file:gsub("[<>]", "?") .. ">" end
   survey.seen[callee] = true
-  if not is_ours then table.insert(survey.code, code_of(info)) end
+  if not is_ours then
+    table.insert(survey.code, code_of(info))
+    table.insert(survey.sources, survey.code[#survey.code])
+  end
   for index = 1, info.what == "C" and 0 or info.nups do
     local name, value = debug.getupvalue(callee, index)
     if (not is_ours or IS_GIVEN[name]) and not survey.is_saved[value] then
@@ -135,12 +141,13 @@ end
 ---@param state table? the job's, which functions may refer to and change
 ---@return ddprt.Identity
 function identity.of(value, state)
-  local survey = { code = {}, seen = {}, is_saved = { [state or {}] = true } }
+  local survey = { code = {}, sources = {}, seen = {}, is_saved = { [state or {}] = true } }
   for _, field in pairs(state or {}) do
     if type(field) == "table" then survey.is_saved[field] = true end
   end
   local text = spell(value, survey)
-  return { text = text, code = storage.checksum(table.concat(survey.code, "\0")) }
+  local reads = storage.checksum(table.concat(survey.sources, "\0") .. constants_of(value, survey.is_saved))
+  return { text = text, code = storage.checksum(table.concat(survey.code, "\0")), reads = reads }
 end
 
 --- A user's policy may gain or lose functions, but for `on_start`, which makes its state. Returns the text without
@@ -157,11 +164,12 @@ local function without_optional(text)
   return rest, table.concat(check.sorted_keys(files))
 end
 
----@param a ddprt.Identity
+---@param a ddprt.Identity the saved one
 ---@param b ddprt.Identity
 ---@return "same"|"edited"|"other"
 function identity.compare(a, b)
-  if a.code == b.code and a.text:gsub("%b<>", "<>") == b.text:gsub("%b<>", "<>") then return "same" end
+  local is_alike = a.code == b.code and (a.reads or b.reads) == b.reads
+  if is_alike and a.text:gsub("%b<>", "<>") == b.text:gsub("%b<>", "<>") then return "same" end
   local a_rest, a_files = without_optional(a.text)
   local b_rest, b_files = without_optional(b.text)
   return a_rest == b_rest and (a_files == b_files or a_files == "" or b_files == "") and "edited" or "other"

@@ -112,7 +112,10 @@ function outline.compare(saved, own)
       end
     end
   end
-  if saved.data then data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts) end
+  if saved.data then
+    data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts)
+    data.note_doubts(saved.data, own.data, changes)
+  end
   return conflicts, changes
 end
 
