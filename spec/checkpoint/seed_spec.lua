@@ -46,6 +46,54 @@ describe("the job's seed #cpu", function()
     assert.are.equal(output(text, "--seed", 2), output("ddprt.seed(1)\n" .. text, "--seed", 2))
   end)
 
+  it("ends the first run at the job, though the script catches errors", function()
+    local text = SCRIPT:format "early = math.random()"
+    local caught = ("print(xpcall(function() %s end, debug.traceback))\nos.exit(0)"):format(text)
+    assert.are.equal(output(text, "--seed", 1) .. "true\n", output(caught, "--set", "seed=1"))
+  end)
+
+  it("gives the second run the arguments and functions that the first had", function()
+    local text = SCRIPT:format [[
+      local random = math.random
+      function math.random() return 2 * random() end
+      ddprt.args.width = 2 * ddprt.args.width
+      early = ddprt.args.width + math.random()]]
+    assert.are.equal(output(text, "--seed", 1, "--set", "width=3"), output(text, "--set", "seed=1", "--set", "width=3"))
+  end)
+
+  it("is an error if the script has read stdin, which a second run would find empty", function()
+    local path = process.file("s.lua", SCRIPT:format 'early = (io.read "*n" or 0) + math.random()')
+    local function run(...)
+      return process.execute { "sh", "-c", 'echo 5 | "$@"', "sh", process.executable, "run", path, ... }
+    end
+    expect.failure(run("--set", "seed=1"), "call ddprt.seed(1) before that", "has read stdin")
+    assert.are.equal("5.", process.expect_success(run("--seed", 1)).stdout:sub(1, 2))
+  end)
+
+  for again, message in pairs {
+    ["return"] = "the script ended before it gave its job",
+    ["os.exit(0)"] = "the script ended before it gave its job",
+    ["ddprt.args.seed = 2"] = "the job's seed was 1, and is now 2",
+  } do
+    it("is an error if only the second run does: " .. again, function()
+      local marking = 'early = math.random(); if io.open(...) then %s end; io.open(..., "w"):close()'
+      local path = process.file("s.lua", SCRIPT:format(marking:format(again)))
+      local result = process.ddprt { "run", path, path .. ".mark", "--set", "seed=1" }
+      expect.failure(result, message, "call ddprt.seed(1) at its top")
+    end)
+  end
+
+  it("tells a run of version 1 how to keep its early draws", function()
+    local function resume(early)
+      local out = process.folder() .. "/run"
+      process.execute { "cp", "-r", "spec/fixtures/skewed-v1", out }
+      local job = process.file("job.lua", early .. process.read "spec/fixtures/skewed-v1.lua")
+      return process.expect_success(process.ddprt { "train", job, "-n", 2, "--out", out, "--resume" }).stderr
+    end
+    expect.mentions(resume "math.random()\n", "call ddprt.seed(5) after drawing it")
+    assert.is_nil(resume("math.random(); ddprt.seed(5)\n"):find "ddprt.seed")
+  end)
+
   it("is an error that says what to do in a later job, which ddprt.seed makes the same as a first", function()
     local text = [[
       for seed = ddprt.args.first or 1, 2 do

@@ -247,6 +247,7 @@ function state.restore(load, parts, own)
       return "first"
     end,
   }
+  if saved.version == 1 then version1.tell_of_early_draws() end
   own.fixed.data = saved.version == 1 and { text = version1.describe_data(parts), code = "" } or nil
   local changes = together.on_first(world, "the resuming of the run", function()
     return table.concat(expect_fit(job, saved, own), "; ")

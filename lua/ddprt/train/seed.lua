@@ -4,13 +4,16 @@ local check = require "ddprt.ffi.check"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
 local random = require "ddprt.ffi.random"
+local rerun = require "ddprt.train.rerun"
 local settings = require "ddprt.settings"
+local stdin = require "ddprt.ffi.stdin"
 local texts = require "ddprt.ffi.comm_texts"
 local value = require "ddprt.nn.value"
 
 local seed = {}
 
 local TOO_LATE = "the job's seed is %d, but %s drew random numbers under the seed %d: call ddprt.seed(%d) before that"
+local READ_STDIN = ". The script has read stdin, so it cannot be run again with that seed"
 local RAN_AGAIN = "\n  The script was running a second time, because it drew random numbers before it gave its job's "
   .. "seed. To run it once, call ddprt.seed(%d) at its top."
 
@@ -50,23 +53,9 @@ local function change(number)
   unused_random = random.state()
 end
 
---- Unloads the modules and globals that a first run has added, since they may hold what it drew.
----@return fun()
-local function undoing()
-  local before = { [_G] = {}, [package.loaded] = {} }
-  for names, copy in pairs(before) do
-    for name in pairs(names) do
-      copy[name] = true
-    end
-  end
-  return function()
-    for names, copy in pairs(before) do
-      for _, name in ipairs(check.sorted_keys(names)) do
-        if not (copy[name] or tostring(name):find "^ddprt%.") then rawset(names, name, nil) end
-      end
-    end
-    collectgarbage()
-  end
+--- A script that leaves a mark for itself, or that came through a pipe, may find nothing to do the second time.
+local function expect_job()
+  if stage == "before_jobs" then blame.raise_at(nil, "the script ended before it gave its job") end
 end
 
 --- Returns `script()`, which loads and runs the user's files. If its first job has a seed that came too late, it starts
@@ -81,21 +70,42 @@ function seed.run_script(first, script)
     random.seed(...)
     is_random_users = true
   end)
-  local function attempt(number)
+  local function attempt(number, action)
     stage, is_random_users = "before_jobs", false
     generator.start_over()
     change(number)
-    return xpcall(script, blame.explain)
+    return xpcall(action, blame.explain)
   end
-  local undo = undoing()
-  local is_sound, result = attempt(first)
+  local undo = rerun.undoing()
+  local is_sound, result = attempt(first, script)
   if found then
     undo()
-    is_sound, result = attempt(found)
+    local exit = os.exit
+    rawset(os, "exit", function(code, ...)
+      if code == nil or code == 0 or code == true then expect_job() end
+      exit(code == nil and 0 or code, ...)
+    end)
+    is_sound, result = attempt(found, function()
+      local returned = script()
+      expect_job()
+      return returned
+    end)
     if not is_sound and stage == "before_jobs" then result = result .. RAN_AGAIN:format(found) end
   end
   if not is_sound then error(result, 0) end
   return result
+end
+
+--- Ends the script's first run if any rank has drawn under another seed than `wanted`.
+---@param wanted integer
+---@param use string? what drew on this rank
+local function start_over_if_late(wanted, use)
+  local marks = (use and "d" or "") .. (stdin.was_read() and "r" or "")
+  marks = table.concat(texts.allgather(comm.world(), "the job's seed", marks))
+  if not marks:find "d" then return end
+  if marks:find "r" then blame.raise(TOO_LATE .. READ_STDIN, wanted, use or "another rank", generator.seed, wanted) end
+  found = wanted
+  rerun.abandon()
 end
 
 --- Makes a job's seed the run's, and returns it. Every rank calls it.
@@ -103,17 +113,22 @@ end
 ---@return integer
 function seed.settle(wanted)
   local is_first, before = stage == "before_jobs", generator.seed
-  wanted = is_first and found or wanted or before
+  wanted = wanted or before
+  if is_first and found and wanted ~= found then blame.raise("the job's seed was %d, and is now %d", found, wanted) end
   note_random_use()
   local use = wanted ~= before and (generator.first_use or is_first and value.early_draws > 0 and "the model")
-  if is_first and not found and table.concat(texts.allgather(comm.world(), "the job's seed", use or "")) ~= "" then
-    found, use = wanted, use or "another rank" -- and the error ends the script's first run
-  end
-  if use and (is_first or stage == "between_jobs") then blame.raise(TOO_LATE, wanted, use, before, wanted) end
+  if is_first and not found then start_over_if_late(wanted, use or nil) end
+  if use and stage == "between_jobs" then blame.raise(TOO_LATE, wanted, use, before, wanted) end
   if wanted ~= before then change(wanted) end
   forget_uses()
   if stage ~= "absent" then stage = "in_job" end
   return wanted
+end
+
+--- The seed that the script was run again with, if it was.
+---@return integer?
+function seed.of_second_run()
+  return found
 end
 
 --- What is drawn from now on may be for the next job.

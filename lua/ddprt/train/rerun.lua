@@ -1,0 +1,65 @@
+--- Ends a script's first run, and takes back what it changed in this process, so that it can start over.
+local blame = require "ddprt.ffi.blame"
+local check = require "ddprt.ffi.check"
+local settings = require "ddprt.settings"
+
+local rerun = {}
+
+---@param fields table
+---@return table
+local function copy_of(fields)
+  local copy = {}
+  for key, held in next, fields do
+    copy[key] = held
+  end
+  return copy
+end
+
+--- The tables in which a script may set arguments, or wrap a function.
+---@return table[]
+local function public_tables()
+  local ddprt = require "ddprt"
+  local tables = { ddprt, settings.unread, io, math, string, table }
+  for _, held in pairs(ddprt) do
+    tables[#tables + 1] = type(held) == "table" and held or nil
+  end
+  return tables
+end
+
+--- Call it before the first run. The function that it returns also unloads the modules and globals that the run has
+--- added, since they may hold what it drew.
+---@return fun()
+function rerun.undoing()
+  local added_to, changed = { [_G] = copy_of(_G), [package.loaded] = copy_of(package.loaded) }, {}
+  for _, fields in ipairs(public_tables()) do
+    changed[fields] = copy_of(fields)
+  end
+  return function()
+    debug.sethook()
+    for names, before in pairs(added_to) do
+      for _, name in ipairs(check.sorted_keys(names)) do
+        if before[name] == nil and not tostring(name):find "^ddprt%." then rawset(names, name, nil) end
+      end
+    end
+    for fields, before in pairs(changed) do
+      for key in next, fields do
+        rawset(fields, key, before[key])
+      end
+      for key, held in next, before do
+        rawset(fields, key, held)
+      end
+    end
+    collectgarbage()
+  end
+end
+
+--- Raises, and again at any further instruction of the user's, so that a `pcall` cannot let the first run go on.
+function rerun.abandon()
+  jit.flush() -- compiled code calls no hook
+  debug.sethook(function()
+    if not blame.is_ours(debug.getinfo(2, "S").source) then error("the script starts over", 0) end
+  end, "", 1)
+  error("the script starts over", 0)
+end
+
+return rerun
