@@ -19,7 +19,7 @@ end
 ---@return table[]
 local function public_tables()
   local ddprt = require "ddprt"
-  local tables = { ddprt, settings.unread, io, math, string, table }
+  local tables = { ddprt, io, math, string, table }
   for _, held in pairs(ddprt) do
     tables[#tables + 1] = type(held) == "table" and held or nil
   end
@@ -34,8 +34,12 @@ function rerun.undoing()
   for _, fields in ipairs(public_tables()) do
     changed[fields] = copy_of(fields)
   end
+  local given = copy_of(settings.unread)
   return function()
     debug.sethook()
+    for name, setting in pairs(given) do
+      if not settings.unread[name] then changed[settings.args][name] = setting.value end -- it still counts as read
+    end
     for names, before in pairs(added_to) do
       for _, name in ipairs(check.sorted_keys(names)) do
         if before[name] == nil and not tostring(name):find "^ddprt%." then rawset(names, name, nil) end
