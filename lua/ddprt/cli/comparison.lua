@@ -8,7 +8,9 @@ local manifest = require "ddprt.report.manifest"
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
+local report_code = require "ddprt.report.code"
 local run_files = require "ddprt.train.run_files"
+local run_folder = require "ddprt.report.folder"
 local storage = require "ddprt.ffi.storage"
 local text = require "ddprt.report.text"
 local timeline = require "ddprt.timeline"
@@ -155,11 +157,17 @@ local function can_keep(folder, old, planned, is_same_length)
   -- With no checkpoint a summary is of the only length that the run has had, even if `compare` died before its end.
   local has_ended = old.state == "finished" or (old.state ~= "failed" and not can_go_on)
   if not (has_ended and files.exists(folder .. "/summary.json")) then return false end
+  local outdated = report_code.outdated(run_folder.read_description(folder .. "/run.json").code)
   local problem = old.checksum ~= checksum_of(planned.job, old)
       and "the job, hook or policy of %s has been edited since it finished"
+    or outdated and "%s ran with other code in %s"
     or not (is_same_length or can_go_on) and "%s has no checkpoint to go on from to another length"
   if problem then
-    blame.raise_at(nil, "--resume: %s: delete that folder to run it again", problem:format(text.clean(folder)))
+    blame.raise_at(
+      nil,
+      "--resume: %s: delete that folder to run it again",
+      text.clean(problem:format(folder, outdated))
+    )
   end
   return is_same_length
 end

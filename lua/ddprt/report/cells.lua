@@ -120,6 +120,7 @@ function cells.remarks(result)
     end
     if run.missing_steps then add("%d of %d steps are missing from the metrics", run.missing_steps, run.steps) end
     if run.reloaded_at then add("--watch changed its code at step %d", run.reloaded_at) end
+    if run.apart then add("%s", run.apart) end
     for _, before in ipairs(run.earlier or {}) do
       add("up to step %d it had %s", before.last_step, before.options)
     end

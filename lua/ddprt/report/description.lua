@@ -1,10 +1,13 @@
 --- run.json: what a run's folder is a run of. It is written before the first step, so a killed run has it too. It has
 --- the last command's settings, and in `earlier` those that the steps before a resume had, if they were others.
 local check = require "ddprt.ffi.check"
+local code = require "ddprt.report.code"
 local json = require "ddprt.json"
+local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
 local say = require "ddprt.say"
+local script = require "ddprt.script"
 local settings = require "ddprt.settings"
 
 local description = {}
@@ -19,6 +22,7 @@ local description = {}
 ---@field seed integer?
 ---@field ranks integer?
 ---@field device string?
+---@field code ddprt.Code? what rank 0 loaded; older versions did not record it
 ---@field earlier ddprt.Description[]? the oldest first
 ---@field last_step integer? of one of those
 
@@ -62,6 +66,8 @@ function description.differences(own, other, keys)
   for _, key in ipairs(keys or check.sorted_keys(FLAGS)) do
     if spell(key, own[key]) ~= spell(key, other[key]) then table.insert(words, spell(key, own[key])) end
   end
+  local edited = not keys and code.conflicts(own.code, other.code)
+  if edited then table.insert(words, "other code in " .. edited) end
   return table.concat(words, ", ")
 end
 
@@ -85,10 +91,28 @@ local function stretches_until(path, step)
   return stretches
 end
 
+--- Writes `new` with the code that is loaded by now.
+---@param path string
+---@param new ddprt.Description
+---@param earlier ddprt.Description[]
+local function write_with_code(path, new, earlier)
+  local last = earlier[#earlier]
+  -- A run that began with no record gets none, since it would not hold for the first steps.
+  new.code = (not last or last.code) and json.decode(json.encode(script.code)) or nil
+  local goes_on = last and description.differences(last, new) == ""
+  for file, digest in pairs(goes_on and json.is_object(last.code) and last.code or {}) do
+    new.code[file] = digest
+  end
+  local kept = { unpack(earlier, 1, #earlier - (goes_on and 1 or 0)) }
+  new.earlier = kept[1] and kept
+  output.write_whole(path, json.encode(new) .. "\n")
+end
+
 --- Only rank 0 calls it.
 ---@param folder string
 ---@param facts { seed: integer, ranks: integer, device: string }
 ---@param resumed_step integer? the last step that is kept
+---@return fun() update adds the files that have been loaded since
 function description.write(folder, facts, resumed_step)
   local path, flags, set = folder .. "/run.json", settings.flags, {}
   for _, setting in ipairs(flags.set or {}) do
@@ -109,9 +133,13 @@ function description.write(folder, facts, resumed_step)
   local last = earlier[#earlier] or new
   local had, has = description.differences(last, new, WARNED_OF), description.differences(new, last, WARNED_OF)
   if had ~= "" then say("warning: the run had %s up to step %d, and now has %s", had, resumed_step, has) end
-  if description.differences(last, new) == "" then table.remove(earlier) end
-  new.earlier = earlier[1] and earlier
-  output.write_whole(path, json.encode(new) .. "\n")
+  write_with_code(path, new, earlier)
+  local revision = script.revision
+  return function()
+    if revision == script.revision then return end
+    revision = script.revision
+    write_with_code(out_lock.place_of(folder) .. "/run.json", new, earlier)
+  end
 end
 
 return description

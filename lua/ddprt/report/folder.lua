@@ -21,6 +21,7 @@ local DESCRIPTION = {
   seed = check.whole,
   ranks = check.count,
   device = check.string,
+  code = check.table,
   earlier = check.table,
   last_step = check.count,
 }
@@ -51,6 +52,7 @@ local NOT_PLOTTED =
 ---@field missing_steps integer that have no line in the metrics, as after a resume in another folder
 ---@field reloaded_at integer? the first step of code that --watch switched to
 ---@field earlier { last_step: integer, options: string }[] the stretches that had other settings than the last
+---@field apart string? why it is no seed of a run that has the same settings
 ---@field has_moved boolean? to another link or rank count
 ---@field guesses_link_bytes boolean? the metrics do not say, so all bytes count as an all-reduce's
 
@@ -122,17 +124,29 @@ local function read_metrics(run, path)
 end
 
 ---@param path string
+---@param about ddprt.Description
+---@return ddprt.Description
+local function with_sound_code(path, about)
+  for file, digest in pairs(about.code or {}) do
+    if type(file) ~= "string" or type(digest) ~= "string" then
+      document.refuse(path, nil, "code must have a digest for each file's path")
+    end
+  end
+  return about
+end
+
+---@param path string
 ---@return ddprt.Description
 local function read_description(path)
-  local about = document.read(path, DESCRIPTION) or {}
+  local about = with_sound_code(path, document.read(path, DESCRIPTION) or {})
   for index, listed in ipairs(about.earlier or {}) do
-    about.earlier[index] = document.fields(path, listed, DESCRIPTION)
+    about.earlier[index] = with_sound_code(path, document.fields(path, listed, DESCRIPTION))
     if not about.earlier[index].last_step then document.refuse(path, nil, "each of earlier needs a last_step") end
   end
   return about
 end
 
-local folder = {}
+local folder = { read_description = read_description }
 
 --- A run of which nothing is known.
 ---@param path string

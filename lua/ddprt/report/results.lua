@@ -10,6 +10,7 @@ local text = require "ddprt.report.text"
 ---@field skipped_steps integer?
 ---@field missing_steps integer?
 ---@field reloaded_at integer?
+---@field apart string?
 ---@field earlier { last_step: integer, options: string }[]?
 ---@field test_accuracy number?
 ---@field loss number? smoothed, at the end
@@ -105,6 +106,7 @@ local function result_of_run(run, target)
   result.seed, result.skipped_steps, result.earlier =
     run.about.seed, summary.skipped_steps, run.earlier[1] and run.earlier
   result.missing_steps, result.reloaded_at = run.missing_steps > 0 and run.missing_steps or nil, run.reloaded_at
+  result.apart = clean(run.apart)
   if total.step == 0 then return result end
   result.test_accuracy = summary.test_accuracy or run.series.test_accuracy.last
   result.loss, result.payload_bytes = losses:smoothed(#losses.bins), summary.payload_bytes or total.bytes

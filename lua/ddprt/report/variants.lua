@@ -1,4 +1,5 @@
---- Finds the runs in the folders given, puts together those that differ only in their seed, and names them.
+--- Finds the runs in the folders given, puts together those of one code that differ only in their seed, and names them.
+local code = require "ddprt.report.code"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"
 local folder = require "ddprt.report.folder"
@@ -40,7 +41,7 @@ local function read_planned(path, planned, job, tolerant)
   return run
 end
 
---- Runs of one key are seeds of one variant.
+--- Runs of one key are seeds of one variant, if their code is the same.
 ---@param run ddprt.PastRun
 ---@return string
 local function key_of(run)
@@ -61,6 +62,35 @@ local function key_of(run)
     steps = run.total.step,
     earlier = run.earlier,
   }
+end
+
+--- Equal for runs that had the same code at every step, and for those that have no record of it.
+---@param run ddprt.PastRun
+---@return string
+local function code_key_of(run)
+  local about, stretches = run.about, {}
+  if not about.code then return "" end
+  for index, before in ipairs(about.earlier or {}) do
+    stretches[index] = { last_step = before.last_step, code = before.code }
+  end
+  return json.encode { code = about.code, earlier = stretches, reloaded_at = run.reloaded_at }
+end
+
+--- Adds to the key of a run whose code is not that of the first with that key, and notes why.
+---@param key string
+---@param run ddprt.PastRun
+---@param firsts table<string, ddprt.PastRun> by key
+---@return string
+local function with_code(key, run, firsts)
+  local first = firsts[key] or run
+  firsts[key] = first
+  if code_key_of(run) == code_key_of(first) then return key end
+  local edited = code.conflicts(run.about.code, first.about.code)
+  local reason = edited and "the code differs in " .. edited
+    or run.about.code and first.about.code and "they did not load the same code"
+    or "only one has a record of its code"
+  run.apart = ("not a seed of %s: %s"):format(first.folder, reason)
+  return key .. "\0" .. code_key_of(run)
 end
 
 ---@param runs ddprt.PastRun[]
@@ -95,7 +125,7 @@ end
 ---@return ddprt.Variant[]
 ---@return number? target_loss the first comparison's, if it was given one
 return function(paths, tolerant)
-  local variants, by_key, seen, target_loss = {}, {}, {}, nil
+  local variants, by_key, seen, firsts, target_loss = {}, {}, {}, {}, nil
   local function add(key, run, place)
     local seed = key .. "\0" .. tostring(run.about.seed)
     if seen[seed] then key = run.folder end -- the same seed again is another experiment
@@ -115,11 +145,14 @@ return function(paths, tolerant)
       target_loss = target_loss or comparison.target_loss
       for _, planned in ipairs(comparison.runs) do
         local run = read_planned(path .. "/" .. planned.folder, planned, comparison.job, tolerant)
-        add(index .. "\0" .. planned.variant, run, comparison.job or path)
+        local key = index .. "\0" .. planned.variant
+        -- An unfinished run is in no mean, and may not have loaded all its files yet.
+        if run.state == "finished" and run.about.code then key = with_code(key, run, firsts) end
+        add(key, run, comparison.job or path)
       end
     elseif folder.is_run(path) then
       local run = folder.read(path)
-      add(key_of(run), run, path)
+      add(with_code(key_of(run), run, firsts), run, path)
     else
       local lack = "this is not the folder of a run or a comparison: it has no metrics.jsonl or comparison.json"
       document.refuse(path, nil, files.exists(path) and lack or "there is no such folder")

@@ -2,8 +2,27 @@
 local globals = require "ddprt.script.globals"
 local keep_lines = require "ddprt.script.tail_calls"
 local read_file = require "ddprt.read_file"
+local storage = require "ddprt.ffi.storage"
 
 local script = {}
+
+--- By path, the digest of a file's text; of each in turn, if it changed between loads.
+---@alias ddprt.Code table<string, string>
+
+--- The files that this process has loaded.
+---@type ddprt.Code
+script.code = {}
+
+--- Goes up whenever `script.code` changes.
+script.revision = 0
+
+---@param path string
+---@param source string
+local function note_file(path, source)
+  local known, digest = script.code[path], storage.digest(source)
+  if known and known:sub(-#digest) == digest then return end
+  script.code[path], script.revision = known and known .. " " .. digest or digest, script.revision + 1
+end
 
 --- A longer file is generated data, whose tokens would take a hundred times its size.
 local MOST_REWRITTEN_NBYTES = 2 ^ 19
@@ -18,6 +37,7 @@ local MOST_REWRITTEN_NBYTES = 2 ^ 19
 function script.load(source, name, mode, environment)
   environment = environment or globals.environment
   local chunk, problem = load(source, name, mode, environment)
+  if chunk and name:find "^@" then note_file((name:sub(2):gsub("^%./+", "")), source) end
   if not chunk or source:byte(1) == 27 or #source > MOST_REWRITTEN_NBYTES then return chunk, problem end
   -- The added code can take a function past one of LuaJIT's limits, such as the length of a jump.
   return load(keep_lines(source), name, mode, environment) or chunk

@@ -49,6 +49,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field package errors { sum: number, count: integer }
 ---@field package out string?
 ---@field package old_summary string? of the run before it was resumed, which holds until there is a further step
+---@field package update_description fun()?
 ---@field package metrics ddprt.Output?
 ---@field package encode fun(line: table): string
 ---@field package events ddprt.Events?
@@ -98,6 +99,7 @@ function Recorder:add(record)
   summary.skipped_steps = summary.skipped_steps + (line.skipped and 1 or 0)
   if self.old_summary then output.remove(self.old_summary) end
   self.old_summary = nil
+  if self.update_description then self.update_description() end
   if self.metrics then self.metrics:write(self.encode(line)) end
   if self.events then self.events:add(line) end
   if self.progress then self.progress:add(line, record, summary.parameters) end
@@ -143,7 +145,7 @@ function Recorder:start(totals)
   if json.is_object(old) and old.steps ~= summary.steps then output.remove(out .. "/summary.json") end
   local facts = { seed = generator.seed, ranks = summary.ranks, device = device.default }
   local path, step = out .. "/metrics.jsonl", totals and summary.steps
-  description.write(out, facts, step)
+  self.update_description = description.write(out, facts, step)
   self.metrics, self.events = step and reopen_metrics(path, step) or output.open(path), new_events(out, step)
 end
 
@@ -186,6 +188,7 @@ function Recorder:finish(more)
     summary[name] = field
   end
   if self.metrics then
+    self.update_description()
     self.metrics:close()
     output.write_whole(out_lock.place_of(self.out) .. "/summary.json", json.encode(summary) .. "\n")
   end
