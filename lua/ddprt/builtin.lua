@@ -78,6 +78,10 @@ function builtin.only_reduces(policy)
   return (policy.on_gradients or builtin.only_reduce) == builtin.only_reduce
 end
 
+--- By a policy's `on_start`: does what the policy put off in the run's last step, if the run is extended after all.
+---@type table<function, fun(run: ddprt.Run, state: table)?>
+builtin.catch_ups = setmetatable({}, { __mode = "k" })
+
 --- Why a hook cannot go inside `error_feedback`, where that is known as soon as it is made.
 ---@type table<ddprt.Hook, string?>
 builtin.refuses_feedback = setmetatable({}, { __mode = "k" })

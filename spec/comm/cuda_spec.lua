@@ -168,6 +168,7 @@ describe("two ranks of PowerSGD #emulated", function()
     local finished, outcome = pcall(difference_from_cpu, mutant "event_wait")
     -- Memory that is read too early holds NaN or wild offsets, which may also end the run.
     local is_caught = finished and outcome > TOLERANCE or tostring(outcome):find "inf or NaN"
+    is_caught = is_caught or tostring(outcome):find "the ranks' weights differ"
     assert(is_caught or tostring(outcome):find "illegal memory access", outcome)
   end)
 end)

@@ -1,4 +1,6 @@
 local devices = require "spec.support.devices"
+local jobs = require "spec.support.jobs"
+local process = require "spec.support.process"
 local together = require "spec.hooks.support.together"
 
 local function cases(case)
@@ -27,13 +29,13 @@ local function cases(case)
 
   case("leaves none in a user's upvalues, objects and closed tensors", function(ddprt, world)
     local skips = require "spec.hooks.support.skips"
-    local Counter = {}
-    Counter.__index = Counter
-    function Counter:next()
-      self.count = self.count + 1
-      return self.count
-    end
     skips.expect_no_trace(function()
+      local Counter = { total = 0 }
+      Counter.__index = Counter
+      function Counter:next()
+        self.count, Counter.total = self.count + 1, Counter.total + 2
+        return self.count + Counter.total
+      end
       local calls, cache, counter = 0, { of = {} }, setmetatable({ count = 0 }, Counter)
       math.randomseed(5)
       return function(bucket, state)
@@ -85,6 +87,21 @@ local function cases(case)
         }
       end)
     end
+  end)
+
+  case("leaves none where a policy applies the last step's gradients", function(ddprt, world)
+    local bad = { [2] = { "a", world.size - 1 }, [4] = { "c", 0 } }
+    require("spec.hooks.support.skips").expect_no_trace("topk{ratio=0.25}", bad, function()
+      return {
+        on_gradients = function(bucket)
+          local kept = bucket:state()
+          local last = kept.handle and kept.handle:wait() or ddprt.zeros_like(bucket:buffer())
+          kept.handle = bucket:reduce(bucket:buffer():clone(), { async = true, channel = "stale" })
+          bucket:set_buffer(last)
+          last:close()
+        end,
+      }
+    end)
   end)
 
   case("still runs on_weights and on_step, and advances the clock", function(_, world)
@@ -177,6 +194,15 @@ devices.describe("a skipped step", function(device)
 end)
 
 describe("a skipped step #cpu", function()
+  it("says once that a long table which a hook reaches costs time", function()
+    local source = "local long = {} for i = 1, 10001 do long[i] = i end return function() return #long end"
+    local function warnings(flag)
+      local result = process.expect_success(process.ddprt { "train", jobs.small(), "--hook", flag })
+      return select(2, result.stderr:gsub("can reach a table of 10001 entries", ""))
+    end
+    assert.are.same({ 0, 1 }, { warnings "allreduce", warnings(process.file("long.lua", source)) })
+  end)
+
   together(2, devices.cpu, function(case)
     case("undoes writes through a pointer that a hook took earlier", function(ddprt)
       require("spec.hooks.support.skips").expect_no_trace(function()

@@ -40,6 +40,7 @@ describe("replicas that should be equal #cpu", function()
       "hook = " .. declared,
       ("hook = ddprt.hooks.warmup(2, ddprt.hooks.per_parameter { { 'bias', %s } })"):format(declared),
       "hook = function(bucket) bucket:call('inner', ddprt.hooks.noop) end",
+      "policy = { on_gradients = function(bucket) bucket:reduce():add(bucket:comm().rank / 100) end }",
       "policy = { on_weights = function(bucket) bucket:weights():add(bucket:comm().rank / 100) end }",
     } do
       process.expect_success(train(keys))
@@ -82,6 +83,49 @@ local function cases(case)
       assert.is_true(simulate.is_shared(simulate.run(case_of).final))
     end
   )
+
+  case("keep the shards of a user's optimizer across a switch", function(ddprt, world)
+    local simulate = require "spec.policies.simulate"
+    local function sharded(bucket, state)
+      local own = bucket:buffer():narrow(1, world.rank, 1)
+      state.velocity = (state.velocity or ddprt.zeros(1)):mul(0.5):add(own)
+      for index, velocity in ipairs(bucket:comm():allgather(state.velocity)) do
+        bucket:weights():narrow(1, index - 1, 1):sub(velocity)
+      end
+    end
+    local function final(policy)
+      local keys = { optimizer = sharded, lr = 1 }
+      return simulate.run({ steps = 4, shapes = { { world.size } }, policy = policy, keys = keys }).final
+    end
+    assert.are.same(final "every_step", final "phases{ {steps=2}, {} }")
+  end)
+
+  case("share what was deferred for a parameter that one of them left unused", function(ddprt, world)
+    local nn, policies = ddprt.nn, ddprt.policies
+    local model = nn.module { a = nn.parameter(ddprt.zeros(4)), b = nn.parameter(ddprt.zeros(4)), forward = print }
+    local lossy = { steps = 2, hook = ddprt.hooks.topk { ratio = 0.2 } }
+    local policy = policies.phases { lossy, { steps = 2, policy = policies.local_sgd { period = 2 } }, {} }
+    local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, policy = policy }
+    for step = 1, 6 do
+      trainer:step(function()
+        return model.a:sum() + (world.rank == 1 and (step == 3 or step == 4) and 0 or model.b:sum())
+      end)
+    end
+    local wanted = -6 + 2 / world.size
+    require("spec.support.expect").near({ wanted, wanted, wanted, wanted }, model.b:tensor():totable(), 1e-5)
+  end)
+
+  case("make no switch after the last step, unless the run goes on after all", function()
+    local simulate = require "spec.policies.simulate"
+    local phased = "phases{ {policy=local_sgd{period=2}, ends=function(run) return run.step == 4 end}, {} }"
+    local function final(policy, steps, planned)
+      local run =
+        { policy = policy, hook = "topk{ratio=0.25}", steps = steps, keys = { steps = planned }, finish = true }
+      return simulate.run(run).final
+    end
+    assert.are.same(final("local_sgd{period=2}", 4, 4), final(phased, 4, 4))
+    assert.are.same(final(phased, 6, 6), final(phased, 6, 4))
+  end)
 
   case("are averaged after a user's on_finish", function()
     local simulate = require "spec.policies.simulate"

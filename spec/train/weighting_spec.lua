@@ -27,7 +27,21 @@ local function means(case)
         table.insert(wanted, ((of[class] or 0) - all / 3) / total)
       end
     end
-    for _, policy in ipairs { {}, { on_gradients = reduce }, { on_gradients = plain_mean } } do
+    local function reduce_copy(bucket)
+      bucket:set_buffer(bucket:reduce(bucket:buffer():clone(), { channel = "copy" }))
+    end
+    local function mean_of_copy(bucket)
+      bucket:set_buffer(bucket:comm():allreduce(bucket:buffer():clone(), "mean"))
+    end
+    local in_phases = ddprt.policies.phases { { policy = { on_gradients = plain_mean } } }
+    for _, policy in ipairs {
+      {},
+      in_phases,
+      { on_gradients = reduce },
+      { on_gradients = plain_mean },
+      { on_gradients = reduce_copy },
+      { on_gradients = mean_of_copy },
+    } do
       local model = nn.embedding(4, 3)
       model.weight:tensor():fill(0)
       local trainer =
@@ -55,6 +69,17 @@ local function means(case)
         return (w * 0):mean() + ((w - y) ^ 2):mean()
       end,
       function(w, y)
+        local ys = y:view(-1, 1)
+        return nn.mse_loss(w, ddprt.zeros(1)) + nn.mse_loss(w * ddprt.zeros_like(ys):fill(1), ys)
+      end,
+      function(w, y)
+        local each = 0
+        for index = 1, y:numel() do -- a loss for each sequence
+          each = nn.mse_loss(w:view(1, 1), y:narrow(1, index - 1, 1)) + each
+        end
+        return each / y:numel()
+      end,
+      function(w, y)
         return nn.mean_of(((w - y) ^ 2):sum(), y:numel())
       end,
     } do
@@ -64,6 +89,27 @@ local function means(case)
       end)
       require("spec.support.expect").near(sum / count, model.w:item(), 1e-6)
     end
+  end)
+
+  case("keeps the rest of a loss whose labels are all ignored", function(ddprt)
+    local nn = ddprt.nn
+    local model = nn.module { w = nn.parameter(ddprt.zeros(2)), forward = print }
+    ddprt.trainer({ model = model, optimizer = ddprt.optim.sgd { lr = 1 } }):step(function()
+      return nn.cross_entropy(model.w:view(1, 2), ddprt.tensor({ -100 }, { dtype = "i32" })) + (model.w * 3):sum()
+    end)
+    assert.are.same({ -3, -3 }, model.w:tensor():totable())
+  end)
+
+  case("is the rank's own in a step in which a user's policy turns out not to average", function(ddprt, world)
+    local model = ddprt.nn.module { w = ddprt.nn.parameter(ddprt.zeros(1)), forward = print }
+    local function on_gradients(bucket)
+      if bucket:step() == 9 then bucket:reduce() end
+    end
+    local job = { model = model, optimizer = ddprt.optim.sgd { lr = 0.5 }, policy = { on_gradients = on_gradients } }
+    ddprt.trainer(job):step(function()
+      return ((model.w - ddprt.zeros(world.rank + 1):fill(3)) ^ 2):mean()
+    end)
+    require("spec.support.expect").near(3, model.w:item(), 1e-6)
   end)
 
   case("is each rank's own where they train apart, at no collective", function(ddprt, world)

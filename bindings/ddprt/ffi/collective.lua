@@ -15,6 +15,7 @@ local collective = {}
 ---@class ddprt.Handle
 ---@field package _work ffi.cdata*?
 ---@field package _is_allreduce boolean?
+---@field package _is_later boolean?
 ---@field package _result any
 ---@field package _finish? fun(result: any): any
 local Handle = {}
@@ -30,6 +31,10 @@ collective.options = { async = { kind = check.boolean }, exact = { kind = check.
 ---@type number?
 collective.seconds = nil
 
+--- While it is set, it is told of each wait for a handle from `later`.
+---@type fun()?
+collective.on_late_wait = nil
+
 local slot = library.new "ddprt_work *[1]"
 
 ---@param work ffi.cdata*
@@ -42,6 +47,7 @@ end
 ---@return any
 function Handle:wait()
   check.self(self, Handle, "wait")
+  if self._is_later and collective.on_late_wait then collective.on_late_wait() end
   if self._work and suspend.is_in_background() then
     C.ddprt_work_poll(self._work)
     coroutine.yield(self)
@@ -68,9 +74,10 @@ Handle.wait = check.limited("wait", Handle.wait)
 
 --- A handle whose first `wait` calls `finish`.
 ---@param finish fun(): any
+---@param result any what that will return, if it is known
 ---@return ddprt.Handle
-function collective.later(finish)
-  return setmetatable({ _finish = finish }, Handle)
+function collective.later(finish, result)
+  return setmetatable({ _finish = finish, _result = result, _is_later = true }, Handle)
 end
 
 ---@param value any

@@ -74,7 +74,7 @@ function losses.cross_entropy(logits, labels, options)
     slopes:close()
     divisor:close()
   end
-  return tape.note_mean(loss, { count = counted, is_loss = true, ignore_index = options and options.ignore_index })
+  return tape.note_mean(loss, { count = counted, kind = "loss", ignore_index = options and options.ignore_index })
 end
 
 --- The squared difference between each output and its target.
@@ -92,7 +92,7 @@ function losses.mse_loss(outputs, targets)
     targets = tape.constant(tensor.empty_like(data(targets), "f32"):copy(data(targets)))
   end
   local miss = outputs - targets:view(shape)
-  return tape.note_mean((miss * miss):mean(), { count = tensor.count_of(shape), is_loss = true })
+  return tape.note_mean((miss * miss):mean(), { count = tensor.count_of(shape), kind = "squares" })
 end
 
 --- For a loss that masks some of its terms: their sum over their count, or 0 if there are none.
@@ -105,7 +105,7 @@ function losses.mean_of(sum, count)
     blame.raise("mean_of: the sum must have one element, not the shape %s", show_shape(sum:shape()))
   end
   check.value("mean_of: the count", count, check.not_negative)
-  return tape.note_mean(sum * (count > 0 and 1 / count or 0), { count = count, is_loss = true })
+  return tape.note_mean(sum * (count > 0 and 1 / count or 0), { count = count, kind = "loss" })
 end
 
 return check.strict("ddprt.nn", losses)

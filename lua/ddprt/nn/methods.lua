@@ -184,7 +184,7 @@ local function reduce(name, x, options)
         tape.add_gradient(x, name == "mean" and gradient:div(given:numel()) or gradient)
       end
     )
-    return name == "mean" and tape.note_mean(result, { count = given:numel() }) or result
+    return name == "mean" and tape.note_mean(result, { count = given:numel(), kind = "mean" }) or result
   end
   local dim, kept = tensor.c_dim(name, given, chosen.dim) + 1, given:shape()
   local sums, terms = given:sum { dim = dim }, kept[dim]

@@ -94,8 +94,7 @@ end
 ---@return number? count
 ---@return integer? ignore_index
 function tape.terms_of(loss)
-  local operations = assert(current).operations
-  return terms.find(operations, terms.sources(operations, loss))
+  return terms.find(assert(current).operations, loss)
 end
 
 --- A tensor that backward cannot follow, as a read-only value that the tape will close.
@@ -222,7 +221,7 @@ function tape.differentiate(parameters, forward, listener, pass)
   end
   if is_cut_off(loss, uses) then blame.raise_at(blame.origin(forward) or blame.site(), CUT_OFF) end
   local is_source = terms.sources(operations, loss)
-  local weight = listener.on_loss(value.data(loss), terms.find(operations, is_source) or nil, is_source) or 1
+  local weight = listener.on_loss(value.data(loss), terms.find(operations, loss) or nil, is_source) or 1
   if loss._is_tracked and weight ~= 0 then
     local gradient, has_part = tape.gradient_of(loss)
     gradient[has_part and "add" or "fill"](gradient, weight)

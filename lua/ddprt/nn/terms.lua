@@ -1,10 +1,12 @@
 --- What a loss is the mean of, and which parameters it depends on. Ranks and micro-batches are weighted by the first,
 --- so that the result is the mean over all their terms.
+local tensor = require "ddprt.ffi.tensor"
+
 local terms = {}
 
 ---@class ddprt.Terms
 ---@field count number|ddprt.Tensor
----@field is_loss boolean? whether a loss function took the mean, and not a plain `mean()`
+---@field kind "loss"|"squares"|"mean" `mse_loss` gives squares, which may be a penalty, as a plain `mean()` may
 ---@field ignore_index integer? the label that it left out
 
 --- The values that the loss was computed from, with itself.
@@ -24,40 +26,74 @@ function terms.sources(operations, loss)
   return is_source
 end
 
---- The first plain mean of something that is not made of parameters alone, as a penalty on the weights is.
+--- A loss with no terms may have another part. With this count, that part matters only where no rank has terms.
+local NEXT_TO_NONE = 2 ^ -40
+
+--- How far each value is from being a penalty on the weights: 0 if it is made of parameters and numbers alone, 1 if
+--- also of tensors that have their shape, as a distance from other weights is, and 2 if of anything else.
 ---@param operations ddprt.Operation[]
----@param is_source table<ddprt.Value, boolean>
----@return ddprt.Terms?
-local function first_mean_of_data(operations, is_source)
-  local is_of_parameters = {}
+---@return table<ddprt.Value, integer>
+local function distances_from_penalty(operations)
+  local distances = {}
   for _, operation in ipairs(operations) do
-    local are_all = #operation.inputs > 0 or #operation.output:shape() == 0 -- a number is a constant with no dimension
+    local distance, shape = 0, nil
     for _, input in ipairs(operation.inputs) do
-      are_all = are_all and (input._parameter ~= false or is_of_parameters[input] == true)
+      if input._is_tracked or input._tape then
+        distance = math.max(distance, input._parameter and 0 or distances[input] or 2)
+        shape = tensor.show_shape(input:shape())
+      end
     end
-    is_of_parameters[operation.output] = are_all
-    if operation.terms and is_source[operation.output] and not are_all then return operation.terms end
+    for _, input in ipairs(distance < 2 and operation.inputs or {}) do
+      if not (input._is_tracked or input._tape) and #input:shape() > 0 then
+        distance = math.max(distance, tensor.show_shape(input:shape()) == shape and 1 or 2)
+      end
+    end
+    distances[operation.output] = distance
   end
+  return distances
 end
 
---- Those of the first loss function among the sources, or else of the first plain mean.
+--- The means that the loss is made of, without those inside a loss function.
 ---@param operations ddprt.Operation[]
----@param is_source table<ddprt.Value, boolean>
----@return number? count
----@return integer? ignore_index
-function terms.find(operations, is_source)
-  local found
-  for _, operation in ipairs(operations) do
-    if operation.terms and operation.terms.is_loss and is_source[operation.output] then
-      found = operation.terms
-      break
+---@param loss ddprt.Value
+---@return ddprt.Operation[]
+local function outermost_means(operations, loss)
+  local is_outside, means = { [loss] = true }, {}
+  for index = #operations, 1, -1 do
+    local operation = operations[index]
+    local of = is_outside[operation.output] and operation.terms
+    if of then table.insert(means, operation) end
+    if is_outside[operation.output] and not (of and of.kind ~= "mean") then -- a plain mean may be of several losses
+      for _, input in ipairs(operation.inputs) do
+        is_outside[input] = true
+      end
     end
   end
-  found = found or first_mean_of_data(operations, is_source)
-  if not found then return nil end
-  local count = found.count
-  if type(count) ~= "number" then count = count:item() end
-  return count, found.ignore_index
+  return means
+end
+
+--- The terms of all the loss's means together. Loss functions come before plain means, and penalties last.
+---@param operations ddprt.Operation[]
+---@param loss ddprt.Value
+---@return number? count
+---@return integer? ignore_index
+function terms.find(operations, loss)
+  local means = outermost_means(operations, loss)
+  local distances, best, total, ignored = nil, 0, nil, nil
+  for _, mean in ipairs(means) do
+    local of, rank = assert(mean.terms), 3
+    if of.kind == "mean" or of.kind == "squares" and #means > 1 then
+      distances = distances or distances_from_penalty(operations)
+      local distance = distances[mean.output]
+      rank = distance == 2 and (of.kind == "mean" and 2 or 3) or (distance == 1 or of.kind == "squares") and 1 or -1
+    end
+    local count = of.count
+    if type(count) ~= "number" then count = count:item() end
+    if rank >= best then
+      best, total, ignored = rank, (rank == best and total or 0) + count, of.ignore_index or ignored
+    end
+  end
+  return total == 0 and not rawequal(means[1].output, loss) and NEXT_TO_NONE or total, ignored
 end
 
 return terms

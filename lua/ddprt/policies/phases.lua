@@ -147,6 +147,19 @@ local function is_over(phase, run, state)
   return phase.ends ~= nil and run.agree(phase.ends(run, state.of_ends) and 1 or 0, "max") == 1
 end
 
+--- Makes the switches that the run's last step put off.
+---@param phases ddprt.Phase[]
+---@param run ddprt.Run
+---@param state table
+local function switch_if_due(phases, run, state)
+  local phase = phases[state.phase]
+  local inner = phases_of[phase.policy.on_start]
+  if inner then switch_if_due(inner, phase.hook and run.with_hook(phase.hook) or run, state.inner) end
+  if not state.is_switch_due then return end
+  state.is_switch_due = nil
+  switch(phases, run, state)
+end
+
 ---@type fun(phases: ddprt.Phase[]): ddprt.Policy
 return builtin.declare {
   name = "phases",
@@ -168,7 +181,10 @@ return builtin.declare {
       if not is_nested[phases] then expect_reachable(phases, run, run.step + 1, "") end
       begin(phases, 1, run, state)
     end
-    phases_of[on_start] = phases
+    local function catch_up(run, state)
+      switch_if_due(phases, run, state)
+    end
+    phases_of[on_start], builtin.catch_ups[on_start] = phases, catch_up
     return resizing.with(adapt, {
       on_start = on_start,
       on_gradients = function(bucket, state)
@@ -180,7 +196,10 @@ return builtin.declare {
       on_step = function(run, state)
         forward(phases, "on_step", run, state)
         run.log("phase", state.phase)
-        if state.phase < #phases and is_over(phases[state.phase], run, state) then switch(phases, run, state) end
+        if state.phase == #phases or not is_over(phases[state.phase], run, state) then return end
+        local shared = buckets.insides(run.buckets[1]).shared
+        if not shared.is_last_step then return switch(phases, run, state) end
+        state.is_switch_due, shared.has_put_off = true, true -- a switch would send the whole residual
       end,
       on_finish = function(run, state)
         forward(phases, "on_finish", run, state)

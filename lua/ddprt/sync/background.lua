@@ -106,7 +106,7 @@ function Background:start(reducing, action, result)
     end
     reducing.is_done, self.unfinished[memory] = true, self.unfinished[memory] - 1
     return result
-  end)
+  end, result)
   table.insert(self.pending, reducing)
   return reducing.handle
 end

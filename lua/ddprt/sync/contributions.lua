@@ -72,9 +72,6 @@ end
 ---@return ddprt.Contribution
 local function joined(self, part, communicator)
   local whole = start_joining(part or self.own, communicator)
-  if not self.groups[communicator._plain] then
-    self.groups[#self.groups + 1], self.groups[communicator._plain] = communicator, communicator
-  end
   if not whole.sums then return whole end
   local sums = whole.sums:wait()
   local count, ranks_with_unused = unpack(sums:totable())
@@ -95,6 +92,30 @@ end
 ---@param communicator ddprt.Comm
 function Contributions:join(index, communicator)
   self.joined[index] = joined(self, self.joined[index], communicator)
+  if self.groups[communicator._plain] then return end
+  self.groups[#self.groups + 1], self.groups[communicator._plain] = communicator, communicator
+end
+
+---@param part ddprt.Contribution
+---@param whole ddprt.Contribution
+---@return number
+local function weight_in(part, whole)
+  local is_even = not part.count or math.abs(part.count - whole.count) <= 1e-12 * whole.count
+  return is_even and 1 or part.count / whole.count
+end
+
+--- This rank's weight among those of a communicator, which all call it. They do not join.
+---@param communicator ddprt.Comm
+---@return number
+function Contributions:own_weight(communicator)
+  return weight_in(self.own, joined(self, nil, communicator))
+end
+
+--- Whether the ranks of a communicator have joined in this step, for any bucket.
+---@param communicator ddprt.Comm
+---@return boolean
+function Contributions:have_joined(communicator)
+  return self.groups[communicator._plain] ~= nil
 end
 
 --- Joins, and returns the factor that makes the ranks' plain mean of a bucket's gradients the mean over all terms.
@@ -107,8 +128,7 @@ function Contributions:weight(index, communicator, is_whole)
   local part = self.averaged[index] or self.own
   local whole = joined(self, part, communicator)
   if is_whole then self.averaged[index] = whole end
-  local is_even = not part.count or math.abs(part.count - whole.count) <= 1e-12 * whole.count
-  return is_even and 1 or part.count / whole.count
+  return weight_in(part, whole)
 end
 
 --- The parameters that none of the ranks which have joined for this bucket used, those of other buckets too.

@@ -3,20 +3,17 @@ local agreement = require "ddprt.sync.agreement"
 local builtin = require "ddprt.builtin"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
-local contributions = require "ddprt.sync.contributions"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
 local journal = require "ddprt.ffi.journal"
 local lay_out = require "ddprt.sync.layout"
-local new_background = require "ddprt.sync.background"
 local new_bucket = require "ddprt.sync.policy_bucket"
 local new_error_meter = require "ddprt.sync.error_meter"
-local new_replicas = require "ddprt.sync.replicas"
 local new_report = require "ddprt.sync.report"
 local new_run = require "ddprt.sync.run"
-local new_traffic = require "ddprt.sync.traffic"
+local new_shared = require "ddprt.sync.shared"
 local new_watcher = require "ddprt.watch"
 local rollback = require "ddprt.sync.rollback"
 local scheduler = require "ddprt.sync.scheduler"
@@ -160,8 +157,17 @@ end
 ---@param epoch integer
 ---@param lr number
 ---@param started number? when the step began, if that was before now
-function Engine:begin_step(epoch, lr, started)
+---@param is_last boolean? whether the run is to end with it
+function Engine:begin_step(epoch, lr, started, is_last)
   local run, shared = self.run, self.shared
+  local catch_up = builtin.catch_ups[self.options.policy.on_start]
+  if shared.has_put_off and catch_up then
+    local was_counting = shared.traffic:count(true)
+    generator.enter { step = run.step, name = "" }
+    scheduler.call("policy's on_step", catch_up, run, self.state)
+    shared.traffic:count(was_counting)
+  end
+  shared.has_put_off, shared.is_last_step = false, is_last == true and catch_up ~= nil
   if self.watcher and self.watcher.is_due then
     shared.background:complete() -- a reduction ends under the code that began it
     self.watcher:reload(self.record.logged)
@@ -171,12 +177,8 @@ function Engine:begin_step(epoch, lr, started)
   self.marks.step, self.seconds_untimed = started or job.seconds(), 0
   job.set_position(run.step, 0)
   generator.enter { step = run.step, name = "" }
-  shared.flag:fill(0)
-  shared.keeps_update, shared.is_reduced, shared.is_averaged, shared.unused = {}, {}, {}, {}
-  shared.only_reduces, shared.differing_calls = builtin.only_reduces(self.options.policy), 0
-  shared.is_recording, shared.is_reducing, self.record.terms = true, false, 1
-  shared.traffic:count(false) -- an error may have ended the last step
-  shared.contributions:begin_step()
+  self.record.terms = 1
+  shared:begin_step(self.options.policy)
   rollback.begin()
   self.scheduler:begin_step()
   self:protect_weights "weights cannot change during backward; change them in a policy's on_weights, or in an optimizer"
@@ -190,7 +192,9 @@ function Engine:set_contribution(count, unused_names)
   local shared = self.shared
   shared.contributions:set(count, unused_names)
   self.record.terms = count
-  if not shared.only_reduces or weighting.trains_apart(shared.hook) then return end
+  if shared.only_reduces and weighting.trains_apart(shared.hook) or not shared.only_reduces and shared.streak < 2 then
+    return
+  end
   job.set_position(self.run.step, 1) -- where a rank with another policy would make this collective
   shared.contributions:start(self.run.comm)
   job.set_position(self.run.step, 0)
@@ -213,7 +217,8 @@ local function optimize(self, index)
   local names = shared.unused[index] or {}
   job.set_position(self.run.step, index)
   scheduler.call("optimizer", self.options.optimizer, bucket, bucket:state())
-  if meetings(self) > met and not shared.is_averaged[index] then -- so it has the other ranks' gradients too
+  shared.has_optimizer_met = meetings(self) > met
+  if shared.has_optimizer_met and not shared.is_averaged[index] then -- so it has the other ranks' gradients too
     shared.contributions:join(index, self.run.comm)
     names = shared.contributions:unused(index)
   end
@@ -345,10 +350,17 @@ local function average(self, with_optimizer)
   local shared, states = self.shared, {}
   local was_counting = shared.traffic:count(true)
   shared.replicas:average_weights()
-  for index, bucket in ipairs(self.optimizer_buckets) do
-    states[index] = bucket:state()
+  if with_optimizer then
+    for index, bucket in ipairs(self.optimizer_buckets) do
+      -- An optimizer that communicates answers for its own state, which may be a shard.
+      local state = not shared.has_optimizer_met and bucket:state() or nil
+      states[index] = { optimizer = state, deferred = self.memories[index].deferred }
+    end
+    shared.replicas:average_optimizer(states)
+    for index, memory in ipairs(self.memories) do
+      memory.deferred = states[index].deferred
+    end
   end
-  if with_optimizer then shared.replicas:average_optimizer(states) end
   shared.traffic:count(was_counting)
 end
 
@@ -381,32 +393,10 @@ return function(options)
   end)
   self.run.planned_steps, self.run.steps_per_epoch =
     options.planned_steps or math.huge, options.steps_per_epoch or math.huge
-  ---@diagnostic disable-next-line: missing-fields -- the background needs the rest
-  self.shared = {
-    flag = tensor.empty({}, "i32"):fill(0),
-    late_flag = tensor.empty({}, "i32"):fill(0),
-    has_screened = false,
-    keeps_update = {},
-    is_reduced = {},
-    is_averaged = {},
-    unused = {},
-    stage = false,
-    only_reduces = true,
-    has_carried_flag = false,
-    is_recording = false,
-    is_reducing = false,
-    hook = options.hook,
-    has_called_hook = false,
-    differing_calls = 0,
-    contributions = contributions.new(self.contents),
-    replicas = new_replicas(self.run, self.contents, options.checks_replicas or false),
-    traffic = new_traffic(),
-    measure_every = options.measure_error,
-    error_meter = new_error_meter(function(action)
-      untimed(self, action)
-    end),
-  }
-  self.shared.background = new_background(self.run, self.shared)
+  local error_meter = new_error_meter(function(action)
+    untimed(self, action)
+  end)
+  self.shared = new_shared(options, self.run, self.contents, error_meter)
   rollback.note_libraries()
   for index, contents in ipairs(self.contents) do
     journal.never_cover(contents.buffer)

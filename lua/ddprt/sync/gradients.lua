@@ -1,6 +1,7 @@
 --- From a bucket that backward has filled to the gradients that the optimizer gets, or to a step that is skipped.
 local builtin = require "ddprt.builtin"
 local clip = require "ddprt.sync.clip"
+local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local communicator = require "ddprt.ffi.communicator"
 local job = require "ddprt.ffi.job"
@@ -27,6 +28,7 @@ function gradients.hand_to_policy(engine, index)
   local shared, policy = engine.shared, engine.options.policy
   local on_gradients, before = policy.on_gradients or builtin.only_reduce, flagged_collectives(shared)
   if not shared.only_reduces then
+    weighting.before_policy(shared, index, engine.contents[index].buffer)
     rollback.keep_policy(engine.memories[index])
     rollback.keep(engine.state)
     rollback.keep(on_gradients)
@@ -35,9 +37,12 @@ function gradients.hand_to_policy(engine, index)
   local outer = scheduler.enter("policy's on_gradients", on_gradients) -- the scheduler sees to its errors
   on_gradients(engine.run.buckets[index], engine.state)
   scheduler.leave(outer)
-  shared.has_carried_flag = flagged_collectives(shared) > before
+  local version = shared.reduced_versions[index]
+  if version and version ~= journal.version(engine.contents[index].buffer) then shared.replicas.is_excused = true end
+  if shared.has_waited and shared.async_comm then weighting.before_other(shared, index, shared.async_comm) end
+  shared.has_carried_flag = shared.has_sent_flag or flagged_collectives(shared) > before
   if shared.has_carried_flag and not shared.is_averaged[index] then
-    shared.contributions:join(index, comm.world()) -- as after a barrier, which has no tensor
+    weighting.before_other(shared, index, comm.world()) -- as after a barrier, which has no tensor
   end
 end
 
@@ -46,11 +51,12 @@ end
 ---@return fun(is_running: boolean)
 function gradients.around_policy(engine)
   local shared, was_counting = engine.shared, false
-  local function observe(used, t)
-    local index = job.bucket
-    if not shared.is_reducing then weighting.before_collective(shared, index, engine.contents[index], used, t) end
+  local observe = weighting.observer(shared, engine.contents)
+  local function note_wait()
+    shared.has_waited = shared.has_waited or not shared.is_reducing
   end
   return function(is_running)
+    collective.on_late_wait = is_running and note_wait or nil
     shared.stage, communicator.observer = is_running and "gradients", is_running and observe or nil
     if is_running then
       rollback.record(shared.is_recording)
@@ -104,6 +110,7 @@ end
 function gradients.conclude(engine)
   local shared, indexes, buffers = engine.shared, {}, {}
   shared.background:complete(gradients.are_reduced_by)
+  if not shared.only_reduces then weighting.after_policy(shared, engine.contents) end
   local is_finite = are_finite(engine)
   if not (is_finite or next(shared.keeps_update)) then undo(engine) end
   rollback.finish()

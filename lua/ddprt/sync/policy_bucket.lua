@@ -9,30 +9,6 @@ local rollback = require "ddprt.sync.rollback"
 local values = require "ddprt.ffi.values"
 require "ddprt.sync.reduce"
 
---- What the engine shares with all its buckets.
----@class ddprt.Shared
----@field flag ddprt.Tensor up if something to be reduced in this step was not finite
----@field has_screened boolean whether a flag may have gone up since it was last read
----@field keeps_update table<integer, boolean> by bucket, in this step
----@field is_reduced table<integer, boolean> by bucket, in this step: whether all its gradients were, over all ranks
----@field is_averaged table<integer, boolean> likewise: whether any were, over any ranks
----@field unused table<integer, table<string, boolean>?> by bucket, in this step: the parameters that must not move
----@field stage "gradients"|"optimizer"|false which of a step's parts is under way, if it has gradients
----@field only_reduces boolean whether `on_gradients` is the default
----@field has_carried_flag boolean whether the last bucket so far had a collective of all ranks
----@field is_recording boolean whether the rollback is, when the scheduler's coroutine goes on
----@field is_reducing boolean whether a hook is running
----@field hook ddprt.Hook the job's
----@field has_called_hook boolean in the run so far
----@field differing_calls integer in this step, of hooks that leave the replicas different on purpose
----@field contributions ddprt.Contributions
----@field replicas ddprt.Replicas
----@field traffic ddprt.Traffic
----@field late_flag ddprt.Tensor as `flag`, for the results of reductions that may outlive their step
----@field background ddprt.Background
----@field error_meter ddprt.ErrorMeter
----@field measure_every integer?
-
 ---@class ddprt.BucketPlace
 ---@field shared ddprt.Shared
 

@@ -7,6 +7,7 @@ local check = require "ddprt.ffi.check"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
+local journal = require "ddprt.ffi.journal"
 local newest = require("ddprt.watch.loads").newest
 local scheduler = require "ddprt.sync.scheduler"
 local screen = require "ddprt.sync.screen"
@@ -64,6 +65,17 @@ local function run_hook(self, contents, chosen)
   end
 end
 
+--- An asynchronous reduction does not carry the step's flag, and a collective after it would wait for it.
+---@param shared ddprt.Shared
+---@param reduced ddprt.Tensor
+local function send_flag(shared, reduced)
+  training.screen(reduced, shared.flag)
+  scheduler.without_flag(function()
+    return comm.overhead_allreduce(comm.world(), "the non-finite check", shared.flag, "max")
+  end)
+  shared.has_sent_flag = true
+end
+
 --- Settles what the ranks that are about to reduce must know of each other.
 ---@param place ddprt.BucketPlace
 ---@param contents ddprt.Contents
@@ -80,8 +92,16 @@ local function prepare(place, contents, reduced, chosen)
   chosen.is_compared = shared.replicas:is_result_due(chosen.comm)
   if is_gradients then
     chosen.weight = weighting.before_average(shared, place.index, contents, chosen.comm, not chosen.mask)
-  elseif shared.stage == "gradients" and not chosen.async then
-    shared.contributions:join(place.index, chosen.comm)
+  elseif shared.stage == "gradients" and chosen.async then
+    shared.async_comm = chosen.comm
+    if not shared.has_waited then return end -- so the ranks are apart, and none waits for another
+    weighting.before_other(shared, place.index, chosen.comm)
+    if place.is_last and chosen.comm.size == comm.world().size then send_flag(shared, reduced) end
+  elseif shared.stage == "gradients" then
+    shared.contributions:join(place.index, chosen.comm) -- first, so that all ranks know the same to be unused
+    local is_like_gradients = not chosen.mask and next(shared.contributions:unused(place.index))
+    local like = is_like_gradients and buckets.with_buffer(contents, reduced) or nil
+    weighting.before_other(shared, place.index, chosen.comm, like)
   end
 end
 
@@ -164,6 +184,9 @@ function Bucket:reduce(t, options)
     handle = shared.background:start(reducing, action, reduced)
   else
     action()
+    if shared.stage == "gradients" and not shared.only_reduces and rawequal(reduced, contents.buffer) then
+      shared.reduced_versions[place.index] = journal.version(reduced)
+    end
     spans.add("hook", place.index, not scheduler.is_calling() and started or nil) -- the scheduler has its own span
   end
   shared.is_reducing = was_reducing

@@ -144,7 +144,8 @@ end
 --- After `average_weights`: does the same to the optimizer's state, so that equal gradients keep the replicas equal.
 ---@param states table[]
 function Replicas:average_optimizer(states)
-  if self.run.comm.size > 1 then average_states(states) end
+  local world = self.run.comm
+  if world.size > 1 and (not self.are_equal or is_any_excused(self, world)) then average_states(states) end
   self.are_equal, self.is_excused, self.due, self.has_compared = true, false, self.run.step + 1, false
 end
 

@@ -2,17 +2,23 @@
 --- it is first written. This keeps Lua's side: the tables and upvalues that those functions can reach.
 local builtin = require "ddprt.builtin"
 local clear = require "table.clear"
+local collective = require "ddprt.ffi.collective"
 local generator = require "ddprt.ffi.generator"
 local globals = require "ddprt.script.globals"
 local journal = require "ddprt.ffi.journal"
 local newest = require("ddprt.watch.loads").newest
 local random = require "ddprt.ffi.random"
 local reflection = require "ddprt.script.reflection"
+local say = require "ddprt.say"
 local tensor = require "ddprt.ffi.tensor"
 
 local rollback = {}
 
-local is_open, is_recording = false, false
+local MANY_FIELDS = 10000
+local SLOW = "warning: a hook or on_gradients can reach a table of %d entries, which is read in every step in case "
+  .. "that is skipped, and so adds to the times. Use bucket:log for records, or declare rollback = false"
+
+local is_open, is_recording, has_warned = false, false, false
 
 --- Of `math.random`, when the first of a user's functions was kept.
 ---@type string?
@@ -31,18 +37,22 @@ local seen = {}
 local is_library = {}
 
 ---@param callee function a user's
----@return { upvalues: integer, globals: string[] }
+---@return { upvalues: integer, globals: string[], modules: string[] }
 local function survey(callee)
-  local reach, names = { upvalues = debug.getinfo(callee, "u").nups, globals = {} }, {}
+  local reach, names = { upvalues = debug.getinfo(callee, "u").nups, globals = {}, modules = {} }, {}
   reflection.add_names(callee, names)
   for _, name in ipairs(globals.names()) do
     if names[name] then table.insert(reach.globals, name) end
   end
+  for name in pairs(names.require and names or {}) do
+    table.insert(reach.modules, name)
+  end
   return reach
 end
 
---- For a user's function, its upvalues' count and the script's globals that it names; for any other, false.
----@type table<function, false|{ upvalues: integer, globals: string[] }>
+--- For a user's function, its upvalues' count, and the script's globals and the modules that it may name.
+--- For any other, false.
+---@type table<function, false|{ upvalues: integer, globals: string[], modules: string[] }>
 local reach_of = setmetatable({}, {
   __mode = "k",
   __index = function(known, callee)
@@ -89,9 +99,15 @@ local function note_value(value)
   if recipe and not recipe.has_rollback then return end
   if recipe then note(false, false, recipe.arguments) end
   if kind == "table" then
+    if collective.is_handle(value) then return note(false, false, rawget(value, "_result")) end
     if not is_users(value) then return end
+    local start = size
     if next(value) ~= nil then note_fields(value) end
-    note(value, TABLE, false)
+    if size - start > 3 * MANY_FIELDS and not has_warned then
+      has_warned = true
+      say(SLOW, (size - start) / 3)
+    end
+    note(value, TABLE, getmetatable(value)) -- a class's fields and methods may change too
   elseif newest[value] then
     note(false, false, newest[value])
   elseif reach_of[value] then
@@ -101,6 +117,9 @@ local function note_value(value)
     end
     for _, name in ipairs(reach_of[value].globals) do
       note(_G, name, rawget(_G, name))
+    end
+    for _, name in ipairs(reach_of[value].modules) do
+      note(false, false, package.loaded[name])
     end
   end
 end

@@ -200,7 +200,7 @@ return function(on_log, on_stop, on_average)
     on_average(true)
   end)
   run.epochs_at = function(step)
-    return step / run.steps_per_epoch
+    return check.value("epochs_at: the step", step, check.number) / run.steps_per_epoch
   end
   run.with_hook = with_either_call("with_hook", function(hook)
     return with_hook(run, hook)

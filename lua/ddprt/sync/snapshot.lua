@@ -37,6 +37,7 @@ function snapshot.take(engine)
   run.are_replicas_equal, run.is_excused = shared.replicas.are_equal, shared.replicas.is_excused
   run.has_called_hook, run.payload_bytes, run.link_bytes =
     shared.has_called_hook, shared.traffic.payload, shared.traffic.link
+  run.streak, run.has_put_off, run.has_optimizer_met = shared.streak, shared.has_put_off, shared.has_optimizer_met
   stop.is_stopped = engine.is_stopped
   local optimizer = optimizer_memories(engine)
   return { run = run, stop = stop, policy = engine.state, buckets = engine.memories, optimizer = optimizer }
@@ -63,6 +64,10 @@ function snapshot.restore(engine, saved)
   -- The first release saved none of these.
   local shared, run = engine.shared, saved.run
   shared.replicas.are_equal, shared.replicas.is_excused = run.are_replicas_equal or false, run.is_excused or false
+  shared.has_optimizer_met = run.has_optimizer_met or false
+  if saved.policy then
+    shared.streak, shared.has_put_off = run.streak or shared.streak, run.has_put_off or false
+  end
   shared.has_called_hook = run.has_called_hook ~= false
   shared.traffic.payload, shared.traffic.link = run.payload_bytes or 0, run.link_bytes or 0
   engine.state = saved.policy or engine.state

@@ -48,6 +48,12 @@ return function(engine, placed, micro_batches, seed, scale)
     local function on_loss(loss, terms, is_source)
       terms = terms or batch.weight
       if terms > 0 then
+        if expected and terms * #micro_batches > 2 * expected then -- or its backward would start too large for fp16
+          for _, contents in ipairs(engine.contents) do
+            contents.buffer:mul(expected / (terms * #micro_batches))
+          end
+          expected = nil
+        end
         count, loss_sum, expected = count + terms, loss_sum + terms * loss:item(), expected or terms * #micro_batches
         run.loss = loss_sum / count
         for _, parameter in ipairs(placed.trained) do

@@ -54,7 +54,7 @@ end
 ---@param trainer ddprt.Trainer
 ---@param job ddprt.Job
 ---@param site string?
----@return fun(batches: ddprt.FedBatch[], epoch: integer, started: number)
+---@return fun(batches: ddprt.FedBatch[], epoch: integer, started: number, is_last: boolean)
 local function stepper(trainer, job, site)
   local current, has_checked_labels = {}, false
   local function forward(index)
@@ -64,13 +64,13 @@ local function stepper(trainer, job, site)
     blame.fallback, has_checked_labels = blame.origin(job.loss) or site, true
     return job.loss(output, current[index].labels)
   end
-  return function(batches, epoch, started)
+  return function(batches, epoch, started, is_last)
     local micro_batches = {}
     for index, batch in ipairs(batches) do
       micro_batches[index] = { forward = forward, weight = batch.weight }
     end
     current = batches
-    trainers.update(trainer, micro_batches, epoch, started)
+    trainers.update(trainer, micro_batches, epoch, started, is_last)
     for _, batch in ipairs(batches) do
       batch.inputs:close()
       batch.labels:close()
@@ -103,7 +103,7 @@ return function(given)
     feed.is_untested = nil
     local started, epoch = seconds(), feed.epoch
     local batches = feed:next(run.step + 1)
-    if batches then take_step(batches, epoch, started) end
+    if batches then take_step(batches, epoch, started, feed.epoch > (job.epochs or math.huge)) end
     local is_due = batches and job.evaluate_every and run.step % job.evaluate_every == 0
     if job.data.test and feed.epoch > epoch then
       -- At the very end too, the buffers become their mean, as they would if the run were longer.

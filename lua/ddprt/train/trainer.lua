@@ -100,13 +100,14 @@ end
 ---@param micro_batches ddprt.MicroBatch[] which may be none
 ---@param epoch integer
 ---@param started number?
-function trainer.update(self, micro_batches, epoch, started)
+---@param is_last boolean? whether the run is to end with it
+function trainer.update(self, micro_batches, epoch, started, is_last)
   if tape.is_in_forward() then blame.raise "a step cannot be taken inside a forward function" end
   expect_unfinished(self)
   placement.expect_owned(self._placed)
   if self._out then self._out:expect_held() end
   local job, engine, state = self._job, self._engine, self._state
-  engine:begin_step(epoch, next_lr(self), started)
+  engine:begin_step(epoch, next_lr(self), started, is_last or self.run.step + 1 == job.steps)
   local terms = precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
   engine:update()
   if not self.run.skipped then state.seen = state.seen + terms end
