@@ -6,91 +6,74 @@
 
 enum { SUMS = DDPRT_LANES == 1 ? 1 : 32, GROUP = 64, TILE_WORDS = DDPRT_SIGN_TILE / DDPRT_WORD_BITS };
 
-/* The values to encode: x, or with feedback before + x. The residual gets what their codes miss. */
-typedef struct {
-    float *residual;
-    const float *before, *x;
-    bool past_cache;
-} source;
-
-DDPRT_INLINE float value_at(source of, bool feedback, size_t i) {
-    return feedback ? of.before[i] + of.x[i] : of.x[i];
-}
-
-DDPRT_INLINE double sum_magnitudes(source of, bool feedback, size_t first, size_t end) {
+/* The sum of the magnitudes of x, or of before + x, which is then left in the residual. */
+DDPRT_INLINE double sum_magnitudes(float *residual, const float *before, const float *restrict x, bool feedback,
+                                   size_t count) {
     double sums[SUMS] = {0}, total = 0;
-    for (; first + SUMS <= end; first += SUMS)
+    size_t i = 0;
+    for (; i + SUMS <= count; i += SUMS)
+#pragma omp simd
         for (size_t lane = 0; lane < SUMS; lane++)
-            sums[lane] += fabsf(value_at(of, feedback, first + lane));
-    for (; first < end; first++)
-        total += fabsf(value_at(of, feedback, first));
+            sums[lane] += fabsf(feedback ? residual[i + lane] = before[i + lane] + x[i + lane] : x[i + lane]);
+    for (; i < count; i++)
+        total += fabsf(feedback ? residual[i] = before[i] + x[i] : x[i]);
     for (size_t lane = 0; lane < SUMS; lane++)
         total += sums[lane];
     return total;
 }
 
-DDPRT_INLINE uint64_t encode_group(source of, bool feedback, float scale, size_t first, size_t count) {
+DDPRT_INLINE uint64_t encode_group(float *restrict residual, const float *restrict x, bool feedback, float scale,
+                                   size_t first, size_t count) {
     uint8_t codes[GROUP];
-    float missed[GROUP];
     for (size_t i = 0; i < count; i++) {
-        float value = value_at(of, feedback, first + i);
+        float value = feedback ? residual[first + i] : x[first + i];
         codes[i] = ddprt_sign_code(value);
-        missed[i] = value - ddprt_sign_value(ddprt_sign_code(value), scale);
+        if (feedback)
+            residual[first + i] = value - ddprt_sign_value(ddprt_sign_code(value), scale);
     }
-    if (feedback && of.past_cache && count == GROUP)
-        stream_floats(of.residual + first, missed, GROUP);
-    else if (feedback)
-        memcpy(of.residual + first, missed, count * sizeof *missed);
     return bitset_of(codes, count);
 }
 
-DDPRT_INLINE void encode_tile(uint32_t *words, source of, bool feedback, float scale, size_t first, size_t end) {
+DDPRT_INLINE void encode_tile(uint32_t *words, float *residual, const float *x, bool feedback, float scale,
+                              size_t first, size_t end) {
     for (; first + GROUP <= end; first += GROUP) {
-        uint64_t codes = encode_group(of, feedback, scale, first, GROUP);
+        uint64_t codes = encode_group(residual, x, feedback, scale, first, GROUP);
         memcpy(words + first / DDPRT_WORD_BITS, &codes, sizeof codes);
     }
-    uint64_t codes = encode_group(of, feedback, scale, first, end - first);
+    uint64_t codes = encode_group(residual, x, feedback, scale, first, end - first);
     memcpy(words + first / DDPRT_WORD_BITS, &codes, ddprt_code_words(end - first, 1) * sizeof *words);
 }
 
-static void encode_part(uint32_t *record, source of, size_t count, double *partials) {
+static void encode_part(uint32_t *record, float *residual, const float *before, const float *x, size_t count,
+                        double *partials) {
     size_t tiles = ddprt_sign_tiles(count);
     THREADED(count)
     for (size_t tile = 0; tile < tiles; tile++) {
-        size_t first = tile * DDPRT_SIGN_TILE, end = least(first + DDPRT_SIGN_TILE, count);
-        partials[tile] = of.residual ? sum_magnitudes(of, true, first, end) : sum_magnitudes(of, false, first, end);
+        size_t first = tile * DDPRT_SIGN_TILE, length = least(DDPRT_SIGN_TILE, count - first);
+        partials[tile] = residual ? sum_magnitudes(residual + first, before + first, x + first, true, length)
+                                  : sum_magnitudes(NULL, NULL, x + first, false, length);
     }
     double total = 0;
     for (size_t tile = 0; tile < tiles; tile++)
         total += partials[tile];
     float scale = (float)(total / (double)count);
     record[0] = ddprt_bits_of(scale);
-#pragma omp parallel if (count >= THREADED_FROM)
-    {
-#pragma omp for schedule(static) nowait
-        for (size_t tile = 0; tile < tiles; tile++) {
-            size_t first = tile * DDPRT_SIGN_TILE, end = least(first + DDPRT_SIGN_TILE, count);
-            if (of.residual)
-                encode_tile(record + DDPRT_SIGN_HEADER, of, true, scale, first, end);
-            else
-                encode_tile(record + DDPRT_SIGN_HEADER, of, false, scale, first, end);
-        }
-        fence_stores();
+    THREADED(count)
+    for (size_t tile = 0; tile < tiles; tile++) {
+        size_t first = tile * DDPRT_SIGN_TILE, end = least(first + DDPRT_SIGN_TILE, count);
+        if (residual)
+            encode_tile(record + DDPRT_SIGN_HEADER, residual, x, true, scale, first, end);
+        else
+            encode_tile(record + DDPRT_SIGN_HEADER, NULL, x, false, scale, first, end);
     }
 }
 
 void ON_PATH(sign_encode)(uint32_t *payload, float *residual, const float *before, const float *buffer,
                           ddprt_sign_parts parts, ddprt_stream *stream) {
     double *partials = stream->scratch(stream, parts.tiles * sizeof(double));
-    for (const ddprt_sign_part *part = parts.on_host; partials && part < parts.on_host + parts.count; part++) {
-        source of = {.x = buffer + part->offset};
-        if (residual) {
-            of.residual = residual + part->offset;
-            of.before = before + part->offset;
-            of.past_cache = is_streamed(of.residual, of.before, part->count);
-        }
-        encode_part(payload + part->first_word, of, part->count, partials);
-    }
+    for (const ddprt_sign_part *part = parts.on_host; partials && part < parts.on_host + parts.count; part++)
+        encode_part(payload + part->first_word, residual ? residual + part->offset : NULL,
+                    residual ? before + part->offset : NULL, buffer + part->offset, part->count, partials);
 }
 
 /* Each sender's record of one part. They are `stride` words apart. */

@@ -36,15 +36,4 @@ DDPRT_INLINE void fence_stores(void) {
 #endif
 }
 
-/* Whether to write a residual past the cache: where it is large, and does not replace values that were just read. */
-DDPRT_INLINE bool is_streamed(const float *residual, const float *before, size_t count) {
-    return LANES > 1 && residual != before && count >= 1 << 16 && (uintptr_t)residual % sizeof(vector) == 0;
-}
-
-/* `count` is a multiple of LANES. */
-DDPRT_INLINE void stream_floats(float *out, const float *values, size_t count) {
-    for (size_t i = 0; i < count; i += LANES)
-        store(out + i, (const vector *)(values + i), true);
-}
-
 #endif

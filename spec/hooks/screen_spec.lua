@@ -3,7 +3,7 @@ local process = require "spec.support.process"
 -- Large enough for several rounds of the shared window, and a short last one.
 local COUNT = 2 * 2 ^ 18 + 100
 
-describe("the exact mean's screen of its result #cpu", function()
+describe("a built-in hook's screen of its result #cpu", function()
   for _, case in ipairs { { 1, "1" }, { 2, "1" }, { 3, "1" }, { 2, "0" } } do
     local ranks, shared = unpack(case)
     it(("skips the steps that the runtime's would, on %d ranks with shared memory %s"):format(ranks, shared), function()
@@ -32,7 +32,7 @@ describe("the exact mean's screen of its result #cpu", function()
           end,
         }
         local results = {}
-        for _, name in ipairs { "allreduce", "fp16", "bf16" } do
+        for _, name in ipairs { "allreduce", "fp16", "bf16", "topk", "sign" } do
           local weights, skipped, largest = train(ddprt.hooks[name]())
           local wanted = train(ddprt.hooks[name](), screened_first)
           results[name] = { skipped, largest, weights:ne(wanted):sum(), weights:norm(2) > 0 }
@@ -41,7 +41,7 @@ describe("the exact mean's screen of its result #cpu", function()
       end, { argument = COUNT, env = { DDPRT_SHARED_MEMORY = shared } })
       local wanted = { { false, true, true, false, true, true, false }, { 0, 0, 0, 0 }, 0, true }
       for _, results in ipairs(by_rank) do
-        assert.are.same({ allreduce = wanted, fp16 = wanted, bf16 = wanted }, results)
+        assert.are.same({ allreduce = wanted, fp16 = wanted, bf16 = wanted, topk = wanted, sign = wanted }, results)
       end
     end)
   end

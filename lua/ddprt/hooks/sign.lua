@@ -2,6 +2,7 @@
 local builtin = require "ddprt.builtin"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
+local screen = require "ddprt.sync.screen"
 
 ---@param bucket ddprt.Bucket
 ---@param residual ddprt.Tensor?
@@ -26,8 +27,10 @@ return builtin.declare {
   help = "one bit a value and one scale a parameter, with error feedback",
   options = { error_feedback = common.ERROR_FEEDBACK },
   make = function(options)
-    return builtin.with_own_feedback("sign", options, function(bucket)
+    local function hook(bucket)
       reduce(bucket, options.error_feedback and bucket:residual() or nil)
-    end)
+    end
+    screen.is_left_to[hook] = "result" -- inf and NaN spread to the scale
+    return builtin.with_own_feedback("sign", options, hook)
   end,
 }

@@ -3,6 +3,7 @@ local builtin = require "ddprt.builtin"
 local check = require "ddprt.ffi.check"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
+local screen = require "ddprt.sync.screen"
 
 local RATIO = check.finite("a number over 0, and at most 1", function(ratio)
   return ratio > 0 and ratio <= 1
@@ -34,8 +35,10 @@ return builtin.declare {
     error_feedback = common.ERROR_FEEDBACK,
   },
   make = function(options)
-    return builtin.with_own_feedback("topk", options, function(bucket)
+    local function hook(bucket)
       reduce(bucket, options.ratio, options.error_feedback and bucket:residual() or nil)
-    end)
+    end
+    screen.is_left_to[hook] = "result" -- inf and NaN count as the largest, and so are sent
+    return builtin.with_own_feedback("topk", options, hook)
   end,
 }

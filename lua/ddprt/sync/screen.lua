@@ -10,8 +10,8 @@ local values = require "ddprt.ffi.values"
 
 local screen = {}
 
---- "input": the hook calls `screen.if_due` before it trusts the buffer. "result": it keeps no state, and spreads inf
---- and NaN to every rank, so `screen.result` is enough.
+--- "input": the hook calls `screen.if_due` before it trusts the buffer. "result": it spreads inf and NaN to every
+--- rank, so `screen.result` is enough. What they did to its state is undone with the step.
 ---@type table<ddprt.Hook, "input"|"result"|nil>
 screen.is_left_to = setmetatable({}, { __mode = "k" })
 

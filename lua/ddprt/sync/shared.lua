@@ -49,7 +49,7 @@ Shared.__index = Shared
 function Shared:begin_step(policy)
   self.keeps_update, self.is_reduced, self.is_averaged, self.unused = {}, {}, {}, {}
   self.reduced_versions, self.early_weights = {}, {}
-  self.stage = false --[[@as "gradients"|"optimizer"|false]]
+  self.stage = false ---@type "gradients"|"optimizer"|false
   self.only_reduces, self.is_reducing, self.is_recording = builtin.only_reduces(policy), false, true
   self.differing_calls, self.has_carried_flag, self.has_sent_flag = 0, false, false
   self.has_hidden_average, self.has_waited, self.async_comm = false, false, false
