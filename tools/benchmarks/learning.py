@@ -18,23 +18,23 @@ masked_accumulation{period=8}
 """
 
 
-def whole_runs(flag: str, names: list[str]) -> None:
+def whole_runs(flag: str, names: list[str], time: str) -> None:
     def row(name: str) -> list[str]:
         result = ddprt("train", MLP, flag, name)
         if not result:
             return [f"`{name}`", "diverges", "", ""]
         saving = 4 * result["parameters"] * result["steps"] / result["payload_bytes"]
-        return [f"`{name}`", f"{result['test_accuracy']:.1%}", f"{saving:,.1f}x", f"{result['step_ms']:.1f} ms"]
+        return [f"`{name}`", f"{result['test_accuracy']:.1%}", f"{saving:,.1f}x", f"{result[time]:.1f} ms"]
 
     table("The MLP after 3 epochs, one run each", [f"`{flag}`", "Accuracy", "Fewer bytes", "Step"], map(row, names))
 
 
 def convergence(rounds: int) -> None:
-    whole_runs("--hook", CONVERGENCE.split())
+    whole_runs("--hook", CONVERGENCE.split(), "step_ms")
 
 
 def policies(rounds: int) -> None:
-    whole_runs("--policy", POLICIES.split())
+    whole_runs("--policy", POLICIES.split(), "mean_step_ms")  # a median would hide the averagings
     names = ["local_sgd{period=8}", "freezing{period=8}"]
     runs = [functools.partial(ddprt, "train", MLP, "--policy", name, "--steps", "600") for name in names]
     results = in_turns(rounds, *runs)
