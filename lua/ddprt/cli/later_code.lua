@@ -1,7 +1,6 @@
 --- Looks through the functions of the user's that are still alive, for whether one could read `ddprt.args`.
-local blame = require "ddprt.ffi.blame"
+local reflection = require "ddprt.script.reflection"
 local settings = require "ddprt.settings"
-local util = require "jit.util"
 
 local later_code = {}
 
@@ -48,20 +47,6 @@ local function walk(roots)
 end
 jit.off(walk, true) -- see ffi/library.lua on `pairs`
 
---- Adds the names and texts in a function's code, and in that of the functions inside it.
----@param code any a function, or the prototype of one
----@param names table<string, boolean>
-local function add_names(code, names)
-  for index = 1, util.funcinfo(code).gcconsts or 0 do
-    local constant = util.funck(code, -index)
-    if type(constant) == "string" then
-      names[constant], was_named[constant] = true, true
-    elseif type(constant) == "proto" then
-      add_names(constant, names)
-    end
-  end
-end
-
 --- Call it before any of the user's code is loaded.
 function later_code.note_libraries()
   for _, found in ipairs((walk {})) do
@@ -76,7 +61,10 @@ function later_code.outlook(roots)
   local names = {}
   for _, found in ipairs(functions) do
     local source = debug.getinfo(found, "S").source
-    if not (is_library[source] or source:sub(1, #blame.LIBRARY) == blame.LIBRARY) then add_names(found, names) end
+    if not (is_library[source] or reflection.is_built_in(found)) then reflection.add_names(found, names) end
+  end
+  for name in pairs(names) do
+    was_named[name] = true
   end
   for _, name in ipairs(WAYS_IN) do
     may_read_args = may_read_args or names[name] ~= nil

@@ -32,12 +32,13 @@ local function name_of(hook)
   return "the hook" .. (recipe and " " .. recipe.declaration.name or site and " at " .. site or "")
 end
 
----@param self ddprt.Replicas
 ---@param communicator ddprt.Comm
+---@param purpose string
+---@param is_so boolean on this rank
 ---@return boolean
-local function is_any_excused(self, communicator)
-  local mine = values.from_lists(self.is_excused and 1 or 0, "i32", "cpu")
-  return comm.overhead_allreduce(communicator, WEIGHTS, mine, "max"):item() == 1
+local function on_any_rank(communicator, purpose, is_so)
+  local mine = values.from_lists(is_so and 1 or 0, "i32", "cpu")
+  return comm.overhead_allreduce(communicator, purpose, mine, "max"):item() == 1
 end
 
 --- Whether the result of a reduction that starts now is to be compared. A hook's slip shows at once, so now and then is
@@ -60,8 +61,7 @@ end
 function Replicas:expect_same_result(hook, result, communicator, is_declared)
   local purpose = "the comparison of the hook's results"
   if not agreement.differences(communicator, { result }, purpose)[1] then return end
-  local mine = values.from_lists(is_declared and 1 or 0, "i32", "cpu")
-  if comm.overhead_allreduce(communicator, purpose, mine, "max"):item() == 1 then return end
+  if on_any_rank(communicator, purpose, is_declared) then return end
   local format = "in step %d %s left the ranks with different gradients, so their models would drift apart. %s"
   blame.raise_at(blame.origin(hook), format, self.run.step, name_of(hook), ADVICE)
 end
@@ -73,7 +73,7 @@ local function compare(self)
   local world = self.run.comm
   local differences = agreement.differences(world, self.weights, WEIGHTS)
   for index, differs in ipairs(self.are_equal and self.is_checking and differences or {}) do
-    if differs and is_any_excused(self, world) then
+    if differs and on_any_rank(world, WEIGHTS, self.is_excused) then
       self.are_equal = false
       break
     elseif differs then
@@ -145,7 +145,9 @@ end
 ---@param states table[]
 function Replicas:average_optimizer(states)
   local world = self.run.comm
-  if world.size > 1 and (not self.are_equal or is_any_excused(self, world)) then average_states(states) end
+  if world.size > 1 and (not self.are_equal or on_any_rank(world, WEIGHTS, self.is_excused)) then
+    average_states(states)
+  end
   self.are_equal, self.is_excused, self.due, self.has_compared = true, false, self.run.step + 1, false
 end
 
