@@ -211,6 +211,20 @@ local function unused(case)
     assert.are.same({ { -8, 0 }, { -8, 0 }, { -8, 0 }, { -8, -4 } }, seen)
   end)
 
+  case("moves on all ranks if one used it, where the optimizer does the reducing", function(ddprt, world)
+    local nn = ddprt.nn
+    local model = nn.module { forward = print }
+    model.a, model.b, model.c = nn.parameter(ddprt.zeros(1)), nn.parameter(ddprt.zeros(1)), nn.parameter(ddprt.zeros(1))
+    local function optimizer(bucket)
+      bucket:weights():sub(bucket:reduce()):sub(1)
+    end
+    local job = { model = model, optimizer = optimizer, lr = 1, policy = { on_gradients = function() end } }
+    ddprt.trainer(job):step(function()
+      return (model.a + (world.rank == 0 and model.b * world.size or 0)):sum()
+    end)
+    require("spec.support.expect").near({ -2, -2, 0 }, { model.a:item(), model.b:item(), model.c:item() }, 1e-6)
+  end)
+
   case("moves if a policy on any rank gives it a gradient", function(ddprt, world)
     local model = ddprt.nn.module {
       a = ddprt.nn.parameter(ddprt.zeros(1)),

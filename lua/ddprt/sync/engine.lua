@@ -214,15 +214,15 @@ local function optimize(self, index)
   local shared, bucket, contents = self.shared, self.optimizer_buckets[index], self.contents[index]
   local started, met = spans.now(), meetings(self)
   local saved = shared.unused[index] and unused.save_weights(contents, shared.unused[index])
-  local names = shared.unused[index] or {}
   job.set_position(self.run.step, index)
   scheduler.call("optimizer", self.options.optimizer, bucket, bucket:state())
   shared.has_optimizer_met = meetings(self) > met
+  local names = shared.unused[index] or {} -- fewer by now, if the optimizer has reduced the gradients
   if shared.has_optimizer_met and not shared.is_averaged[index] then -- so it has the other ranks' gradients too
     shared.contributions:join(index, self.run.comm)
     names = shared.contributions:unused(index)
   end
-  if saved then unused.restore_weights(contents, saved, shared.unused[index] and names or {}) end
+  if saved then unused.restore_weights(contents, saved, names) end
   spans.add("optimizer", index, started)
 end
 
