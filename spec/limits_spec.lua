@@ -95,7 +95,7 @@ describe("the limit #cpu on", function()
   end
 
   it("each thing in the manual is tried here", function()
-    local keys = require("ddprt.ffi.check").sorted_keys
+    local keys = require("ddprt.base.check").sorted_keys
     assert.are.same(keys(stated), keys(LIMITS))
   end)
 

@@ -1,5 +1,5 @@
 -- The body of tools/plot.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local plots_of = require "ddprt.report.plots"
 local report = require "ddprt.report"
 local svg = require "ddprt.report.svg"

@@ -1,6 +1,6 @@
 --- How a built-in hook, policy or optimizer is declared, and how a user's value is taken as a hook or a policy.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 
 local builtin = {}
 

@@ -1,5 +1,5 @@
 --- The fused kernels behind the built-in hooks, for users' hooks too.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local freezing = require "ddprt.ffi.freezing"
 local codecs = require "ddprt.ffi.codecs"
 

@@ -1,5 +1,5 @@
 --- ddprt's public names. docs/ describes them; every other module is private.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local values = require "ddprt.ffi.values"
 require "ddprt.ffi.arithmetic"
 require "ddprt.ffi.selection"

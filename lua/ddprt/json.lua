@@ -1,5 +1,5 @@
 --- JSON. Objects are written with their keys sorted, so that the same data is the same text; NaN and infinity as null.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local dkjson = require "dkjson"
 local utf8 = require "ddprt.utf8"
 

@@ -1,5 +1,5 @@
 --- Writing files, with every failure an error that names the file.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local folders = require "ddprt.ffi.folders"
 
 local output = {}

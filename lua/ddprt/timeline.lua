@@ -1,7 +1,7 @@
 --- `--timeline`: brings every rank's spans to rank 0, which writes them in Chrome's trace format. A batch travels in
 --- two asynchronous collectives, the lengths and then the text. Each is queued before a step's report and read after
 --- it, so neither adds a wait.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local collect = require "ddprt.ffi.comm_collect"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"

@@ -1,7 +1,7 @@
 --- A trace: a folder of rank0.safetensors, rank1.safetensors, ..., each with a rank's `gradients/STEP/NAME`. The
 --- metadata entry `parameters` is a JSON list of the names in model order; without it they are sorted.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.ffi.folders"

@@ -19,7 +19,7 @@ local function on_ranks(ddprt, world, given)
   end
   local last, count = given.is_first and 5 or 8, 0
 
-  for index, name in ipairs(require("ddprt.ffi.check").sorted_keys(cases)) do
+  for index, name in ipairs(require("ddprt.base.check").sorted_keys(cases)) do
     if name:find "^policy" or name:find "^hook = [efw]" or name:find "example" or name:find "Adam" then
       io.stderr:write("case: ", name, "\n")
       local summary = train(index, cases[name](), { steps = last })

@@ -6,7 +6,7 @@ devices.describe("checkpoints and sharded tensors of 3 ranks", function(device)
   lazy_setup(function()
     outcomes = process.ranks(3, function(_, world, folder)
       local results, cases = {}, require "spec.checkpoint.ranks_cases"
-      for index, name in ipairs(require("ddprt.ffi.check").sorted_keys(cases)) do
+      for index, name in ipairs(require("ddprt.base.check").sorted_keys(cases)) do
         local ok, problem = pcall(cases[name], world, folder .. "/" .. index)
         results[name] = ok or (type(problem) == "table" and problem.message or tostring(problem))
       end

@@ -10,7 +10,7 @@ local function run_cases(ddprt, _, given)
     ddprt.args[name] = value -- for the examples
   end
   local runs, cases, results = require "spec.checkpoint.runs", require "spec.checkpoint.resume_cases", {}
-  for index, name in ipairs(require("ddprt.ffi.check").sorted_keys(cases)) do
+  for index, name in ipairs(require("ddprt.base.check").sorted_keys(cases)) do
     for _, pattern in ipairs(given.patterns) do
       if name:find(pattern) then
         io.stderr:write("case: ", name, "\n")
@@ -27,7 +27,7 @@ devices.describe("a resumed run", function(device)
     local argument = { folder = process.folder(), patterns = is_emulated and ON_EMULATION or { "" } }
     local options = devices.with(device, { argument = argument, flags = { "--threads", 1 }, deadline = 400 })
     local summaries = process.ranks(is_emulated and 2 or 3, run_cases, options)[1]
-    local names = table.concat(require("ddprt.ffi.check").sorted_keys(summaries), "\n")
+    local names = table.concat(require("ddprt.base.check").sorted_keys(summaries), "\n")
     if is_emulated then return assert.are.equal(#ON_EMULATION, select(2, names:gsub("[^\n]+", ""))) end
     for _, built_ins in ipairs { require "ddprt.hooks", require "ddprt.policies" } do
       for name in pairs(built_ins) do

@@ -296,6 +296,6 @@ describe("a resume on ranks #cpu", function()
     for draw in result.stdout:gmatch "2 10 1 (%S+)" do
       draws[draw] = true
     end
-    assert.are.equal(3, #require("ddprt.ffi.check").sorted_keys(draws), result.stdout)
+    assert.are.equal(3, #require("ddprt.base.check").sorted_keys(draws), result.stdout)
   end)
 end)

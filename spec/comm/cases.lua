@@ -291,7 +291,7 @@ end
 
 --- Returns how many cases ran.
 local function all()
-  local names = require("ddprt.ffi.check").sorted_keys(cases)
+  local names = require("ddprt.base.check").sorted_keys(cases)
   for _, name in ipairs(names) do
     local ok, problem = pcall(cases[name])
     if not ok then error(name .. ": " .. tostring(problem), 0) end

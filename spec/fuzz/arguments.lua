@@ -1,7 +1,7 @@
 --- Wrong arguments for every function in the `ddprt` table, and every method of the live objects. A call whose outcome
 --- is new is kept and varied further, and the names of options are learnt from `check.options`.
 local calls = require "spec.fuzz.calls"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local pick = require("spec.fuzz.round").pick
 
 local build, copy, split = calls.build, calls.copy, calls.split

@@ -1,5 +1,5 @@
 --- Every function in the `ddprt` table and every method of the live objects, and how to call each.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local ddprt = require "ddprt"
 local subjects = require "spec.fuzz.subjects"
 

@@ -17,7 +17,7 @@ local function declare(options)
   lazy_setup(function()
     problems = process.ranks(1, run_checks, options)[1]
   end)
-  for _, name in ipairs(require("ddprt.ffi.check").sorted_keys(require "spec.models.sequence.checks")) do
+  for _, name in ipairs(require("ddprt.base.check").sorted_keys(require "spec.models.sequence.checks")) do
     it(name, function()
       assert.is_false(problems[name])
     end)

@@ -23,7 +23,7 @@ local function agree_with_pytorch(options)
   lazy_setup(function()
     results = run_cases(options)
   end)
-  for _, case in ipairs(require("ddprt.ffi.check").sorted_keys(FIXTURE)) do
+  for _, case in ipairs(require("ddprt.base.check").sorted_keys(FIXTURE)) do
     it(case == "resnet" and "follow PyTorch for ten steps of a ResNet" or "agree with PyTorch: " .. case, function()
       for name, wanted in pairs(FIXTURE[case]) do
         local largest = math.max(math.max(unpack(wanted)), -math.min(unpack(wanted)), 0.1)

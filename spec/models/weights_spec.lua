@@ -46,7 +46,7 @@ local function try_everything(ddprt, _, folder)
   by_second.b = by_second.a
   nn.load(by_second, folder .. "/only_b")
   found.again, found.by_second = numbers_of(again), numbers_of(by_second)
-  found.saved = require("ddprt.ffi.check").sorted_keys(require "ddprt.safetensors.reader"(folder .. "/saved").entries)
+  found.saved = require("ddprt.base.check").sorted_keys(require "ddprt.safetensors.reader"(folder .. "/saved").entries)
 
   local partial = of_vectors { a = { 0, 0 }, c = { 9 } }
   found.strict = refusal(partial, "a_and_b")

@@ -71,7 +71,7 @@ devices.describe("the built-in policies", function(device)
 
   it("keep the ranks together with every built-in hook", function()
     process.ranks(3, function(ddprt)
-      local check, expect = require "ddprt.ffi.check", require "spec.support.expect"
+      local check, expect = require "ddprt.base.check", require "spec.support.expect"
       local simulate = require "spec.policies.simulate"
       local arguments = {
         warmup = "(1, topk{ratio=0.25})",

@@ -4,7 +4,7 @@
 -- `rounds`, with a warm page cache, and `extra_mb` is the most that any rank's resident memory rose above its tensors.
 local ddprt = require "ddprt"
 local json = require "ddprt.json"
-local quoted = require("ddprt.ffi.shell").quote
+local quoted = require("ddprt.base.shell").quote
 
 local world = ddprt.world()
 local MB, TENSORS, ROUNDS = ddprt.args.mb or 1000, ddprt.args.tensors or 100000, ddprt.args.rounds or 3

@@ -1,6 +1,6 @@
 --- A tensor's arithmetic. What takes the tensor as its destination works in place, and returns it.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 

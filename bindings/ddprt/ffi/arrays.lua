@@ -1,5 +1,5 @@
 --- Arrays and text from files, gzipped or not, as read-only tensors on the CPU.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local formats = require "ddprt.ffi.formats"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"

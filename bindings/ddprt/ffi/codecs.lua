@@ -1,6 +1,6 @@
 --- The fused codecs. An encoder makes a new payload; a decoder fills a buffer with the mean of a list of payloads.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local generator = require "ddprt.ffi.generator"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,6 +1,6 @@
 --- Starting a collective, and waiting for it.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local ffi = require "ffi"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"

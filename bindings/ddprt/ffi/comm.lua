@@ -1,5 +1,5 @@
 --- Communicators. All of a communicator's ranks make the same calls in the same order, except for sends and receives.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
 local flat = require "ddprt.ffi.flat"

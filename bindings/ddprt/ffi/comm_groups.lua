@@ -1,6 +1,6 @@
 --- Communicators of some of the ranks.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
 local library = require "ddprt.ffi.library"

@@ -1,6 +1,6 @@
 --- The collectives in which each rank has a share of a whole: allgather, reduce_scatter and alltoall.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
 local flat = require "ddprt.ffi.flat"

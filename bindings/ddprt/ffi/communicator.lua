@@ -1,6 +1,6 @@
 --- The class of communicators, and what its methods share. ddprt.ffi.comm adds the methods.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"

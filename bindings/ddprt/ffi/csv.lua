@@ -1,6 +1,6 @@
 --- The text of a CSV file, and the passes that C makes over it. Columns count from 1.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,5 +1,5 @@
 --- Devices, by name.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local suspend = require "ddprt.ffi.suspend"

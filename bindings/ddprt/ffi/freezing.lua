@@ -1,5 +1,5 @@
 --- The fused passes of policies that send changes since an anchor. Under a mask, a change is of the active scalars.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 

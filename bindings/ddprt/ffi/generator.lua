@@ -1,7 +1,7 @@
 --- Random numbers that repeat with the run's seed, on any device.
 local bit = require "bit"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"

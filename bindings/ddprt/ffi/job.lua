@@ -1,7 +1,7 @@
 --- This rank's part in the job: launching, ending, and what the watchdog and the cross-rank check are told.
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
-local shell = require "ddprt.ffi.shell"
+local shell = require "ddprt.base.shell"
 
 local C, try, integer = library.C, library.try, library.integer
 

@@ -1,5 +1,5 @@
 --- Loads libddprt.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 local generated = require "ddprt.ffi.generated"
 

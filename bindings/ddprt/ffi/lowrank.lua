@@ -1,6 +1,6 @@
 --- PowerSGD's fused passes, each of which covers all the matrices of a flat buffer.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"

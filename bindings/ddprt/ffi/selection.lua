@@ -1,5 +1,5 @@
 --- Picking a tensor's elements by mask, position or size, and packing them into bits. Positions count from 0.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 

@@ -1,5 +1,5 @@
 --- The standard output of this process, and of those that it starts.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 
 ffi.cdef "int dup2(int, int); int fcntl(int, int, ...); int close(int); int fileno(void *);"

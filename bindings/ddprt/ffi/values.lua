@@ -1,7 +1,7 @@
 --- Between tensors and Lua's own values: numbers, nested lists and strings.
 local bit = require "bit"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"

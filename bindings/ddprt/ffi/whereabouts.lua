@@ -1,5 +1,5 @@
 --- Lets the watchdog name the line that a stuck rank is running.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 local jit_util = require "jit.util"
 local library = require "ddprt.ffi.library"

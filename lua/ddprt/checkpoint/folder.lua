@@ -1,5 +1,5 @@
 --- A run's checkpoints: OUT/checkpoints/step-N/. Rank 0 looks after the folder, and all ranks make every call.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local environment = require "ddprt.checkpoint.environment"
 local folders = require "ddprt.ffi.folders"
 local load = require "ddprt.checkpoint.load"

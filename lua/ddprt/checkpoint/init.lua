@@ -1,6 +1,6 @@
 --- ddprt.checkpoint: saves and loads trees of values, tensors and sharded tensors.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local load = require "ddprt.checkpoint.load"
 local save = require "ddprt.checkpoint.save"

@@ -1,5 +1,5 @@
 --- manifest.json, which names a checkpoint's files and holds their checksums. It starts with its own.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"
 local storage = require "ddprt.ffi.storage"

@@ -1,5 +1,5 @@
 --- What a checkpoint holds of a module. Its functions and settings are code, which the script makes again.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local module = require "ddprt.nn.module"
 local sharded = require "ddprt.sharded"
 local value = require "ddprt.nn.value"

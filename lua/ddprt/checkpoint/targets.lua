@@ -1,5 +1,5 @@
 --- Matches what `into` holds with a plan's slots, and refuses what does not fit.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local generator = require "ddprt.ffi.generator"
 local modules = require "ddprt.checkpoint.modules"
 local paths = require "ddprt.checkpoint.paths"

@@ -1,5 +1,5 @@
 --- Lists a tree's entries for saving: breadth first and by sorted key, so that equal trees give equal lists.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"

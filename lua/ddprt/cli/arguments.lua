@@ -1,6 +1,6 @@
 --- The command line, and the flags that commands share. It keeps to argparse 0.6, which Ubuntu 22.04 has.
 local argparse = require "argparse"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local library = require "ddprt.ffi.library"
 local outline = require "ddprt.cli.outline"

@@ -1,5 +1,5 @@
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
 local report_command = require "ddprt.cli.report"
 local train = require "ddprt.cli.train"

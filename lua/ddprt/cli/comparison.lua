@@ -1,5 +1,5 @@
 --- Plans the runs of `ddprt compare`, and runs them one after another.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local checkpoints = require "ddprt.checkpoint.folder"
 local experiments = require "ddprt.ffi.experiments"
 local files = require "ddprt.ffi.files"

@@ -1,7 +1,7 @@
 --- Shell completion. Each script asks the command itself, as `ddprt completion SHELL -- WORD...`, so it cannot drift.
 --- argparse's own scripts would offer a built-in's name only for an option that takes nothing else.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local outline = require "ddprt.cli.outline"
 
 -- The answer is a line with "files", "folders" or "nothing", for what the shell adds, and then lines of "WORD\tHELP".

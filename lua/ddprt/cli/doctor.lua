@@ -2,7 +2,7 @@ local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local probe = require "ddprt.ffi.probe"
-local shell = require "ddprt.ffi.shell"
+local shell = require "ddprt.base.shell"
 local values = require "ddprt.ffi.values"
 
 local LAUNCH_SECONDS = 30

@@ -1,5 +1,5 @@
 --- The `ddprt` command: reads the arguments, starts the ranks, and runs a subcommand on each.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"

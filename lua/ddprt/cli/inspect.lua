@@ -1,5 +1,5 @@
 --- `ddprt inspect`: describes a checkpoint, or a run's folder of them, and verifies every byte.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local folder = require "ddprt.checkpoint.folder"
 local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"

@@ -1,7 +1,7 @@
 --- Starts the ranks of a command, over a slow link if asked, and again after a fault.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local job = require "ddprt.ffi.job"
-local shell = require "ddprt.ffi.shell"
+local shell = require "ddprt.base.shell"
 local stdout = require "ddprt.ffi.stdout"
 
 local launcher = {}

@@ -1,5 +1,5 @@
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local show = require "ddprt.show"
 
 --- By their name in `ddprt`, with how to pick one.

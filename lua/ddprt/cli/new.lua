@@ -1,9 +1,9 @@
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
-local shell = require "ddprt.ffi.shell"
+local shell = require "ddprt.base.shell"
 local show = require "ddprt.show"
 local starters = require "ddprt.cli.starters"
 

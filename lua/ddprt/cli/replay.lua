@@ -1,5 +1,5 @@
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
 local jobs = require "ddprt.train.job"

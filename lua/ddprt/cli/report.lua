@@ -1,5 +1,5 @@
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local report_file = require "ddprt.report.file"
 local show = require "ddprt.show"

@@ -1,4 +1,4 @@
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local job = require "ddprt.ffi.job"
 local read_file = require "ddprt.read_file"
 local scheduler = require "ddprt.sync.scheduler"

@@ -1,7 +1,7 @@
 --- Loading users' Lua files and expressions.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local globals = require "ddprt.script.globals"
 local loads = require "ddprt.watch.loads"
 local script = require "ddprt.script"

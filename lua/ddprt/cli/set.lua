@@ -1,6 +1,6 @@
 --- `--set`: its values, and the error for one that nothing reads.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local later_code = require "ddprt.cli.later_code"
 local settings = require "ddprt.settings"

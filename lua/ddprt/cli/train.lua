@@ -1,5 +1,5 @@
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local scripts = require "ddprt.cli.scripts"
 local set = require "ddprt.cli.set"
 local unused = require "ddprt.cli.unused"

@@ -1,5 +1,5 @@
 --- The error for an option that has no job to apply to.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 
 local unused = {}
 

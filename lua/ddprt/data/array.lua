@@ -1,7 +1,7 @@
 --- One array from a file, whose format is told by its first bytes. Its header is checked against its size first.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local formats = require "ddprt.ffi.formats"
 local idx_header = require "ddprt.data.idx"

@@ -1,7 +1,7 @@
 --- CIFAR-10 (Krizhevsky, 2009), from its binary files: each record is a label's byte and three planes of 32 x 32.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local files = require "ddprt.ffi.files"
 local find = require "ddprt.data.find"

@@ -1,7 +1,7 @@
 --- Samples and their labels, along the first dimension of two tensors.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local crop_and_flip = require "ddprt.ffi.augment"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"

@@ -1,7 +1,7 @@
 --- Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017): 60,000 + 10,000 grey images of clothes, 28 x 28, in 10 classes.
 local array = require "ddprt.data.array"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local find = require "ddprt.data.find"
 local tensor = require "ddprt.ffi.tensor"

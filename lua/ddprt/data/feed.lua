@@ -1,6 +1,6 @@
 --- Makes each step's micro-batches, and knows how far through the data the run is.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local epochs = require "ddprt.data.epochs"
 local order = require "ddprt.data.order"

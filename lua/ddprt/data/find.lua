@@ -1,4 +1,4 @@
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local files = require "ddprt.ffi.files"
 
 --- The path of one of a data set's files, which may be gzipped.

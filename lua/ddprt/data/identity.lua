@@ -1,5 +1,5 @@
 --- What tells one data set from another. It does not depend on the rank or the rank count, even for a skewed part.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
 local storage = require "ddprt.ffi.storage"

@@ -1,5 +1,5 @@
 --- The header of an IDX file, the format of MNIST and its kin.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 
 local TYPES = {
   [0x08] = { "unsigned", 1 },

@@ -1,5 +1,5 @@
 --- Data sets, and the order in which ranks draw from them.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 ---@class ddprt.Datasets
 ---@field train ddprt.Dataset

@@ -1,6 +1,6 @@
 --- `ddprt.data.normalize`: inputs of mean 0 and deviation 1, by the training set's statistics alone.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local expect_pair = require "ddprt.data.pair"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,6 +1,6 @@
 --- The header of a .npy file: a Python dictionary, which is matched and never run.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local show = require "ddprt.show"
 
 local LONGEST_HEADER = 2 ^ 20

@@ -1,5 +1,5 @@
 --- The order of an epoch's samples, which follows from the seed and the epoch alone.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local generator = require "ddprt.ffi.generator"
 
 local order = {}

@@ -1,5 +1,5 @@
 --- Checks that a training set and a test set that were made apart mean the same by their numbers.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local dataset = require "ddprt.data.dataset"
 local quote = require("ddprt.data.csv.sheet").quote
 

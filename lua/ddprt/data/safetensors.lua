@@ -1,7 +1,7 @@
 --- Where one tensor of a safetensors file lies.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local header = require "ddprt.safetensors.header"
 local show = require "ddprt.show"
 

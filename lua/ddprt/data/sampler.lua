@@ -1,6 +1,6 @@
 --- Which samples a rank takes at each step. Every epoch has a new order, the same on all ranks, and a step's samples
 --- are the next ones of it, cut into a run for each rank. So 2 ranks of 64 see what 1 rank of 128 sees.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
 local order = require "ddprt.data.order"

@@ -1,6 +1,6 @@
 --- `ddprt.data.skew`: a part of a data set for each rank, with unlike mixes of the classes.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
 local generator = require "ddprt.ffi.generator"

@@ -1,6 +1,6 @@
 --- A Lua function as the source of batches.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"

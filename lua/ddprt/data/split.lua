@@ -1,6 +1,6 @@
 --- Holding samples back for a test.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local generator = require "ddprt.ffi.generator"
 

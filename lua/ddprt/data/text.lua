@@ -1,7 +1,7 @@
 --- A text file as samples for a model of bytes: consecutive windows, each labelled with the bytes that come next.
 local arrays = require "ddprt.ffi.arrays"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local split = require "ddprt.data.split"
 

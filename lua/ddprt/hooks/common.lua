@@ -1,5 +1,5 @@
 --- What the compressing hooks share.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 local common = {}
 

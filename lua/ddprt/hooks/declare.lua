@@ -1,7 +1,7 @@
 --- `ddprt.hook`: a user's hook with options, help and properties, as the built-ins have.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 ---@class ddprt.HookOption
 ---@field default? any

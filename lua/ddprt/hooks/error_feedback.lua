@@ -1,5 +1,5 @@
 --- Error feedback (Seide et al., 2014) around any hook that says what it sent.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
 
 ---@param bucket ddprt.Bucket

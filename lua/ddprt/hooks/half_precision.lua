@@ -1,6 +1,6 @@
 --- `fp16` and `bf16`: hand the inner hook a communicator on which f32 travels in 16 bits.
 local allreduce = require "ddprt.hooks.allreduce"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
 local communicator = require "ddprt.ffi.communicator"
 local screen = require "ddprt.sync.screen"

@@ -1,5 +1,5 @@
 --- The built-in hooks. Each name is a function that makes one.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 --- Leaves the ranks' average, or an estimate of it, in `bucket:buffer()`.
 ---@alias ddprt.Hook fun(bucket: ddprt.Bucket, state: table): any

@@ -1,9 +1,9 @@
 --- PowerSGD (Vogels, Karimireddy and Jaggi, 2019): one step of power iteration a round gives each matrix M of a buffer
 --- as a product P Q' of two thin factors, and only those are averaged. Its two hooks differ in what the matrices are.
 local allreduce = require "ddprt.hooks.allreduce"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
 local screen = require "ddprt.sync.screen"

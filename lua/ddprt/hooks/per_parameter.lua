@@ -1,8 +1,8 @@
 --- Picks a hook by parameter name. The parameters of a bucket that one rule matches make one call of its hook.
 local allreduce = require "ddprt.hooks.allreduce"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 local PAIR = check.kind("a pair {pattern, hook}", function(rule)
   return type(rule) == "table" and #rule == 2 and #check.sorted_keys(rule) == 2

@@ -1,6 +1,6 @@
 --- Rounds each block of values to evenly spaced levels between its minimum and its maximum.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local codecs = require "ddprt.ffi.codecs"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"

@@ -1,6 +1,6 @@
 --- Top-k sparsification (Aji and Heafield, 2017): each rank sends its largest entries, and their positions.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
 local screen = require "ddprt.sync.screen"

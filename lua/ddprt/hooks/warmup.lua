@@ -1,6 +1,6 @@
 local allreduce = require "ddprt.hooks.allreduce"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 ---@type fun(rounds: integer, inner: ddprt.Hook): ddprt.Hook
 return builtin.declare {

@@ -1,6 +1,6 @@
 --- Modules that join other modules, and the function that joins values.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local module = require "ddprt.nn.module"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,6 +1,6 @@
 --- Models.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local containers = require "ddprt.nn.containers"
 local layers = require "ddprt.nn.layers"
 local losses = require "ddprt.nn.losses"

@@ -1,6 +1,6 @@
 --- What the built-in layers share: first weights, and checks whose errors name the layer and the line that made it.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local module = require "ddprt.nn.module"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"

@@ -1,6 +1,6 @@
 --- The built-in modules, but for those of images. Names, layouts and first weights are PyTorch's.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local functions = require "ddprt.nn.functions"
 local layer = require "ddprt.nn.layer"
 local methods = require "ddprt.nn.methods"

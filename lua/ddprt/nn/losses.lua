@@ -1,6 +1,6 @@
 --- Losses: means over samples or tokens, as values of one element.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
 local rows_of = require "ddprt.nn.rows"
 local tape = require "ddprt.nn.tape"

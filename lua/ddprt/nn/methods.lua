@@ -1,6 +1,6 @@
 --- A value's methods, each with its gradient.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
 local is_contiguous = require("ddprt.ffi.storage").is_contiguous
 local sequence = require "ddprt.ffi.sequence"

@@ -1,7 +1,7 @@
 --- Modules: tables of parameters and other modules, with a forward function.
-local arity = require "ddprt.ffi.arity"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local arity = require "ddprt.base.arity"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 

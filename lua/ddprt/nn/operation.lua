@@ -1,6 +1,6 @@
 --- Operations of the user's own: a function of tensors, with its gradient.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"

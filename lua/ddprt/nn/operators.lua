@@ -1,7 +1,7 @@
 --- A value's operators. The smaller operand is repeated to fit the larger. Unlike NumPy, it is never both: [n, 1] - [n]
 --- is nearly always a mistake.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
 local sequence = require "ddprt.ffi.sequence"
 local tape = require "ddprt.nn.tape"

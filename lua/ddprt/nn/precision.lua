@@ -1,7 +1,7 @@
 --- Mixed precision: products round their factors to 16 bits, and add in f32. The runtime does the rounding, in
 --- `Tensor:matmul` and wherever a layer's C code stages an operand with `ddprt_operation_read_factor`.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local optim = require "ddprt.ffi.optim"
 
 local precision = {}

@@ -1,6 +1,6 @@
 --- Picks parameters: by Lua patterns, which are sought anywhere in their names, or by a function of name and shape.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 
 ---@alias ddprt.Selector string|string[]|fun(name: string, shape: integer[]): any
 

@@ -1,6 +1,6 @@
 --- Reverse-mode differentiation. A forward pass records its operations on a tape, and backward plays it in reverse.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local generator = require "ddprt.ffi.generator"
 local journal = require "ddprt.ffi.journal"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,6 +1,6 @@
 --- What a forward function computes with: a tensor, and its place in the record that backward follows.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
 local optim = require "ddprt.ffi.optim"
 local tensor = require "ddprt.ffi.tensor"

@@ -1,6 +1,6 @@
 --- A model's parameters and buffers in a safetensors file, named as in PyTorch's `state_dict`.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local header = require "ddprt.safetensors.header"
 local library = require "ddprt.ffi.library"
 local module = require "ddprt.nn.module"

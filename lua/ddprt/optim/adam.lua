@@ -1,6 +1,6 @@
 --- Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019), with PyTorch's formulas and defaults.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local common = require "ddprt.optim.common"
 local optim = require "ddprt.ffi.optim"
 

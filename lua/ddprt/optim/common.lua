@@ -1,5 +1,5 @@
 --- What the built-in optimizers share: their options, the exemption from weight decay, and sharded state.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local selector = require "ddprt.nn.selector"
 local shards = require "ddprt.optim.shards"
 local values = require "ddprt.ffi.values"

@@ -1,6 +1,6 @@
 --- The built-in optimizers. Each name is a function that makes one.
 local adam = require "ddprt.optim.adam"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 --- Updates `bucket:weights()` from `bucket:buffer()`.
 ---@alias ddprt.Optimizer fun(bucket: ddprt.Bucket, state: table)

@@ -1,6 +1,6 @@
 --- Learning rates that change. A schedule is a function of the step and the run, so it keeps no state.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 
 ---@alias ddprt.Schedule fun(step: integer, run: ddprt.Run): number
 

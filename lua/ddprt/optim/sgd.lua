@@ -1,6 +1,6 @@
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local common = require "ddprt.optim.common"
 local training = require "ddprt.ffi.training"
 

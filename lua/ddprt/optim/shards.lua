@@ -1,7 +1,7 @@
 --- ZeRO stage 1 (Rajbhandari et al., 2020): each rank keeps the optimizer's state for one block of each bucket, updates
 --- that block, and gets the other blocks' weights from their ranks.
 local agreement = require "ddprt.sync.agreement"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local blocks = require "ddprt.sharded.blocks"
 local buckets = require "ddprt.sync.bucket"
 local optim = require "ddprt.ffi.optim"

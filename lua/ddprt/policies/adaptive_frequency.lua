@@ -1,7 +1,7 @@
 --- Freezing whose period follows the stable ratio: it grows by steps while few scalars are stable, and halves when
 --- many are.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local freezing = require "ddprt.policies.freezing"
 local stability = require "ddprt.policies.stability"
 

@@ -1,7 +1,7 @@
 --- Adaptive Parameter Freezing (Chen et al., 2021): local SGD in which scalars that only jitter are frozen, for longer
 --- each time, and are not sent. Every rank works out the same mask from the averaged changes, so it never travels.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local compress = require "ddprt.compress"
 local resizing = require "ddprt.policies.resizing"
 local schedule = require "ddprt.policies.schedule"

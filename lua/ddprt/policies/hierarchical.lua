@@ -1,8 +1,8 @@
 --- Local SGD in levels: small groups of ranks average often, and wider ones seldom. A level of period 1 averages
 --- gradients instead, which makes it post-local SGD (Lin et al., 2020).
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local compress = require "ddprt.compress"
 local resizing = require "ddprt.policies.resizing"

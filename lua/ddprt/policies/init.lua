@@ -1,5 +1,5 @@
 --- The built-in policies. Each name is a function that makes one.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 
 ---@class ddprt.Policy
 ---@field on_start? fun(run: ddprt.Run, state: table)

@@ -1,8 +1,8 @@
 --- Local SGD (Stich, 2019): the ranks train apart, and now and then average their changes since a shared anchor. With
 --- `outer` it is DiLoCo (Douillard et al., 2023), in which that average drives Nesterov's momentum.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local compress = require "ddprt.compress"
 local resizing = require "ddprt.policies.resizing"
 local schedule = require "ddprt.policies.schedule"

@@ -1,7 +1,7 @@
 --- Freezing on gradients. The ranks apply their own gradients, and every so many steps a correction that replaces the
 --- sum of those with its average. Frozen scalars get no gradient, and are not sent.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local stability = require "ddprt.policies.stability"
 local values = require "ddprt.ffi.values"
 

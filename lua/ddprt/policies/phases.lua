@@ -1,8 +1,8 @@
 --- One hook and policy after another. A switch leaves the replicas equal, and loses nothing that the old hook owed.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local resizing = require "ddprt.policies.resizing"
 local say = require "ddprt.say"
 

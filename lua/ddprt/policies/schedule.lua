@@ -1,8 +1,8 @@
 --- The clock that the periodic policies share: an exact warm-up, and then an averaging every so many steps. It keeps
 --- `began`, `warm_until`, `period`, `due` and `averagings` in the policy's state, and counts from the policy's start.
 local allreduce = require "ddprt.hooks.allreduce"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 
 local schedule = {}
 

@@ -1,6 +1,6 @@
 --- Which scalars are frozen, for the policies that freeze them. It keeps `active` (a mask), `frozen` (a count) and
 --- `history` in each bucket's state.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local compress = require "ddprt.compress"
 local freezing = require "ddprt.ffi.freezing"
 local values = require "ddprt.ffi.values"

@@ -1,5 +1,5 @@
 --- Compares the records of which Lua files runs loaded.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local read_file = require "ddprt.read_file"
 local storage = require "ddprt.ffi.storage"
 

@@ -1,6 +1,6 @@
 --- run.json: what a run's folder is a run of. It is written before the first step, so a killed run has it too. It has
 --- the last command's settings, and in `earlier` those that the steps before a resume had, if they were others.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local code = require "ddprt.report.code"
 local json = require "ddprt.json"
 local out_lock = require "ddprt.out_lock"

@@ -1,6 +1,6 @@
 --- Reads the JSON objects of a run or a comparison. Every fault is an error that names the file and the line.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local text = require "ddprt.report.text"
 

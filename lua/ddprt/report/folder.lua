@@ -1,5 +1,5 @@
 --- Reads the folder that `ddprt train --out` leaves, or what a killed run left of it.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local description = require "ddprt.report.description"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"

@@ -1,5 +1,5 @@
 --- comparison.json: the runs of a comparison, in order, and how each ended.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local document = require "ddprt.report.document"
 local json = require "ddprt.json"
 local output = require "ddprt.output"

@@ -1,6 +1,6 @@
 --- report.html: one file, with no script and nothing to fetch.
 local cells = require "ddprt.report.cells"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local plots_of = require "ddprt.report.plots"
 local show = require "ddprt.show"
 local style = require "ddprt.report.style"

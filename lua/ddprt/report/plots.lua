@@ -1,6 +1,6 @@
 --- Which plots a report has, and their axes.
 local axis = require "ddprt.report.axis"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local curve_of = require "ddprt.report.curve"
 local show = require "ddprt.show"
 

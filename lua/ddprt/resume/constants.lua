@@ -1,7 +1,7 @@
 --- The plain values that a user's functions can read by name: in upvalues, globals and fields, at any depth. A field
 --- that none of them names is left out, so that one table may hold all of a script's settings.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local graphs = require "ddprt.resume.graph"
 local modules = require "ddprt.checkpoint.modules"
 local newest = require("ddprt.watch.loads").newest

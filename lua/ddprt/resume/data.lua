@@ -1,5 +1,5 @@
 --- What a checkpoint says of a job's data, and how another job's differs from that.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local data_identity = require "ddprt.data.identity"
 local identity = require "ddprt.resume.identity"
 

@@ -1,7 +1,7 @@
 --- All that a job's functions can reach through upvalues, fields and globals, and what each thing held at the start.
 --- Each has a name, such as hook.cache[1], which it also has when the script runs again.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local generator = require "ddprt.ffi.generator"
 local modules = require "ddprt.checkpoint.modules"

@@ -1,7 +1,7 @@
 --- What tells one hook, policy or optimizer from another. A built-in is its name and options. A user's function is its
 --- file's name, or else its code: so it may be edited or moved, but not both at once.
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local constants_of = require "ddprt.resume.constants"
 local generator = require "ddprt.ffi.generator"
 local newest = require("ddprt.watch.loads").newest

@@ -1,5 +1,5 @@
 --- Lists of names, for the warnings of a save or a resume.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local texts = require "ddprt.ffi.comm_texts"
 

@@ -1,5 +1,5 @@
 --- What a checkpoint says of the job that saved it, and how another job differs from that.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
 local identity = require "ddprt.resume.identity"

@@ -1,5 +1,5 @@
 --- The tree that a training run saves, and how a trainer is put back as it was. docs/checkpoints.md has its layout.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
 local is_plain = require("ddprt.resume.graph").is_plain_table

@@ -1,7 +1,7 @@
 --- Saves and restores what training has changed outside `state`. Only what differs from the start is saved, so a data
 --- set costs nothing, and a setting that the user has edited between two resumes takes its new value.
 local changes = require "ddprt.resume.changes"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local generator = require "ddprt.ffi.generator"
 local graphs = require "ddprt.resume.graph"
 local modules = require "ddprt.checkpoint.modules"

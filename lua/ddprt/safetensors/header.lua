@@ -1,6 +1,6 @@
 --- The start of a safetensors file: the length of a JSON header in 8 bytes, and the header. The tensors' bytes follow.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local json = require "ddprt.json"
 local tensor = require "ddprt.ffi.tensor"
 

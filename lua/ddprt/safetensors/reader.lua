@@ -1,6 +1,6 @@
 --- Reads safetensors. The header is checked against the file before anything is allocated.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local formats = require "ddprt.ffi.formats"
 local header = require "ddprt.safetensors.header"

@@ -1,7 +1,7 @@
 --- Users' global variables. A hook that assigns one which the script has not declared has most often lost a `local`:
 --- its buckets would share the value, and one named `error` or `type` would replace Lua's own.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local scheduler = require "ddprt.sync.scheduler"
 
 local globals = {}

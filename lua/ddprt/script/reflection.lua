@@ -1,5 +1,5 @@
 --- Tells users' functions and tables from ddprt's and Lua's own, for the code that saves or undoes what they hold.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local jit_util = require "jit.util"
 
 local reflection = {}

@@ -2,7 +2,7 @@
 --- source is therefore rewritten, within each line, to
 ---     if is_users[f] then return f(x) end return select(1, f(x))
 --- The second call keeps the frame. The first is still a tail call, so that a user's recursion needs no stack.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local tokens_of = require "ddprt.script.tokens"
 
 local is_users = setmetatable({}, {

@@ -1,7 +1,7 @@
 --- Tensors of which each rank holds some blocks.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local blocks = require "ddprt.sharded.blocks"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local tensor = require "ddprt.ffi.tensor"

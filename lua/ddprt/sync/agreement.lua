@@ -1,5 +1,5 @@
 --- Checks that the ranks hold the same thing.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local freezing = require "ddprt.ffi.freezing"
 local storage = require "ddprt.ffi.storage"

@@ -1,6 +1,6 @@
 --- Reductions that outlive their call. Each runs in a coroutine that stops at its first wait for a collective, whether
 --- or not that has arrived, and goes on only when its handle is waited for. So timing never reorders collectives.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local collective = require "ddprt.ffi.collective"
 local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"

@@ -1,7 +1,7 @@
 --- What a hook, a policy or an optimizer sees of a bucket.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local newest = require("ddprt.watch.loads").newest

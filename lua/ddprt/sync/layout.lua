@@ -1,6 +1,6 @@
 --- Which parameters share a bucket.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
 

@@ -1,6 +1,6 @@
 --- Averages the optimizer's state over the ranks. A rank that has skipped steps may lack a part, which counts as zero.
 local agreement = require "ddprt.sync.agreement"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local dkjson = require "dkjson"
 local tensor = require "ddprt.ffi.tensor"

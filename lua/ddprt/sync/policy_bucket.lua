@@ -1,8 +1,8 @@
 --- What a policy can do with a bucket, besides `reduce`.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local residuals = require "ddprt.sync.residuals"
 local rollback = require "ddprt.sync.rollback"

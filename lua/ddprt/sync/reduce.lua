@@ -1,9 +1,9 @@
 --- How a policy runs a hook.
 local agreement = require "ddprt.sync.agreement"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"

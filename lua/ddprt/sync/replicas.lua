@@ -1,7 +1,7 @@
 --- Replicas that should be equal: checking that they are, and making them so.
 local agreement = require "ddprt.sync.agreement"
 local average_states = require "ddprt.sync.optimizer_state"
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
 local comm = require "ddprt.ffi.comm"
 local journal = require "ddprt.ffi.journal"

@@ -1,5 +1,5 @@
 --- The error feedback of a hook and of all the hooks inside it: each one's `state.residual`.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 

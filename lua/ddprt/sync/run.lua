@@ -1,6 +1,6 @@
 local agreement = require "ddprt.sync.agreement"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
 local values = require "ddprt.ffi.values"

@@ -1,6 +1,6 @@
 --- Runs each bucket's function in one coroutine beside backward: in bucket order, one at a time, each to its end. So
 --- the order of collectives is the same on every rank, whatever the timing.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local spans = require "ddprt.ffi.spans"

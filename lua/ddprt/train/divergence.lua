@@ -1,5 +1,5 @@
 --- When a run is past saving.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local value = require "ddprt.nn.value"
 
 local divergence = {}

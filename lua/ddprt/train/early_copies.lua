@@ -1,5 +1,5 @@
 --- A script's later job draws again the weights that were read under another seed. A copy of them would stay behind.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local graphs = require "ddprt.resume.graph"
 local paths = require "ddprt.checkpoint.paths"
 local storage = require "ddprt.ffi.storage"

@@ -1,5 +1,5 @@
 --- Evaluation on a test set. Each sample is on exactly one rank, so nothing is padded or counted twice.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
 local ffi_job = require "ddprt.ffi.job"

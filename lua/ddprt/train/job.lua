@@ -1,7 +1,7 @@
 --- Reads a job: checks its keys, and applies defaults and the command line.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local data_identity = require "ddprt.data.identity"
 local dataset = require "ddprt.data.dataset"
 local expect_pair = require "ddprt.data.pair"

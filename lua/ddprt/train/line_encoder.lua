@@ -1,5 +1,5 @@
 --- Writes a line of metrics as `json.encode` would, at a fraction of the cost: most lines have the last one's keys.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local json = require "ddprt.json"
 
 ---@param line table<string, any>

@@ -1,7 +1,7 @@
 --- `ddprt.train`: the whole training loop.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local catch_signals = require("ddprt.ffi.job").catch_signals
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local evaluate = require "ddprt.train.evaluate"
 local jobs = require "ddprt.train.job"
 local new_feed = require "ddprt.data.feed"

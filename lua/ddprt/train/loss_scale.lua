@@ -1,7 +1,7 @@
 --- Loss scaling (Micikevicius et al., 2018): backward starts from a multiple of the loss, so that small gradients do
 --- not vanish in fp16. A bucket is scaled back before anything else sees it, so each rank may have its own scale.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 
 local loss_scale = {}
 

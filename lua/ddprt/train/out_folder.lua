@@ -1,5 +1,5 @@
 --- A trainer's hold on the run's folder. Every rank makes every call.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.checkpoint.folder"

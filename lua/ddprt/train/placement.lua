@@ -1,5 +1,5 @@
 --- Where a model's parameters are while it trains: in their buckets, or if they are frozen, on their own.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local expect_no_copies = require "ddprt.train.early_copies"
 local module = require "ddprt.nn.module"

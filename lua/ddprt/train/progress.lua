@@ -1,5 +1,5 @@
 --- Progress on stderr: a bar on a terminal, and otherwise a plain line now and then.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
 local show = require "ddprt.show"
 

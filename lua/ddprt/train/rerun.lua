@@ -1,6 +1,6 @@
 --- Ends a script's first run, and takes back what it changed in this process, so that it can start over.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local settings = require "ddprt.settings"
 
 local rerun = {}

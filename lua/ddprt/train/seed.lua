@@ -1,6 +1,6 @@
 --- Makes a job's `seed` count as `--seed` does, though the script may have drawn random numbers before it.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
 local random = require "ddprt.ffi.random"

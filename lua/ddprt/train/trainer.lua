@@ -1,8 +1,8 @@
 --- A model under data-parallel training, for `ddprt.train` and for those who write their own loop.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local buffers = require "ddprt.train.buffers"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
 local divergence = require "ddprt.train.divergence"

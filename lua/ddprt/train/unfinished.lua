@@ -1,5 +1,5 @@
 --- The trainers of users' own loops that owe their `out` a model, in case the script ends without `finish`.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 
 local unfinished = {}
 

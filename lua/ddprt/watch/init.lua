@@ -1,8 +1,8 @@
 --- `--watch`: rank 0 looks at the files of the hook and the policy, and tells the others in a step's report. All then
 --- load its new text before the same step.
 local agreement = require "ddprt.sync.agreement"
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
 local loads = require "ddprt.watch.loads"

@@ -1,8 +1,8 @@
 --- Under `--watch`: each load of users' Lua that may have given a hook or a policy, and how to do it again. A function
 --- is handed on as a stand-in that calls its newest version; a policy's table is refilled in place.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local builtin = require "ddprt.builtin"
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
 local reachable_from = require "ddprt.watch.reachable"

@@ -1,4 +1,4 @@
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local ddprt = require "ddprt"
 local device = require "ddprt.ffi.device"
 local inputs = require "spec.tensor.inputs"

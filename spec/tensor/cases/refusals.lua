@@ -184,7 +184,7 @@ local function expect_refusal(line, wanted)
 end
 
 return function(case)
-  for _, subject in ipairs(require("ddprt.ffi.check").sorted_keys(REFUSALS)) do
+  for _, subject in ipairs(require("ddprt.base.check").sorted_keys(REFUSALS)) do
     case(subject .. " name the cause and the user's line, and change nothing", function()
       local problems = {}
       for _, refusal in ipairs(REFUSALS[subject]) do

@@ -1,6 +1,6 @@
 --- Turns a CSV's column of labels into classes, in one order for all the files of a data set.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local csv = require "ddprt.ffi.csv"
 local quote = require("ddprt.data.csv.sheet").quote
 local training = require "ddprt.ffi.training"

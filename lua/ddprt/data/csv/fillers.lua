@@ -1,6 +1,6 @@
 --- The columns of a CSV that are no part of its data: empty ones, and the row names that pandas and R write.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 
 --- Row numbers count up, and start again where tables were joined. Shuffling or filtering the table leaves them all

@@ -1,6 +1,6 @@
 --- `ddprt.data.csv`: a table of features, with a column of classes or with numbers to predict.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local classes = require "ddprt.data.csv.classes"
 local dataset = require "ddprt.data.dataset"
 local is_filler = require "ddprt.data.csv.fillers"

@@ -1,5 +1,5 @@
 --- Works out from a CSV's first rows what separates its cells, and where its header and its samples begin.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local csv = require "ddprt.ffi.csv"
 local may_be_headings = require "ddprt.data.csv.headings"
 

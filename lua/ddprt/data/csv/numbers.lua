@@ -1,5 +1,5 @@
 --- A CSV's features and targets as f32, and the checks that need their values.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 local csv = require "ddprt.ffi.csv"
 
 local numbers = {}

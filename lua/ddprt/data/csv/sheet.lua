@@ -1,6 +1,6 @@
 --- One CSV file: its columns by name or number, and their values once they are known to be numbers.
-local blame = require "ddprt.ffi.blame"
-local check = require "ddprt.ffi.check"
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local csv = require "ddprt.ffi.csv"
 local find_layout = require "ddprt.data.csv.layout"
 local show = require "ddprt.show"

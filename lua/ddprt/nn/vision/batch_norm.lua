@@ -1,5 +1,5 @@
 --- Batch norm. A training step uses the statistics of this rank's batch, and anything else the running ones.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local geometry = require "ddprt.nn.vision.geometry"
 local image = require "ddprt.nn.vision.image"
 local layer = require "ddprt.nn.layer"

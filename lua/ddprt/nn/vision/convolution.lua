@@ -1,5 +1,5 @@
 --- nn.conv2d.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local geometry = require "ddprt.nn.vision.geometry"
 local gradient = require "ddprt.nn.gradient"
 local image = require "ddprt.nn.vision.image"

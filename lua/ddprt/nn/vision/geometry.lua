@@ -1,5 +1,5 @@
 --- The shapes of images, and of the windows that slide over them.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 

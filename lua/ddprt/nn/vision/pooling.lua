@@ -1,5 +1,5 @@
 --- The pooling layers.
-local check = require "ddprt.ffi.check"
+local check = require "ddprt.base.check"
 local geometry = require "ddprt.nn.vision.geometry"
 local image = require "ddprt.nn.vision.image"
 local layer = require "ddprt.nn.layer"

@@ -1,6 +1,6 @@
 --- Checks of arguments and options, with messages that say what was expected and suggest what was meant.
-local arity = require "ddprt.ffi.arity"
-local blame = require "ddprt.ffi.blame"
+local arity = require "ddprt.base.arity"
+local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 
 local check = {}

@@ -1,7 +1,7 @@
 --- Errors that point at the user's own file and line, however deep in ddprt they are found.
 local blame = {}
 
-local LIBRARY = debug.getinfo(1, "S").source:match "^(.*/)ffi/blame%.lua$"
+local LIBRARY = debug.getinfo(1, "S").source:match "^(.*/)base/blame%.lua$"
 blame.LIBRARY = LIBRARY
 
 local NO_INDEXING = "a tensor cannot be indexed with []: use t:narrow(dim, offset, length), t:item() or t:totable()"

@@ -1,5 +1,5 @@
 --- Refuses the arguments that a function has no parameters for, which Lua would drop.
-local blame = require "ddprt.ffi.blame"
+local blame = require "ddprt.base.blame"
 
 local arity = {}
 
