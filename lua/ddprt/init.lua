@@ -1,36 +1,51 @@
---- ddprt's public names. docs/ describes them; every other module is private.
+--- ddprt's public names, each loaded when it is first read. docs/ describes them; every other module is private.
 local check = require "ddprt.base.check"
 local values = require "ddprt.ffi.values"
 require "ddprt.ffi.arithmetic"
 require "ddprt.ffi.selection"
 
 ---@class ddprt
+---@field [string] any
 local ddprt = {
   version = require("ddprt.ffi.library").version,
-  args = require("ddprt.settings").args,
-  seed = require("ddprt.train.seed").set,
-  seconds = require("ddprt.ffi.job").seconds,
-
   tensor = values.tensor,
   zeros = values.zeros,
   zeros_like = values.zeros_like,
   is_tensor = require("ddprt.ffi.tensor").is,
-  generator = require("ddprt.ffi.generator").new,
-  world = require("ddprt.ffi.comm").world,
-  sharded = require("ddprt.sharded").new,
-  checkpoint = require "ddprt.checkpoint",
-
-  hook = require "ddprt.hooks.declare",
-  hooks = require "ddprt.hooks",
-  policies = require "ddprt.policies",
-  compress = require "ddprt.compress",
-  nn = require "ddprt.nn",
-  optim = require "ddprt.optim",
-  schedules = require "ddprt.optim.schedules",
-  data = require "ddprt.data",
-
-  train = require "ddprt.train.loop",
-  trainer = require("ddprt.train.trainer").new,
 }
 
-return check.strict("ddprt", ddprt)
+--- Each name's module, and its field there unless it is the whole module.
+local LAZY = {
+  args = { "ddprt.settings", "args" },
+  seed = { "ddprt.train.seed", "set" },
+  seconds = { "ddprt.ffi.job", "seconds" },
+  generator = { "ddprt.ffi.generator", "new" },
+  world = { "ddprt.ffi.comm", "world" },
+  sharded = { "ddprt.sharded", "new" },
+  checkpoint = { "ddprt.checkpoint" },
+
+  hook = { "ddprt.hooks.declare" },
+  hooks = { "ddprt.hooks" },
+  policies = { "ddprt.policies" },
+  compress = { "ddprt.compress" },
+  nn = { "ddprt.nn" },
+  optim = { "ddprt.optim" },
+  schedules = { "ddprt.optim.schedules" },
+  data = { "ddprt.data" },
+
+  train = { "ddprt.train.loop" },
+  trainer = { "ddprt.train.trainer", "new" },
+}
+
+--- The built-ins' folders cannot reach `check`, so their tables are made strict here.
+local IS_BUILT_IN = { hooks = true, policies = true, optim = true, schedules = true }
+
+---@param name string
+---@return any
+local function load_name(name)
+  local module, field = require(LAZY[name][1]), LAZY[name][2]
+  if field then return module[field] end
+  return IS_BUILT_IN[name] and check.strict("ddprt." .. name, module) or module
+end
+
+return check.strict("ddprt", ddprt, LAZY, load_name)

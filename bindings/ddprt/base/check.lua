@@ -299,8 +299,10 @@ end
 ---@generic T: table
 ---@param owner string
 ---@param names T
+---@param lazy table<string, any>? has a key for each name that is added when it is first read
+---@param load_name? fun(name: string): any gives such a name's value
 ---@return T
-function check.strict(owner, names)
+function check.strict(owner, names, lazy, load_name)
   local prefix = owner:find "^ddprt" and owner .. "." or ""
   local function add(_, name, member)
     local is_public = type(name) == "string" and name:sub(1, 1) ~= "_"
@@ -310,11 +312,33 @@ function check.strict(owner, names)
     add(names, name, member)
   end
   return setmetatable(names, {
+    lazy = lazy,
     __newindex = add,
     __index = function(_, name)
-      blame.raise("%s has no '%s'; %s", owner, tostring(name), check.suggest(name, names))
+      if load_name and assert(lazy)[name] then
+        add(names, name, load_name(name))
+        return rawget(names, name)
+      end
+      local known = {}
+      for _, some in ipairs { names, lazy } do
+        for each in pairs(some) do
+          known[each] = true
+        end
+      end
+      blame.raise("%s has no '%s'; %s", owner, tostring(name), check.suggest(name, known))
     end,
   })
+end
+
+--- Adds a strict table's lazy names now, so that `pairs` lists them.
+---@generic T: table
+---@param names T
+---@return T
+function check.load_all(names)
+  for _, name in ipairs(check.sorted_keys(getmetatable(names).lazy or {})) do
+    local _ = names[name]
+  end
+  return names
 end
 
 --- Raises unless a method was called on an object of its class, which a dot in place of the colon fails to do.

@@ -20,7 +20,7 @@ end
 local function public_tables()
   local ddprt = require "ddprt"
   local tables = { ddprt, io, math, string, table }
-  for _, held in pairs(ddprt) do
+  for _, held in pairs(check.load_all(ddprt)) do
     tables[#tables + 1] = type(held) == "table" and held or nil
   end
   return tables
