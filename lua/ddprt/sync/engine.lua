@@ -160,7 +160,7 @@ end
 ---@param is_last boolean? whether the run is to end with it
 function Engine:begin_step(epoch, lr, started, is_last)
   local run, shared = self.run, self.shared
-  local catch_up = builtin.catch_ups[self.options.policy.on_start]
+  local catch_up = self.options.policy.on_extend or builtin.catch_ups[self.options.policy.on_start]
   if shared.has_put_off and catch_up then
     local was_counting = shared.traffic:count(true)
     generator.enter { step = run.step, name = "" }
@@ -168,6 +168,8 @@ function Engine:begin_step(epoch, lr, started, is_last)
     shared.traffic:count(was_counting)
   end
   shared.has_put_off, shared.is_last_step = false, is_last == true and catch_up ~= nil
+  run.is_last_step = shared.is_last_step
+  shared.has_put_off = shared.is_last_step and self.options.policy.on_extend ~= nil
   if self.watcher and self.watcher.is_due then
     shared.background:complete() -- a reduction ends under the code that began it
     self.watcher:reload(self.record.logged)

@@ -1,4 +1,5 @@
 --- What a policy can do with a bucket, besides `reduce`.
+local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
 local builtin = require "ddprt.builtin"
@@ -39,6 +40,26 @@ function Bucket:take_residual(channel)
   check.value("take_residual: the channel", channel, buckets.KEY)
   place.shared.background:complete_channel(memory, channel)
   return residuals.take(memory.inner[channel], contents)
+end
+
+--- The channels on which the policy has reduced this bucket, sorted.
+---@return (string|integer)[]
+function Bucket:channels()
+  local _, _, memory = insides(self, "channels")
+  return check.sorted_keys(memory.inner)
+end
+
+--- For optimizers: whether the ranks hold different gradients, and if so who left them so. Every rank calls it. Where a
+--- hook has averaged them it costs nothing, since the engine checks hooks' results.
+---@return false|"hook"|"policy"
+function Bucket:gradients_differ()
+  local place, contents = insides(self, "gradients_differ")
+  local is_declared = place.shared.differing_calls > 0
+  if place.shared.is_reduced[place.index] and not is_declared then return false end
+  if not agreement.differences(self:comm(), { contents.buffer }, "the comparison of the gradients")[1] then
+    return false
+  end
+  return is_declared and "hook" or "policy"
 end
 
 --- Adds `t` to the next gradient that the optimizer gets, after its reduction.

@@ -17,6 +17,7 @@ local values = require "ddprt.ffi.values"
 ---@field steps_per_epoch number infinite if it is not known
 ---@field epochs_at fun(step: integer): number how many epochs are over after that step; 0 if they have no known length
 ---@field is_ending boolean whether the last step is over, which tells the run's `on_finish` from a phase's
+---@field is_last_step boolean whether the run is known to end with this step, and the policy has `on_extend`
 ---@field loss number this rank's
 ---@field skipped boolean whether this step's optimizer was
 ---@field comm ddprt.Comm
@@ -177,6 +178,7 @@ return function(on_log, on_stop, on_average)
     planned_epochs = math.huge,
     steps_per_epoch = math.huge,
     is_ending = false,
+    is_last_step = false,
     loss = 0 / 0,
     skipped = false,
     comm = comm.world(),
