@@ -34,7 +34,7 @@ describe("ddprt.hook #cpu", function()
       local function is_small(value)
         return type(value) == "number" and value < 1
       end
-      local options = { n = { default = 1 }, share = { check = is_small, expected = "a number under 1" } }
+      local options = { n = { default = 1 }, share = { kind = { test = is_small, expected = "a number under 1" } } }
       local declared = ddprt.hook { name = "mine", options = options, make = make, error_feedback = true }
       for message, call in pairs {
         ["mine: there is no option 'shar'; did you mean 'share'?"] = { declared, { shar = 0.5 } },

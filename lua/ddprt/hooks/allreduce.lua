@@ -1,17 +1,14 @@
-local builtin = require "ddprt.builtin"
-local screen = require "ddprt.sync.screen"
+local declare = require "ddprt.declare"
 
 ---@type fun(): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "allreduce",
-  role = "hook",
   help = "the exact mean",
   make = function()
     local function hook(bucket)
       bucket:sent(bucket:buffer())
       bucket:comm():allreduce(bucket:buffer(), "mean")
     end
-    screen.is_left_to[hook] = "result"
     return hook
   end,
 }

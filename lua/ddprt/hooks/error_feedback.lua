@@ -1,6 +1,6 @@
 --- Error feedback (Seide et al., 2014) around any hook that says what it sent.
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 
 ---@param bucket ddprt.Bucket
 ---@param residual ddprt.Tensor
@@ -23,18 +23,18 @@ local function reduce(bucket, residual, inner)
 end
 
 ---@type fun(inner: ddprt.Hook): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "error_feedback",
-  role = "hook",
   help = "adds to each gradient what another hook dropped from the last",
   arguments = "(inner)",
+  refuses_feedback = "the inner hook has error feedback of its own already",
   make = function(inner)
-    inner = builtin.as_hook("error_feedback: the inner hook", inner)
-    if builtin.refuses_feedback[inner] then blame.raise("error_feedback: %s", builtin.refuses_feedback[inner]) end
+    inner = declare.as_hook("error_feedback: the inner hook", inner)
+    local reason = (declare.made(inner) or {}).refuses_feedback
+    if reason then blame.raise("error_feedback: %s", reason) end
     local function hook(bucket)
       reduce(bucket, bucket:residual(), inner)
     end
-    builtin.refuses_feedback[hook] = "the inner hook has error feedback of its own already"
     return hook
   end,
 }

@@ -1,9 +1,6 @@
 --- The built-in hooks. Each name is a function that makes one.
 local check = require "ddprt.base.check"
 
---- Leaves the ranks' average, or an estimate of it, in `bucket:buffer()`.
----@alias ddprt.Hook fun(bucket: ddprt.Bucket, state: table): any
-
 return check.strict("ddprt.hooks", {
   allreduce = require "ddprt.hooks.allreduce",
   batched_powersgd = require "ddprt.hooks.batched_powersgd",

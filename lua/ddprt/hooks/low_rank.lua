@@ -2,11 +2,9 @@
 --- as a product P Q' of two thin factors, and only those are averaged. Its two hooks differ in what the matrices are.
 local allreduce = require "ddprt.hooks.allreduce"
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
-local screen = require "ddprt.sync.screen"
 local values = require "ddprt.ffi.values"
 
 local low_rank = {}
@@ -137,7 +135,6 @@ local function prepare(buffer, parts, state)
       { parts = parts, plan = plan, p = values.zeros(plan.p_count, on), own_q = values.zeros(plan.q_count, on) }
   end
   if not (state.parts and are_same(state.parts, parts)) then
-    screen.if_due() -- zeroing it later would lose what is added here
     state.q, state.parts = carry_columns(values.zeros(scratch[state].plan.q_count, on), parts, state), parts
     -- A matrix that is no longer compressed sends what it still owes.
     local gradients = uncompressed(buffer, parts)
@@ -184,7 +181,6 @@ local function reduce(bucket, state, parts, options)
   if not options.warm_start then q:fill(0) end
   plan:orthonormalize_q(q, seed)
   plan:project(p, buffer, q, residual) -- M = gradient + residual; P = M Q
-  if screen.if_due(p) then plan:project(p, buffer, q, residual) end
   comm:allreduce(p, "mean") -- the gradients that are not compressed ride along in P
   plan:orthonormalize_p(p, seed + 2 ^ 52)
   plan:backproject(q, buffer, p) -- Q = M'P
@@ -197,25 +193,22 @@ local function reduce(bucket, state, parts, options)
   return plan.p_count + plan.q_count
 end
 
----@param name string
 ---@param matrices_of ddprt.MatricesOf
 ---@param options table
 ---@return ddprt.Hook
-function low_rank.hook(name, matrices_of, options)
+function low_rank.hook(matrices_of, options)
   local exact = allreduce()
   local function hook(bucket, state)
     local count = bucket:buffer():numel()
     local sent = count
     if bucket:round() <= options.warmup then
-      screen.if_due()
       exact(bucket, state)
     else
       sent = reduce(bucket, state, matrices_of(bucket, state, options), options)
     end
     bucket:log("compression_rate", count / sent, sent) -- so weighted, it is the whole step's values over those sent
   end
-  screen.is_left_to[hook] = type(options.rank) == "number" and "input" or nil
-  return builtin.with_own_feedback(name, options, hook)
+  return hook
 end
 
 return low_rank

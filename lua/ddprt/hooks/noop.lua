@@ -1,14 +1,13 @@
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 
 ---@type fun(): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "noop",
-  role = "hook",
   help = "sends nothing, to measure the floor",
   replicas_differ = true,
+  refuses_feedback = "noop sends nothing",
   make = function()
     local function hook() end
-    builtin.refuses_feedback[hook] = "noop sends nothing"
     return hook
   end,
 }

@@ -1,7 +1,7 @@
 --- Picks a hook by parameter name. The parameters of a bucket that one rule matches make one call of its hook.
 local allreduce = require "ddprt.hooks.allreduce"
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 
 local PAIR = check.kind("a pair {pattern, hook}", function(rule)
@@ -40,9 +40,8 @@ local function reduce(bucket, patterns, hooks)
 end
 
 ---@type fun(rules: { [1]: string, [2]: ddprt.Hook }[]): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "per_parameter",
-  role = "hook",
   help = "the hook of the first pattern that a parameter's name matches, else the exact mean",
   arguments = "{ {pattern, hook}, ... }",
   make = function(rules)
@@ -50,12 +49,12 @@ return builtin.declare {
     for index, rule in ipairs(check.value("per_parameter: the argument", rules, RULES)) do
       check.value(("per_parameter: rule %d"):format(index), rule, PAIR)
       patterns[index] = check.value(("per_parameter: the pattern of rule %d"):format(index), rule[1], check.string)
-      hooks[index] = builtin.as_hook(("per_parameter: the hook of rule %d"):format(index), rule[2])
+      hooks[index] = declare.as_hook(("per_parameter: the hook of rule %d"):format(index), rule[2])
       matches(rule[1], rule[1])
     end
     patterns[#rules + 1], hooks[#rules + 1] = "", allreduce()
-    return builtin.wrapping(hooks, function(bucket)
+    return function(bucket)
       reduce(bucket, patterns, hooks)
-    end)
+    end
   end,
 }

@@ -1,5 +1,5 @@
 --- Rounds each block of values to evenly spaced levels between its minimum and its maximum.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local codecs = require "ddprt.ffi.codecs"
 local common = require "ddprt.hooks.common"
@@ -28,9 +28,8 @@ local function average(bucket, payload, format)
 end
 
 ---@type fun(options?: { bits: 2|4|8|nil, block: integer?, stochastic: boolean? }): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "quantize",
-  role = "hook",
   help = "2, 4 or 8 bits a value, with a minimum and a maximum for each block",
   options = {
     bits = codecs.QUANTIZED.bits,

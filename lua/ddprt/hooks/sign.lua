@@ -1,8 +1,7 @@
 --- Scaled signs with error feedback (Karimireddy et al., 2019), with a scale for each parameter.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
-local screen = require "ddprt.sync.screen"
 
 ---@param bucket ddprt.Bucket
 ---@param residual ddprt.Tensor?
@@ -21,16 +20,14 @@ local function reduce(bucket, residual)
 end
 
 ---@type fun(options?: { error_feedback: boolean? }): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "sign",
-  role = "hook",
   help = "one bit a value and one scale a parameter, with error feedback",
   options = { error_feedback = common.ERROR_FEEDBACK },
   make = function(options)
     local function hook(bucket)
       reduce(bucket, options.error_feedback and bucket:residual() or nil)
     end
-    screen.is_left_to[hook] = "result" -- inf and NaN spread to the scale
-    return builtin.with_own_feedback("sign", options, hook)
+    return hook
   end,
 }

@@ -1,9 +1,8 @@
 --- Top-k sparsification (Aji and Heafield, 2017): each rank sends its largest entries, and their positions.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local common = require "ddprt.hooks.common"
 local compress = require "ddprt.compress"
-local screen = require "ddprt.sync.screen"
 
 local RATIO = check.finite("a number over 0, and at most 1", function(ratio)
   return ratio > 0 and ratio <= 1
@@ -26,9 +25,8 @@ local function reduce(bucket, ratio, residual)
 end
 
 ---@type fun(options?: { ratio: number?, error_feedback: boolean? }): ddprt.Hook
-return builtin.declare {
+return declare.hook {
   name = "topk",
-  role = "hook",
   help = "the entries of the bucket that are largest in magnitude, with error feedback",
   options = {
     ratio = { kind = RATIO, default = 0.01, help = "the share of the entries to send" },
@@ -38,7 +36,6 @@ return builtin.declare {
     local function hook(bucket)
       reduce(bucket, options.ratio, options.error_feedback and bucket:residual() or nil)
     end
-    screen.is_left_to[hook] = "result" -- inf and NaN count as the largest, and so are sent
-    return builtin.with_own_feedback("topk", options, hook)
+    return hook
   end,
 }

@@ -1,5 +1,5 @@
 --- Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019), with PyTorch's formulas and defaults.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local common = require "ddprt.optim.common"
 local optim = require "ddprt.ffi.optim"
@@ -20,10 +20,9 @@ end)
 ---@param weight_decay ddprt.Option
 ---@param is_decoupled boolean
 ---@return fun(options: table?): ddprt.Optimizer
-local function declare(name, help, weight_decay, is_decoupled)
-  return builtin.declare {
+local function new(name, help, weight_decay, is_decoupled)
+  return declare.optimizer {
     name = name,
-    role = "optimizer",
     help = help,
     options = common.with_options(0.001, {
       betas = { kind = BETAS, help = "the share of each moment that a step keeps; by default { 0.9, 0.999 }" },
@@ -45,6 +44,6 @@ local PENALTY = { kind = check.not_negative, default = 0, help = "the L2 penalty
 local SHRINKAGE = { kind = check.not_negative, default = 0.01, help = "a step takes lr times this share off a weight" }
 
 return {
-  adam = declare("adam", "Adam, as PyTorch defines it", PENALTY, false),
-  adamw = declare("adamw", "Adam with decoupled weight decay", SHRINKAGE, true),
+  adam = new("adam", "Adam, as PyTorch defines it", PENALTY, false),
+  adamw = new("adamw", "Adam with decoupled weight decay", SHRINKAGE, true),
 }

@@ -8,7 +8,11 @@ local common = {}
 
 --- What each built-in optimizer was made with. Its `lr` becomes the run's, unless the job has one.
 ---@type table<ddprt.Optimizer, table?>
-common.options_of = setmetatable({}, { __mode = "k" })
+common.options_of = setmetatable({}, {
+  __index = function(_, optimizer)
+    return (require("ddprt.declare").made(optimizer) or {}).options
+  end,
+})
 
 --- Adds the options that all have.
 ---@param lr number? the default
@@ -110,7 +114,6 @@ function common.elementwise(options, kept, update, counts_steps)
     end
     if is_sharded then shards.finish(bucket, own) end
   end
-  common.options_of[optimizer] = options
   return optimizer
 end
 

@@ -2,9 +2,6 @@
 local adam = require "ddprt.optim.adam"
 local check = require "ddprt.base.check"
 
---- Updates `bucket:weights()` from `bucket:buffer()`.
----@alias ddprt.Optimizer fun(bucket: ddprt.Bucket, state: table)
-
 return check.strict("ddprt.optim", {
   adam = adam.adam,
   adamw = adam.adamw,

@@ -1,13 +1,12 @@
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local common = require "ddprt.optim.common"
 local training = require "ddprt.ffi.training"
 
 ---@type fun(options: table?): ddprt.Optimizer
-return builtin.declare {
+return declare.optimizer {
   name = "sgd",
-  role = "optimizer",
   help = "stochastic gradient descent, as PyTorch defines it",
   options = common.with_options(nil, {
     momentum = { kind = check.not_negative, default = 0, help = "the share of the last update that is kept" },

@@ -1,11 +1,11 @@
 --- Freezing whose period follows the stable ratio: it grows by steps while few scalars are stable, and halves when
 --- many are.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local freezing = require "ddprt.policies.freezing"
 local stability = require "ddprt.policies.stability"
 
-local INHERITED = assert(builtin.declarations[freezing].options)
+local INHERITED = freezing.options
 
 local OPTIONS = {
   period = { kind = check.count, default = 8, help = "steps until the first averaging" },
@@ -24,9 +24,8 @@ end
 ---@field max_period? integer
 
 ---@type fun(options?: ddprt.AdaptiveFrequencyOptions): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "adaptive_frequency",
-  role = "policy",
   help = "freezing, with a period that follows the stable ratio",
   options = OPTIONS,
   make = function(options)

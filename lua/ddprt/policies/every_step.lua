@@ -1,11 +1,10 @@
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 
 ---@type fun(): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "every_step",
-  role = "policy",
   help = "reduces every gradient at every step",
   make = function()
-    return { on_gradients = builtin.only_reduce }
+    return {}
   end,
 }

@@ -1,6 +1,6 @@
 --- Adaptive Parameter Freezing (Chen et al., 2021): local SGD in which scalars that only jitter are frozen, for longer
 --- each time, and are not sent. Every rank works out the same mask from the averaged changes, so it never travels.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local compress = require "ddprt.compress"
 local resizing = require "ddprt.policies.resizing"
@@ -47,9 +47,8 @@ end
 ---@field check_every? integer
 
 ---@type fun(options?: ddprt.FreezingOptions): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "freezing",
-  role = "policy",
   help = "local SGD that freezes stable scalars, and sends only the others",
   options = {
     period = schedule.PERIOD,

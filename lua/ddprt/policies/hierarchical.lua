@@ -1,7 +1,7 @@
 --- Local SGD in levels: small groups of ranks average often, and wider ones seldom. A level of period 1 averages
 --- gradients instead, which makes it post-local SGD (Lin et al., 2020).
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local compress = require "ddprt.compress"
@@ -122,9 +122,8 @@ end
 ---@field warmup? integer
 
 ---@type fun(levels: ddprt.HierarchicalOptions): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "hierarchical",
-  role = "policy",
   help = "local SGD in which small groups average often, and wider ones seldom",
   arguments = "{ {period, size}, ..., warmup }",
   make = function(given)

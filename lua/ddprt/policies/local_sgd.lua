@@ -1,7 +1,7 @@
 --- Local SGD (Stich, 2019): the ranks train apart, and now and then average their changes since a shared anchor. With
 --- `outer` it is DiLoCo (Douillard et al., 2023), in which that average drives Nesterov's momentum.
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local compress = require "ddprt.compress"
 local resizing = require "ddprt.policies.resizing"
@@ -36,9 +36,8 @@ end
 ---@field outer? { lr: number?, momentum: number? }
 
 ---@type fun(options?: ddprt.LocalSgdOptions): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "local_sgd",
-  role = "policy",
   help = "trains apart, and averages the change in the weights every so many steps",
   options = {
     period = schedule.PERIOD,

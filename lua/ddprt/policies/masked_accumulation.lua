@@ -1,6 +1,6 @@
 --- Freezing on gradients. The ranks apply their own gradients, and every so many steps a correction that replaces the
 --- sum of those with its average. Frozen scalars get no gradient, and are not sent.
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local stability = require "ddprt.policies.stability"
 local values = require "ddprt.ffi.values"
@@ -68,9 +68,8 @@ end
 ---@field reset_every? integer
 
 ---@type fun(options?: ddprt.MaskedAccumulationOptions): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "masked_accumulation",
-  role = "policy",
   help = "applies local gradients, and averages the sums of the unstable ones every so many steps",
   options = {
     period = { kind = check.count, default = 8, help = "steps between averagings" },

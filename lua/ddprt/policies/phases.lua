@@ -1,7 +1,7 @@
 --- One hook and policy after another. A switch leaves the replicas equal, and loses nothing that the old hook owed.
 local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
-local builtin = require "ddprt.builtin"
+local declare = require "ddprt.declare"
 local check = require "ddprt.base.check"
 local resizing = require "ddprt.policies.resizing"
 local say = require "ddprt.say"
@@ -10,7 +10,7 @@ local PHASE = {
   steps = { kind = check.count },
   epochs = { kind = check.count },
   ends = { kind = check.callable },
-  hook = { kind = check.callable },
+  hook = { kind = declare.CALLABLE },
   policy = { kind = check.either(check.table, check.callable), default = {} },
 }
 local LIST = check.kind("a list of one or more phases", function(given)
@@ -39,8 +39,8 @@ local function read(given)
   for index = 1, #check.value("phases: the argument", given, LIST) do
     local name = "phases: phase " .. index
     local phase = check.options(name, check.value(name, given[index], check.table), PHASE)
-    phase.hook = phase.hook and builtin.as_hook(name .. ": the hook", phase.hook)
-    phase.policy = builtin.as_policy(name .. ": the policy", phase.policy)
+    phase.hook = phase.hook and declare.as_hook(name .. ": the hook", phase.hook)
+    phase.policy = declare.as_policy(name .. ": the policy", phase.policy)
     if index < #given and not (phase.steps or phase.epochs or phase.ends) then
       blame.raise("phases: phase %d can never be reached: give phase %d steps, epochs or ends", index + 1, index)
     end
@@ -161,9 +161,8 @@ local function switch_if_due(phases, run, state)
 end
 
 ---@type fun(phases: ddprt.Phase[]): ddprt.Policy
-return builtin.declare {
+return declare.policy {
   name = "phases",
-  role = "policy",
   help = "one hook and policy after another",
   arguments = "{ {steps, epochs, ends, hook, policy}, ... }",
   make = function(given)
@@ -184,7 +183,7 @@ return builtin.declare {
     local function catch_up(run, state)
       switch_if_due(phases, run, state)
     end
-    phases_of[on_start], builtin.catch_ups[on_start] = phases, catch_up
+    phases_of[on_start], require("ddprt.builtin").catch_ups[on_start] = phases, catch_up
     return resizing.with(adapt, {
       on_start = on_start,
       on_gradients = function(bucket, state)

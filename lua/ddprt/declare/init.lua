@@ -1,0 +1,263 @@
+--- `ddprt.hook`, `ddprt.policy` and `ddprt.optimizer`. Each returns a constructor, and calling that makes the hook,
+--- policy or optimizer. Both are tables that carry their own description. A plain function or table needs neither.
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
+local options = require "ddprt.declare.options"
+
+local declare = {}
+
+--- Leaves the ranks' average, or an estimate of it, in `bucket:buffer()`.
+---@alias ddprt.Hook fun(bucket: ddprt.Bucket, state: table): any
+
+--- Updates `bucket:weights()` from `bucket:buffer()`.
+---@alias ddprt.Optimizer fun(bucket: ddprt.Bucket, state: table)
+
+---@class ddprt.Policy
+---@field on_start? fun(run: ddprt.Run, state: table)
+---@field on_gradients? fun(bucket: ddprt.Bucket, state: table)
+---@field on_weights? fun(bucket: ddprt.Bucket, state: table)
+---@field on_step? fun(run: ddprt.Run, state: table)
+---@field on_finish? fun(run: ddprt.Run, state: table)
+---@field on_resize? fun(run: ddprt.Run, state: table, differed: any[][]): any[][]?
+---@field on_extend? fun(run: ddprt.Run, state: table)
+
+---@alias ddprt.Role "hook"|"policy"|"optimizer"
+
+---@class ddprt.Declaration
+---@field name string
+---@field help? string
+---@field options? table<string, ddprt.DeclaredOption> `make` gets one table of their values
+---@field arguments? string how positional arguments are written; `make` then gets them as they come
+---@field make fun(...: any): any
+---@field error_feedback? boolean the hook keeps what it drops; by default, the value of its option of that name
+---@field refuses_feedback? string any other reason why the hook cannot go inside `error_feedback`
+---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
+---@field rollback? boolean false if a skipped step need not undo what the hook wrote
+
+---@class ddprt.Constructor: ddprt.Declaration
+---@field role ddprt.Role
+---@field options table<string, ddprt.DeclaredOption>
+---@overload fun(...: any): any
+local Constructor = {}
+
+--- The fields of what a constructor has made.
+---@class ddprt.Made
+---@field role ddprt.Role
+---@field name string
+---@field constructor ddprt.Constructor
+---@field options table<string, any> the chosen values
+---@field arguments any[] what `make` got
+---@field body any what `make` returned
+---@field origin string? the user's file and line that made it
+---@field error_feedback boolean
+---@field refuses_feedback string?
+---@field replicas_differ boolean
+---@field rollback boolean
+
+---@param value any
+---@return boolean
+function declare.is_constructor(value)
+  return getmetatable(value) == Constructor
+end
+
+--- Returns nil for anything that no constructor made.
+---@param value any
+---@return ddprt.Made?
+function declare.made(value)
+  local class = type(value) == "table" and debug.getmetatable(value)
+  return class and rawget(class, "_made") or nil
+end
+
+declare.CALLABLE = check.kind("a function", function(value)
+  if type(value) == "function" or declare.is_constructor(value) then return true end
+  local made = declare.made(value)
+  return made ~= nil and made.role ~= "policy"
+end)
+
+declare.POLICY_FUNCTIONS =
+  { "on_start", "on_gradients", "on_weights", "on_step", "on_finish", "on_resize", "on_extend" }
+
+local POLICY = {}
+for _, name in ipairs(declare.POLICY_FUNCTIONS) do
+  POLICY[name] = { kind = declare.CALLABLE }
+end
+
+local A_ROLE = { hook = "a hook", policy = "a policy", optimizer = "an optimizer" }
+local OF_A_BUCKET = check.kind("a function(bucket, state)", declare.CALLABLE.test)
+local KINDS =
+  { hook = OF_A_BUCKET, optimizer = OF_A_BUCKET, policy = check.kind("a table of functions", check.table.test) }
+
+--- Checks a user's value for a role. A constructor that was not called stands for its defaults.
+---@param role ddprt.Role
+---@param what string
+---@param value any
+---@return any
+local function as(role, what, value)
+  local is_constructor = declare.is_constructor(value)
+  local known = is_constructor and value or declare.made(value)
+  if known and known.role ~= role then
+    blame.raise("%s must be %s, but %s is %s", what, A_ROLE[role], known.name, A_ROLE[known.role])
+  end
+  if is_constructor then return (value()) end
+  return (check.value(what, value, KINDS[role]))
+end
+
+---@param what string
+---@param value any
+---@return ddprt.Hook
+function declare.as_hook(what, value)
+  return (as("hook", what, value))
+end
+
+---@param what string
+---@param value any
+---@return ddprt.Optimizer
+function declare.as_optimizer(what, value)
+  return (as("optimizer", what, value))
+end
+
+---@param what string
+---@param value any
+---@return ddprt.Policy
+function declare.as_policy(what, value)
+  local policy = as("policy", what, value)
+  check.options(what, policy, POLICY, function(name)
+    return type(policy[name]) == "function" and blame.origin(policy[name]) or nil
+  end)
+  return policy
+end
+
+--- The properties that a declaration gives a hook with these options.
+---@param constructor ddprt.Constructor
+---@param chosen table<string, any>
+---@return table
+local function own_properties(constructor, chosen)
+  local has_feedback = constructor.error_feedback or chosen.error_feedback == true
+  local reason = constructor.refuses_feedback
+  if has_feedback and not reason then
+    local advice = constructor.error_feedback and "" or ": give it error_feedback = false"
+    reason = constructor.name .. " has error feedback of its own" .. advice
+  end
+  return {
+    error_feedback = has_feedback,
+    refuses_feedback = reason,
+    replicas_differ = constructor.replicas_differ == true,
+  }
+end
+
+--- Gives a wrapper the properties of each hook in `value`, down to `depth` tables.
+---@param wrapper ddprt.Made
+---@param value any
+---@param depth integer
+local function inherit(wrapper, value, depth)
+  local inner = declare.made(value)
+  if declare.is_constructor(value) then inner = own_properties(value, check.options(value.name, nil, value.options)) end
+  if inner then
+    for _, property in ipairs { "error_feedback", "refuses_feedback", "replicas_differ" } do
+      wrapper[property] = wrapper[property] or inner[property]
+    end
+  elseif type(value) == "table" and depth > 0 then
+    for _, key in ipairs(check.sorted_keys(value)) do
+      inherit(wrapper, value[key], depth - 1)
+    end
+  end
+end
+
+--- Returns the checked arguments for `make`, and the chosen options.
+---@param constructor ddprt.Constructor
+---@param ... any
+---@return any[]
+---@return table<string, any>
+local function read_arguments(constructor, ...)
+  if constructor.arguments then
+    local info = debug.getinfo(constructor.make, "u")
+    if not info.isvararg then check.no_more(constructor.name, info.nparams, "leave it out", ...) end
+    return { ... }, {}
+  end
+  if select("#", ...) > 1 then blame.raise("%s takes one table of options", constructor.name) end
+  local chosen = options.read(constructor.name, (...), constructor.options)
+  return { chosen }, chosen
+end
+
+---@param self table
+---@return string
+local function describe(self)
+  return self.role .. " " .. self.name
+end
+Constructor.__tostring = describe
+
+--- The fields hang on the object's own metatable, so that a policy's only keys are its functions.
+---@param ... any
+---@return any
+function Constructor:__call(...)
+  local arguments, chosen = read_arguments(self, ...)
+  local body = self.make(unpack(arguments, 1, table.maxn(arguments)))
+  if not (KINDS[self.role].test(body) or declare.is_constructor(body)) then
+    local format = "%s: make must return %s, not %s"
+    blame.raise_at(blame.origin(self.make), format, self.name, KINDS[self.role].expected, check.show(body))
+  end
+  local what = self.name .. ": what make returns"
+  body = self.role == "policy" and declare.as_policy(what, body) or as(self.role, what, body)
+
+  local made = own_properties(self, chosen)
+  made.role, made.name, made.constructor, made.origin = self.role, self.name, self, blame.site()
+  made.options, made.arguments, made.body = chosen, arguments, body
+  made.rollback = self.rollback ~= false and (declare.made(body) or {}).rollback ~= false
+  if self.role == "hook" then
+    inherit(made, body, 0)
+    inherit(made, arguments, 3)
+  end
+
+  local class = { _made = made, __index = made, __tostring = describe }
+  if self.role == "policy" then return (blame.note_origin(setmetatable(check.options(what, body, POLICY), class))) end
+  function class.__call(_, bucket, state)
+    return body(bucket, state)
+  end
+  return (blame.note_origin(setmetatable({}, class)))
+end
+
+local STRING, BOOLEAN = { kind = check.string }, { kind = check.boolean }
+local KEYS = {
+  name = { kind = check.string, required = true },
+  help = { kind = check.string, default = "" },
+  options = { kind = check.table },
+  arguments = STRING,
+  make = { kind = check.callable },
+}
+local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, rollback = BOOLEAN }
+for key, option in pairs(KEYS) do
+  HOOK_KEYS[key] = option
+end
+
+---@param role ddprt.Role
+---@param given any
+---@return ddprt.Constructor
+local function new_constructor(role, given)
+  local owner = "ddprt." .. role
+  check.value(owner .. ": the argument", given, check.table)
+  local self = options.read(owner, given, role == "hook" and HOOK_KEYS or KEYS)
+  if not self.make then blame.raise("%s needs make, a function(options) that returns the %s", owner, role) end
+  if self.options and self.arguments then blame.raise("%s: give options or arguments, not both", self.name) end
+  self.role, self.options = role, options.declare(self.name, self.options or {})
+  return setmetatable(self, Constructor)
+end
+
+---@param declaration ddprt.Declaration
+---@return ddprt.Constructor
+function declare.hook(declaration)
+  return (new_constructor("hook", declaration))
+end
+
+---@param declaration ddprt.Declaration
+---@return ddprt.Constructor
+function declare.policy(declaration)
+  return (new_constructor("policy", declaration))
+end
+
+---@param declaration ddprt.Declaration
+---@return ddprt.Constructor
+function declare.optimizer(declaration)
+  return (new_constructor("optimizer", declaration))
+end
+
+return declare
