@@ -26,10 +26,6 @@ local function peek(object, key)
   return value
 end
 
--- The new code reaches these through a string: a name could be shadowed, and an upvalue would count as the user's.
-rawset(string, "ddprt.is_users", is_users)
-rawset(string, "ddprt.peek", peek)
-rawset(string, "ddprt.select", select)
 local PEEK = '("")["ddprt.peek"](%s, %s)'
 local OWN_CALL, KEEP_FRAME = 'if ("")["ddprt.is_users"][ %s ] then %s end ', ' ("")["ddprt.select"](1,'
 
@@ -117,6 +113,10 @@ end
 ---@param source string which Lua has accepted
 ---@return string
 return function(source)
+  -- The new code reaches these through a string: a name could be shadowed, and an upvalue would count as the user's.
+  rawset(string, "ddprt.is_users", is_users)
+  rawset(string, "ddprt.peek", peek)
+  rawset(string, "ddprt.select", select)
   local tokens, before, after = tokens_of(source), {}, {}
   for index, token in ipairs(tokens) do
     if token.text == "return" then

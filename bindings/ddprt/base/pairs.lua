@@ -1,0 +1,18 @@
+--- `pairs`, with every step taken in LuaJIT's interpreter. The compiler in Debian 12's LuaJIT can end a hot loop over
+--- the standard `pairs` early, with no error; spec/pairs_spec.lua shows it. `for key in next, map` has the same fault.
+local standard_pairs = pairs
+
+local function interpreted_next(map, key)
+  return next(map, key)
+end
+jit.off(interpreted_next)
+
+---@generic K, V
+---@param map table<K, V>
+---@return fun(map: table<K, V>, key: K?): K, V
+---@return table<K, V>
+---@return K?
+return function(map)
+  local step, state, first = standard_pairs(map)
+  return step == next and interpreted_next or step, state, first
+end
