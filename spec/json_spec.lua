@@ -2,6 +2,18 @@ local jobs = require "spec.support.jobs"
 local json = require "ddprt.json"
 local process = require "spec.support.process"
 
+describe("json.encode #cpu", function()
+  it("sorts the keys unless they are given, and writes null for a number that is not finite", function()
+    local line = { step = 2 ^ 40, loss = 0 / 0, lr = -1 / 0, share = 1 / 3, ['a"\n'] = 'x"\\\1', skipped = false }
+    assert.are.equal(
+      [[{"a\"\n":"x\"\\\u0001","loss":null,"lr":null,"share":0.33333333333333,"skipped":false,"step":1099511627776}]],
+      json.encode(line)
+    )
+    assert.are.equal('{"b":[],"a":[1e-300]}', json.encode({ a = { 1e-300 }, b = {} }, { "b", "a" }))
+    assert.are.equal("{}", json.encode({}, {}))
+  end)
+end)
+
 describe("JSON is UTF-8 #cpu", function()
   for text, written in pairs {
     ["caf\233"] = [["caf\\xE9"]],

@@ -1,4 +1,4 @@
---- JSON. Objects are written with their keys sorted, so that the same data is the same text; NaN and infinity as null.
+--- JSON. Keys are sorted, so that the same data gives the same text. NaN and infinity are written as null.
 local check = require "ddprt.base.check"
 local dkjson = require "dkjson"
 local utf8 = require "ddprt.utf8"
@@ -9,24 +9,27 @@ local OBJECT, ARRAY = {}, {}
 
 ---@param byte string
 ---@return string
-local function spell(byte)
+local function escape(byte)
   return ("\\x%02X"):format(byte:byte())
 end
 
---- Other programs refuse a whole file for one byte that is not UTF-8. Spelt out, two such names still differ.
+--- A byte that is not UTF-8 is written as the text \xNN, since other programs would refuse the whole file for it.
 ---@param text string
 ---@return string
 local function quote(text)
-  return dkjson.quotestring(utf8.repair(text, spell))
+  if not text:find "[^%w_.]" then return '"' .. text .. '"' end -- most names in a step's metrics
+  return dkjson.quotestring(utf8.repair(text, escape))
 end
 
 ---@param value any
+---@param keys string[]? of an object, in the order to write them
 ---@return string
-function json.encode(value)
+function json.encode(value, keys)
   if type(value) == "string" then return quote(value) end
+  if type(value) == "number" and value - value == 0 then return tostring(value) end
   if type(value) ~= "table" then return tostring(dkjson.encode(value)) end
-  local is_list, fields = #value > 0 or not next(value), {}
-  for index, key in ipairs(check.sorted_keys(value)) do
+  local is_list, fields = not keys and (#value > 0 or not next(value)), {}
+  for index, key in ipairs(keys or check.sorted_keys(value)) do
     fields[index] = (is_list and "" or quote(tostring(key)) .. ":") .. json.encode(value[key])
   end
   return (is_list and "[%s]" or "{%s}"):format(table.concat(fields, ","))

@@ -2,7 +2,6 @@
 --- take the name.
 local folders = require "ddprt.ffi.folders"
 local library = require "ddprt.ffi.library"
-local staging = require "ddprt.checkpoint.staging"
 
 local out_lock = { NAME = ".lock" }
 
@@ -27,7 +26,7 @@ end
 ---@param out string
 ---@return ddprt.OutLock?
 local function try_to_take(out)
-  staging.make_folder(out)
+  folders.make(out)
   local unlock, link = folders.lock(out .. "/" .. out_lock.NAME)
   if not unlock then return nil end
   held[out] = setmetatable({ out = out, home = library.real_path(out), link = link, unlock = unlock }, Lock)

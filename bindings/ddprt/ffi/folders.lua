@@ -19,10 +19,18 @@ function folders.type_of(path)
   return TYPES[found[0]], library.integer(nbytes[0])
 end
 
---- Makes the folder and any that lead to it.
+--- Makes the folder and any that lead to it, and syncs their names, so that a power cut does not lose what is in them.
 ---@param path string
 function folders.make(path)
+  local parents, missing = {}, path
+  while missing ~= "." and not folders.type_of(missing) do
+    missing = missing:match "^(.*[^/])/+[^/]*$" or missing:match "^/" or "."
+    table.insert(parents, missing)
+  end
   try(C.ddprt_make_folder(path))
+  for _, parent in ipairs(parents) do
+    pcall(folders.sync, parent) -- a folder that may be written but not read cannot be synced
+  end
 end
 
 --- The names in a folder, sorted; none if there is no such folder.

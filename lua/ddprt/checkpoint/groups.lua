@@ -1,7 +1,7 @@
 --- Communicators in a checkpoint. Only their members are stored: "all" for the ranks that saved, "world" for the job's
 --- if those are more, or else a list of saving ranks such as "[0,2]".
 local comm = require "ddprt.ffi.comm"
-local header = require "ddprt.safetensors.header"
+local format_list = require("ddprt.checkpoint.index").format_list
 
 local groups = {}
 
@@ -21,7 +21,7 @@ function groups.namer(saving)
       if not places[rank] then return group._plain == comm.world()._plain and "world" or nil, nil end
       ranks[index], is_all = places[rank], is_all and places[rank] == index - 1
     end
-    names[group], lists[group] = is_all and "all" or header.spell_sizes(ranks), ranks
+    names[group], lists[group] = is_all and "all" or format_list(ranks), ranks
     return names[group], ranks
   end
 end

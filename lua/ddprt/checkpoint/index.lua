@@ -1,4 +1,4 @@
---- A rank's index: its tree as text, an entry a line. docs/checkpoints.md gives the grammar, which never changes.
+--- A rank's index: its tree as text, an entry a line. docs/formats.md gives the grammar, which never changes.
 local blocks = require "ddprt.sharded.blocks"
 local generator = require "ddprt.ffi.generator"
 local header = require "ddprt.safetensors.header"
@@ -11,8 +11,6 @@ jit.off(true, true) -- compiled code would keep its closures alive, and the tens
 
 local index = {}
 
-local spell_sizes = header.spell_sizes
-
 local LARGEST_WHOLE = 2 ^ 53
 
 ---@param character string
@@ -21,9 +19,17 @@ local function escaped(character)
   return ("%%%02x"):format(character:byte())
 end
 
+--- A list of whole numbers, as in [2,3].
+---@param sizes integer[]
+---@return string
+local function format_list(sizes)
+  return "[" .. ("%d,"):rep(#sizes):sub(1, -2):format(unpack(sizes)) .. "]"
+end
+index.format_list = format_list
+
 ---@param value ddprt.Key
 ---@return string
-local function spell(value)
+local function format_scalar(value)
   if type(value) == "string" then return "s" .. value:gsub("[^%w_.-]", escaped) end
   if type(value) == "boolean" then return tostring(value) end
   return "n" .. (value ~= value and "nan" or ("%.17g"):format(value))
@@ -31,37 +37,37 @@ end
 
 ---@param location ddprt.Location
 ---@return string
-local function spell_location(location)
+local function format_location(location)
   return ("%d:%d"):format(location.rank, location.offset)
 end
 
 --- What follows the kind. An entry has the `members` of its communicator, and the `locations` of its arrays.
 ---@type table<string, fun(value: any, entry: table): string>
-local SPELLERS = {
-  value = spell,
+local WRITERS = {
+  value = format_scalar,
   string = function(text, entry)
-    return ("%d %s"):format(#text, spell_location(entry.locations[1]))
+    return ("%d %s"):format(#text, format_location(entry.locations[1]))
   end,
   alias = function(_, entry)
     return tostring(entry.base.number)
   end,
   tensor = function(t, entry)
-    return ("%s %s %s %s"):format(t:dtype(), t:device(), spell_sizes(t:shape()), spell_location(entry.locations[1]))
+    return ("%s %s %s %s"):format(t:dtype(), t:device(), format_list(t:shape()), format_location(entry.locations[1]))
   end,
   view = function(t, entry)
     return ("%d %d %s %s"):format(
       entry.base.number,
       entry.offset,
-      spell_sizes(t:shape()),
-      spell_sizes(storage.strides(t))
+      format_list(t:shape()),
+      format_list(storage.strides(t))
     )
   end,
   sharded = function(value, entry)
     local layout = value._layout
-    local words = { layout.dtype, layout.device, spell_sizes(layout.shape), layout.dim or 0, entry.members }
+    local words = { layout.dtype, layout.device, format_list(layout.shape), layout.dim or 0, entry.members }
     for place, block in ipairs(layout.blocks) do
-      local offsets, sizes = spell_sizes(block.offsets), spell_sizes(block.sizes)
-      words[#words + 1] = ("%d %s %s %s"):format(block.rank, offsets, sizes, spell_location(entry.locations[place]))
+      local offsets, sizes = format_list(block.offsets), format_list(block.sizes)
+      words[#words + 1] = ("%d %s %s %s"):format(block.rank, offsets, sizes, format_location(entry.locations[place]))
     end
     return table.concat(words, " ")
   end,
@@ -79,11 +85,11 @@ local SPELLERS = {
 function index.encode(entries)
   local lines = {}
   for number, entry in ipairs(entries) do
-    local speller, parent = SPELLERS[entry.kind], entry.parent
-    local rest = speller and " " .. speller(entry.value, entry) or ""
+    local writer, parent = WRITERS[entry.kind], entry.parent
+    local rest = writer and " " .. writer(entry.value, entry) or ""
     lines[number] = ("%d %s %s%s\n"):format(
       parent and parent.number or 0,
-      parent and spell(entry.key) or "-",
+      parent and format_scalar(entry.key) or "-",
       entry.kind,
       rest
     )

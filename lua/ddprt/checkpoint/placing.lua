@@ -1,4 +1,5 @@
 --- Decides which rank writes each array, and where. Every rank works it out from the same lists, and gets the same.
+local format_list = require("ddprt.checkpoint.index").format_list
 local header = require "ddprt.safetensors.header"
 local paths = require "ddprt.checkpoint.paths"
 local storage = require "ddprt.ffi.storage"
@@ -27,9 +28,9 @@ local placing = {}
 ---@return string[]
 function placing.shard_labels(entry, members)
   local layout, labels = entry.value._layout, {}
-  local words = { paths.of(entry), layout.dtype, header.spell_sizes(layout.shape) }
+  local words = { paths.of(entry), layout.dtype, format_list(layout.shape) }
   for _, block in ipairs(layout.blocks) do
-    words[#words + 1] = block.rank .. header.spell_sizes(block.offsets) .. header.spell_sizes(block.sizes)
+    words[#words + 1] = block.rank .. format_list(block.offsets) .. format_list(block.sizes)
   end
   local whole = storage.digest(table.concat(words, " ") .. (members == "all" and "" or " of a group"))
   for place = 1, #layout.blocks do

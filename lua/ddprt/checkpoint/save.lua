@@ -26,7 +26,7 @@ local PURPOSE = "checkpoint.save"
 local function array_of(name, contents, label)
   local is_text = type(contents) == "string"
   local dtype, shape = is_text and "u8" or contents:dtype(), is_text and { #contents } or contents:shape()
-  label = label or storage.digest(("%s %s %s"):format(name, dtype, header.spell_sizes(shape)))
+  label = label or storage.digest(("%s %s %s"):format(name, dtype, index.format_list(shape)))
   return { name = name, dtype = dtype, shape = shape, contents = contents, label = label }
 end
 
@@ -49,7 +49,7 @@ local function arrays_of(entries, comm)
       entry.labels = placing.shard_labels(entry, entry.members)
       for place, block in ipairs(value._layout.blocks) do
         if value._tensors[place] then
-          local name = ("%s (shard %d at %s)"):format(paths.of(entry), place, header.spell_sizes(block.offsets))
+          local name = ("%s (shard %d at %s)"):format(paths.of(entry), place, index.format_list(block.offsets))
           arrays[#arrays + 1] = array_of(name, value._tensors[place], entry.labels[place])
           arrays[#arrays].is_unique = entry.members == "all"
         end

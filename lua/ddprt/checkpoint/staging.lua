@@ -76,20 +76,6 @@ function staging.remove(folder)
   if folders.type_of(folder) == "folder" and #folders.list(folder) == 0 then os.remove(folder) end
 end
 
---- Makes a folder and any that lead to it, and syncs their names: a power cut would lose all that is below one.
----@param folder string
-function staging.make_folder(folder)
-  local parents, path = {}, folder
-  while path ~= "." and not folders.type_of(path) do
-    path = path:match "^(.*[^/])/+[^/]*$" or path:match "^/" or "."
-    table.insert(parents, path)
-  end
-  folders.make(folder)
-  for _, parent in ipairs(parents) do
-    pcall(folders.sync, parent) -- one that may be written but not read cannot be synced
-  end
-end
-
 --- One save's claim on a folder. Only rank 0 has one.
 ---@class ddprt.Stage
 ---@field folder string
@@ -125,7 +111,7 @@ function staging.open(folder)
   local found = folders.type_of(folder)
   if found and found ~= "folder" then error(("%s is a file, but a checkpoint is a folder"):format(folder), 0) end
   local workplace = found and folder or folder .. staging.SUFFIX
-  staging.make_folder(workplace)
+  folders.make(workplace)
   local unlock = folders.lock(workplace) or error(("another save is writing to %s"):format(folder), 0)
   local self = setmetatable({ folder = folder, workplace = workplace, generation = 1, unlock = unlock }, Stage)
   local ok, problem = pcall(prepare, self)

@@ -1,4 +1,4 @@
---- The tree that a training run saves, and how a trainer is put back as it was. docs/checkpoints.md has its layout.
+--- The tree that a training run saves, and how a trainer is put back as it was. docs/formats.md has its layout.
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"

@@ -24,12 +24,6 @@ function header.nbytes_of(dtype, shape)
   return element_nbytes and element_nbytes * tensor.count_of(shape)
 end
 
----@param sizes integer[]
----@return string
-function header.spell_sizes(sizes)
-  return "[" .. ("%d,"):rep(#sizes):sub(1, -2):format(unpack(sizes)) .. "]"
-end
-
 --- All that comes before the tensors, which lie end to end in this order.
 ---@param path string
 ---@param entries { name: string, dtype: string, shape: integer[] }[]
@@ -37,15 +31,14 @@ end
 ---@param least_nbytes integer? to pad it to
 ---@return string
 function header.encode(path, entries, metadata, least_nbytes)
-  local fields, offset = {}, 0
-  if metadata and next(metadata) then fields[1] = '"__metadata__":' .. json.encode(metadata) end
+  local fields, names, offset = { __metadata__ = metadata }, {}, 0
+  if metadata and next(metadata) then names[1] = "__metadata__" end
   for _, entry in ipairs(entries) do
-    local stop, shape = offset + header.nbytes_of(entry.dtype, entry.shape), header.spell_sizes(entry.shape)
-    local format = '%s:{"data_offsets":[%d,%d],"dtype":"%s","shape":%s}'
-    fields[#fields + 1] = format:format(json.encode(entry.name), offset, stop, entry.dtype:upper(), shape)
-    offset = stop
+    local stop = offset + header.nbytes_of(entry.dtype, entry.shape)
+    fields[entry.name] = { data_offsets = { offset, stop }, dtype = entry.dtype:upper(), shape = entry.shape }
+    names[#names + 1], offset = entry.name, stop
   end
-  local text = "{" .. table.concat(fields, ",") .. "}"
+  local text = json.encode(fields, names)
   local length, bytes = math.max(math.ceil(#text / 8) * 8, (least_nbytes or 0) - 8), {}
   if length > LONGEST_HEADER then
     error(("cannot write %s: %d tensors are too many for one file"):format(path, #entries), 0)
@@ -155,9 +148,11 @@ function header.read(path, read, file_nbytes, more_nbytes)
   for _, name in ipairs(check.sorted_keys(fields)) do
     if name ~= "__metadata__" then entries[name] = entry_of(path, name, fields[name], more_nbytes or {}) end
   end
-  for key, text in pairs(json.is_object(fields.__metadata__) and fields.__metadata__ or {}) do
-    if type(text) ~= "string" then blame.raise_at(path, "the metadata %s must be a string", check.show(key)) end
-    metadata[key] = text
+  if json.is_object(fields.__metadata__) then
+    for key, text in pairs(fields.__metadata__) do
+      if type(text) ~= "string" then blame.raise_at(path, "the metadata %s must be a string", check.show(key)) end
+      metadata[key] = text
+    end
   end
   expect_tiling(path, entries, file_nbytes - data_offset)
   return entries, metadata, data_offset

@@ -9,7 +9,6 @@ local generator = require "ddprt.ffi.generator"
 local job = require "ddprt.ffi.job"
 local json = require "ddprt.json"
 local new_durations = require "ddprt.train.durations"
-local new_encoder = require "ddprt.train.line_encoder"
 local new_events = require "ddprt.report.tensorboard"
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
@@ -51,7 +50,6 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field package old_summary string? of the run before it was resumed, which holds until there is a further step
 ---@field package update_description fun()?
 ---@field package metrics ddprt.Output?
----@field package encode fun(line: table): string
 ---@field package events ddprt.Events?
 ---@field package progress ddprt.Progress?
 local Recorder = {}
@@ -100,7 +98,7 @@ function Recorder:add(record)
   if self.old_summary then output.remove(self.old_summary) end
   self.old_summary = nil
   if self.update_description then self.update_description() end
-  if self.metrics then self.metrics:write(self.encode(line)) end
+  if self.metrics then self.metrics:write(json.encode(line) .. "\n") end
   if self.events then self.events:add(line) end
   if self.progress then self.progress:add(line, record, summary.parameters) end
 end
@@ -227,7 +225,6 @@ return function(parameters, out, progress, is_deferred)
     times = { step_ms = new_durations(), sync_ms = new_durations(), exposed_sync_ms = new_durations() },
     errors = { sum = 0, count = 0 },
     out = out,
-    encode = new_encoder(),
     progress = world.rank == 0 and progress or nil,
   }, Recorder)
   if not is_deferred then self:start() end
