@@ -90,7 +90,7 @@ end, true)
 
 describe("the limit #cpu on", function()
   local stated = {}
-  for what, most in process.read("docs/limits.md"):match("^.-## How"):gmatch "\n| ([^|]-) | (%d[^|]-) |" do
+  for what, most in process.read("docs/limits.md"):gmatch "\n| ([^|]-) | (%d[^|]-) |" do
     stated[what] = assert(loadstring("return " .. most:gsub(",", "")))()
   end
 

@@ -64,9 +64,8 @@ describe("a checkpoint", function()
   end)
 
   it("is saved and loaded as the manual shows, in the format that it gives", function()
-    local page, folder = process.read "docs/checkpoints.md", process.folder()
-    local hook, loop, snippet = unpack(manual.snippets "docs/checkpoints.md")
-    process.expect_success(process.ddprt { "train", require("spec.support.jobs").small(), "--hook", hook })
+    local page, folder = process.read "docs/formats.md", process.folder()
+    local loop, snippet = table.remove(manual.snippets "docs/training.md"), manual.snippets("docs/checkpoints.md")[1]
     process.expect_success(process.ddprt { "run", loop, "--out", process.folder(), "--resume" })
     process.expect_success(process.ddprt { "run", "-n", 2, snippet, "--set", "folder=" .. folder })
     local index = page:match "```text\n(.-)```"

@@ -32,7 +32,7 @@ describe("a tensor past 2^31 bytes and elements #cpu #huge", function()
 end)
 
 describe("docs/tensors.md", function()
-  local text = process.read "docs/tensors.md"
+  local text = process.read "docs/tensors.md" .. process.read "docs/compress.md"
 
   it("has snippets that run", function()
     for _, snippet in ipairs(manual.snippets "docs/tensors.md") do
