@@ -28,7 +28,7 @@ local function put(parts, value)
     parts[#parts + 1] = tag .. ffi.string(CTYPES[tag](value), 8)
   end
 end
-jit.off(put) -- see bindings/ddprt/ffi/library.lua on `pairs`
+jit.off(put) -- see bindings/ddprt/base/pairs.lua on `pairs`
 
 --- Returns the value that starts at `at`, and where the next one does.
 local function take(text, at)
