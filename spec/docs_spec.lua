@@ -33,6 +33,38 @@ local function column_of(page, title)
   return codes
 end
 
+--- Trains 10 steps with each hook and policy, its warm-up cut to 2. Returns, for each, the steps after which this rank
+--- has the weights that the mean gradient gives. It does not call `finish`, which would average them in any case.
+local function averaged_steps(ddprt, world, expressions_by_role)
+  local scripts, results = require "ddprt.cli.scripts", {}
+  -- A matrix of rank 1 with two values loses nothing to PowerSGD or quantization.
+  local mean = ddprt.zeros({ 16, 16 }):fill(2)
+  mean:narrow(1, 0, 8):fill(4)
+  local gradient = mean:clone():mul(0.5 + world.rank)
+  for _, role in ipairs { "hook", "policy" } do
+    for _, expression in ipairs(expressions_by_role[role]) do
+      local weight, steps = ddprt.nn.parameter(ddprt.zeros_like(mean)), {}
+      local model = ddprt.nn.module {
+        weight = weight,
+        forward = function()
+          return (weight * gradient):sum()
+        end,
+      }
+      local shortened = scripts[role]((expression:gsub("warmup=%d+", "warmup=2")))
+      local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, [role] = shortened }
+      for step = 1, 10 do
+        trainer:step(function()
+          return model()
+        end)
+        -- bf16 rounds PowerSGD's factors by up to 0.4% each. One step without averaging is 50% of a gradient off.
+        if mean:clone():mul(step):add(weight:tensor()):norm() < 0.05 * mean:norm() then table.insert(steps, step) end
+      end
+      results[expression] = table.concat(steps, " ")
+    end
+  end
+  return results
+end
+
 describe("the manual", function()
   it("opens with a hook that learns, and sends 1% of the values with their positions", function()
     local summary = process.summary {
@@ -52,8 +84,10 @@ describe("the manual", function()
   end)
 
   it("has jobs that learn, and a loop that does", function()
-    local first, second, loop = unpack(snippets "docs/training.md")
-    for _, job in ipairs { first, second } do
+    local scripts = snippets "docs/training.md"
+    local loop = table.remove(scripts)
+    assert.is_true(#scripts > 0)
+    for _, job in ipairs(scripts) do
       assert.is_true(process.summary({ "train", "-n", 2, job, "--steps", 100 }).test_accuracy > 0.7)
     end
     process.expect_success(process.ddprt { "run", "-n", 2, loop })
@@ -86,33 +120,16 @@ describe("the manual", function()
     local hooks, policies = column_of("docs/pytorch.md", "--hook"), column_of("docs/pytorch.md", "--policy")
     assert.are.same({ 10, 3 }, { #hooks, #policies })
     table.insert(hooks, snippets("docs/pytorch.md")[1])
-    local misses = process.ranks(2, function(ddprt, world, given)
-      local scripts, misses = require "ddprt.cli.scripts", {}
-      local function miss(hook, policy)
-        local weight = ddprt.nn.parameter(ddprt.zeros { 1, 2 })
-        local model = ddprt.nn.module {
-          weight = weight,
-          forward = function(self)
-            return (self.weight * ddprt.tensor { { 1 + 2 * world.rank, 4 } }):sum()
-          end,
-        }
-        local optimizer = ddprt.optim.sgd { lr = 1 }
-        local trainer = ddprt.trainer { model = model, optimizer = optimizer, hook = hook, policy = policy }
-        trainer:step(function()
-          return model()
-        end)
-        trainer:finish()
-        return weight:tensor():clone():add(ddprt.tensor { 2, 4 }):norm()
+    local results = process.ranks(2, averaged_steps, { argument = { hook = hooks, policy = policies } })
+    for _, steps in ipairs(results) do
+      for _, hook in ipairs(hooks) do
+        assert.are.equal(hook == "noop" and "" or "1 2 3 4 5 6 7 8 9 10", steps[hook], hook)
       end
-      for index, hook in ipairs(given.hooks) do
-        misses[index] = miss(scripts.hook(hook))
+      -- After the warm-up of 2 steps: every 4 steps; every step, as both ranks share a host; every 2 steps.
+      for index, wanted in ipairs { "1 2 6 10", "1 2 3 4 5 6 7 8 9 10", "1 2 4 6 8 10" } do
+        assert.are.equal(wanted, steps[policies[index]], policies[index])
       end
-      for _, policy in ipairs(given.policies) do
-        table.insert(misses, miss(nil, scripts.policy(policy)))
-      end
-      return misses
-    end, { argument = { hooks = hooks, policies = policies } })[1]
-    expect.near({ 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 }, misses, 1e-5)
+    end
   end)
 
   it("links only to pages and sections that exist", function()

@@ -1,3 +1,4 @@
+local dkjson = require "dkjson"
 local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
 
@@ -36,11 +37,22 @@ describe("the communication thread #cpu", function()
     end)
   end
 
-  it("reduces buckets behind backward, while a checkpoint and a timeline are written", function()
-    local out, job = process.folder(), jobs.small "bucket_mb = 0.0001, checkpoint_every = 4"
-    local words = { "train", "-n", 2, job, "--hook", "powersgd{warmup=2}", "--out", out .. "/run" }
-    local options =
-      { env = { DDPRT_SHARED_MEMORY = "0" }, flags = { "--threads", 1, "--timeline", out .. "/spans.json" } }
-    assert.are.equal(12, process.summary(words, options).steps)
+  it("gives a plain run's results when hooks start in backward, and a checkpoint and a timeline are written", function()
+    local out, job = process.folder(), jobs.small "bucket_mb = 0.0001"
+    local words = { "train", "-n", 2, job, "--hook", "powersgd{warmup=2}", "--threads", 1 }
+    local plain = process.summary(words)
+    local flags = { "--out", out .. "/run", "--checkpoint-every", 4, "--timeline", out .. "/spans.json" }
+    local summary = process.summary(words, { env = { DDPRT_SHARED_MEMORY = "0" }, flags = flags })
+    assert.are.same({ 12, plain.loss, plain.test_loss }, { summary.steps, summary.loss, summary.test_loss })
+    process.read(out .. "/run/checkpoints/step-8/manifest.json")
+
+    local backward_ends, hook_starts = {}, {}
+    for _, span in ipairs(dkjson.decode(process.read(out .. "/spans.json")).traceEvents) do
+      if span.pid == 1 and span.name == "backward" then backward_ends[span.args.step] = span.ts + span.dur end
+      if span.pid == 1 and span.name == "hook" and span.args.bucket == 1 then hook_starts[span.args.step] = span.ts end
+    end
+    for step = 1, 12 do
+      assert.is_true(hook_starts[step] < backward_ends[step], "step " .. step)
+    end
   end)
 end)
