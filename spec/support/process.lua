@@ -4,8 +4,8 @@ local serialize = require "spec.support.serialize"
 
 local process = {}
 
---- Ranks under tools/sanitize are several times slower.
-local DEADLINE_SECONDS = os.getenv "DDPRT_SANITIZE" and 600 or 120
+--- Only a hang should reach it, though other spec files share the cores. Ranks under tools/sanitize are slower still.
+local DEADLINE_SECONDS = os.getenv "DDPRT_SANITIZE" and 900 or 300
 
 function process.quote(word)
   return "'" .. tostring(word):gsub("'", "'\\''") .. "'"

@@ -1,5 +1,6 @@
 --- busted's output: each failure as it comes, a line for each file, and the totals.
-return function()
+--- `-Xoutput PATH` sends the pending specs' names and the totals to that file instead.
+return function(options)
   local busted = require "busted"
   local handler = require "busted.outputHandlers.base"()
   local file_started, counted, shown = 0, 0, {}
@@ -31,11 +32,13 @@ return function()
   end)
   on({ "suite", "end" }, function()
     show_new_problems()
+    local file = options.arguments[1] and assert(io.open(options.arguments[1], "w")) or io.stdout
     for _, skipped in ipairs(handler.pendings) do
-      print("pending: " .. skipped.name)
+      file:write("pending: ", skipped.name, "\n")
     end
     local failed = handler.failuresCount + handler.errorsCount
-    print(("%d passed, %d failed, %d pending"):format(handler.successesCount, failed, handler.pendingsCount))
+    file:write(("%d passed, %d failed, %d pending\n"):format(handler.successesCount, failed, handler.pendingsCount))
+    file:flush()
   end)
   return handler
 end
