@@ -1,5 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c comm/*.c data/*.c device/*.c job/*.c layers/*.c storage/*.c tensor/*.c)
-list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c comm/*.c data/*.c device/*.c job/*.c layers/*.c mpi/*.c storage/*.c tensor/*.c)
 
 add_library(ddprt_runtime SHARED ${sources})
 set_target_properties(ddprt_runtime PROPERTIES OUTPUT_NAME ddprt EXPORT_NAME ddprt
@@ -22,13 +21,7 @@ file(CONFIGURE OUTPUT ${versions} CONTENT "DDPRT_0 { global: @public@; };\nDDPRT
 target_link_options(ddprt_runtime PRIVATE "-Wl,--version-script=${versions}")
 set_target_properties(ddprt_runtime PROPERTIES LINK_DEPENDS ${versions})
 
-add_executable(ddprt main.c)
-set_target_properties(ddprt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-file(RELATIVE_PATH modules ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR}/${DDPRT_LUA_FOLDER})
-target_compile_definitions(ddprt PRIVATE DDPRT_BUILT_MODULES="lua" DDPRT_INSTALLED_MODULES="${modules}")
-target_link_libraries(ddprt PRIVATE ddprt_settings PkgConfig::LuaJIT)
-add_dependencies(ddprt ddprt_runtime)
+add_subdirectory(launcher)
 
-install(TARGETS ddprt)
 install(TARGETS ddprt_runtime EXPORT ddprt INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES include/ddprt.h TYPE INCLUDE)

@@ -8,16 +8,17 @@
 
 /* ---- Launching ---- */
 
+struct ddprt_rank_status;
+
 bool ddprt_job_is_launched(void); /* whether mpirun or srun started this process as a rank */
-/* Runs `argv` (NULL-terminated) on `ranks` ranks through mpirun, and waits for them. */
-ddprt_status ddprt_job_launch(int *exit_code, int ranks, const char *const *argv);
+/* Fails under a launcher of several processes that Open MPI cannot join: each would train alone, as rank 0. */
+ddprt_status ddprt_job_expect_supported_launcher(void);
 /* The width of the terminal that stderr ends up on, or 0 if it is not one. */
 int ddprt_job_terminal_columns(void);
-/* Moves this process, which must have one thread, into a private network for good. There each of the `ranks` ranks that
- * it launches can send no faster than the rate. */
-ddprt_status ddprt_job_limit_link(double bits_per_second, int ranks);
-/* Whether the last launch ended because a rank died or hung, and not by an error or at the user's wish. */
-bool ddprt_job_ended_by_fault(void);
+/* For a rank of `ddprt -n`, before it joins. `shared` is NULL if the launcher is on another host. */
+void ddprt_job_attach_launcher(struct ddprt_rank_status *shared);
+/* For the launcher: prints the job's error message, with the file and line of each rank's last collective. */
+void ddprt_job_report_cause(const char *cause, const char *const *sites, int ranks);
 
 /* ---- Where a rank is ---- */
 
@@ -31,14 +32,6 @@ void ddprt_job_set_position(int64_t step, int bucket);
 void ddprt_job_set_site(const char *file_and_line);
 /* Says what this rank runs, which must end within the timeout. NULL says that it has. */
 void ddprt_job_watch(const char *activity);
-
-/* When the job fails, another thread calls `ask_for_line`, which must return at once, and should make the program call
- * ddprt_job_tell_line. */
-void ddprt_job_on_stall(void (*ask_for_line)(void));
-void ddprt_job_tell_line(const char *file_and_line);
-/* Machine code that a line was compiled to, in which the program cannot be asked. */
-void ddprt_job_note_code(void *start, size_t nbytes, const char *file_and_line);
-void ddprt_job_forget_code(void);
 
 /* ---- What goes with collectives ---- */
 

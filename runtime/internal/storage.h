@@ -48,6 +48,8 @@ ddprt_status ddprt_sink_write_tensor(ddprt_sink *sink, const ddprt_tensor *tenso
 /* Returns when the file is on the disk. */
 ddprt_status ddprt_sink_finish(ddprt_sink *sink);
 void ddprt_sink_free(ddprt_sink *sink);
+/* For one watching thread: whether any sink has been waiting for its disk since the last call. */
+bool ddprt_sinks_were_writing(void);
 
 /* Borrows `checksums`. These calls give DDPRT_EIO for a damaged or missing file, and for nothing else. */
 ddprt_status ddprt_source_open(ddprt_source **source, const char *path, uint64_t nbytes, size_t chunk_nbytes,

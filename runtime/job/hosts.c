@@ -10,7 +10,8 @@
 
 #include "comm/comm.h"
 #include "internal/job.h"
-#include "job/janitor.h"
+#include "mpi/environment.h"
+#include "mpi/rank_status.h"
 
 static char (*names)[HOST_NAME_MAX + 1];
 static int first_elsewhere;
@@ -59,20 +60,20 @@ static bool runs_one_of(pid_t pid, const char *const *programs) {
 }
 
 bool ddprt_hosts_dismiss_daemon(void) {
-    pid_t parent = getppid();
+    pid_t parent = ddprt_rank_starter();
     return runs_one_of(parent, (const char *[]){"orted", "prted", NULL}) && kill(parent, SIGTERM) == 0;
 }
 
 bool ddprt_hosts_dismiss_mpirun(void) {
-    pid_t parent = getppid();
+    pid_t parent = ddprt_rank_starter();
     if (!runs_one_of(parent, (const char *[]){"mpirun", "mpiexec", "orterun", "prterun", "prte", NULL}))
         return false;
     /* At the first signal it starts to wait for every host, and at a later one it leaves. */
     signal(SIGTERM, SIG_IGN);
-    for (int sent = 0; sent < 10 && getppid() == parent; sent++) {
+    for (int sent = 0; sent < 10 && ddprt_rank_starter() == parent; sent++) {
         kill(parent, SIGTERM);
         usleep(50000);
     }
-    ddprt_janitor_clean_up_after(parent);
+    ddprt_remove_mpirun_files(parent);
     return true;
 }

@@ -14,10 +14,10 @@
 #include "device/threads.h"
 #include "internal/job.h"
 #include "job/inquiry.h"
-#include "job/launcher.h"
-#include "job/logbook.h"
-#include "job/slow_link.h"
 #include "job/watchdog.h"
+#include "mpi/environment.h"
+#include "mpi/rank_status.h"
+#include "mpi/slow_link.h"
 
 static ddprt_comm everyone;
 static bool started_mpi, shares_memory;
@@ -65,10 +65,14 @@ static ddprt_status join_others(MPI_Comm *control) {
     int initialized, level;
     DDPRT_MPI(MPI_Initialized(&initialized));
     started_mpi = !initialized;
-    ddprt_logbook_open(ddprt_launcher_rank(), ddprt_launcher_size());
+    ddprt_own_status()->stage = DDPRT_RANK_JOINING;
     DDPRT_MPI(initialized ? MPI_Query_thread(&level) : MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &level));
     if (level < MPI_THREAD_MULTIPLE)
         return ddprt_fail(DDPRT_ECOMM, "ddprt needs MPI_THREAD_MULTIPLE, which this MPI does not give");
+    if (started_mpi) { /* or Open MPI 5 aborts, in its own words, when a rank's socket closes */
+        DDPRT_MPI(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
+        DDPRT_MPI(MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN));
+    }
     DDPRT_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &everyone.mpi));
     DDPRT_MPI(MPI_Comm_set_errhandler(everyone.mpi, MPI_ERRORS_RETURN));
     DDPRT_MPI(MPI_Comm_dup(everyone.mpi, control));
@@ -77,7 +81,7 @@ static ddprt_status join_others(MPI_Comm *control) {
     if (ddprt_launcher_size() > everyone.size)
         return ddprt_fail(DDPRT_ECOMM, "%d ranks were started, but MPI joined only %d: with srun, add --mpi=pmix",
                           ddprt_launcher_size(), everyone.size);
-    ddprt_logbook_own()->stage = DDPRT_RANK_JOINED;
+    ddprt_own_status()->stage = DDPRT_RANK_JOINED;
     DDPRT_TRY(ddprt_slow_link_join(*control, everyone.rank, everyone.size));
     /* Paths round differently, and after a hook all ranks must hold the same bits. */
     int path = ddprt_cpu_path_index();
@@ -87,15 +91,15 @@ static ddprt_status join_others(MPI_Comm *control) {
     return ddprt_queue_open();
 }
 
-/* mpirun meets any status but 0 with a notice, so our launcher is told through the logbook, and another by an abort. */
+/* mpirun meets any status but 0 with a notice, so our launcher is told through its status, and another by an abort. */
 static void exit_with_chosen_code(void) {
-    int code = ddprt_logbook_own()->exit_code;
-    bool is_told_by_status = code != 0 && !ddprt_logbook_is_shared();
+    int code = ddprt_own_status()->exit_code;
+    bool is_told_by_status = code != 0 && !ddprt_status_is_shared();
     if (is_told_by_status && getenv("OMPI_COMM_WORLD_SIZE"))
         ddprt_inquiry_abort_quietly(code);
     if (started_mpi)
         MPI_Finalize();
-    ddprt_logbook_own()->stage = DDPRT_RANK_LEFT;
+    ddprt_own_status()->stage = DDPRT_RANK_LEFT;
     if (is_told_by_status)
         _exit(code);
 }
@@ -112,7 +116,7 @@ ddprt_status ddprt_job_set_exit_code(int code) {
         return ddprt_fail(DDPRT_EINVAL, "an exit code is from 0 to 255, not %d", code);
     ddprt_comm *world;
     DDPRT_TRY(ddprt_world(&world));
-    ddprt_logbook_own()->exit_code = code;
+    ddprt_own_status()->exit_code = code;
     return DDPRT_OK;
 }
 
@@ -159,7 +163,7 @@ static ddprt_status join(void) {
         DDPRT_TRY(join_others(&control));
         ddprt_job_leave_first();
     } else {
-        DDPRT_TRY(ddprt_launcher_expect_supported());
+        DDPRT_TRY(ddprt_job_expect_supported_launcher());
         ddprt_threads_share(1, 1);
         on_exit(leave_alone, NULL);
     }

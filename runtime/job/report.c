@@ -7,6 +7,7 @@
 
 #include "internal/job.h"
 #include "job/hosts.h"
+#include "mpi/rank_status.h"
 
 #define STALLED "no progress for "
 #define SILENT "a rank raised the alarm and then fell silent"
@@ -95,11 +96,20 @@ int ddprt_report_failure(const ddprt_testimony *testimonies, int size) {
                             [DDPRT_TROUBLE_MISMATCH] =
                                 "the ranks disagree about a collective; all must make the same calls in the same order",
                             [DDPRT_TROUBLE_ERROR] = NULL};
+    bool is_fault = worst->trouble == DDPRT_TROUBLE_NONE || worst->trouble == DDPRT_TROUBLE_TIMEOUT;
+    int code = ddprt_status_note_failure(is_fault ? DDPRT_FAILURE_FAULT : DDPRT_FAILURE_ERROR,
+                                         worst->trouble == DDPRT_TROUBLE_SIGNAL ? 128 + worst->signal : 1);
     ddprt_report_cause(causes[worst->trouble], testimonies, size);
-    return worst->trouble == DDPRT_TROUBLE_SIGNAL ? 128 + worst->signal : 1;
+    return code;
 }
 
-bool ddprt_report_tells_of_fault(const char *message) {
-    const char *cause = message + strlen(DDPRT_REPORT_START);
-    return strncmp(cause, STALLED, strlen(STALLED)) == 0 || strncmp(cause, SILENT, strlen(SILENT)) == 0;
+void ddprt_job_report_cause(const char *cause, const char *const *sites, int ranks) {
+    ddprt_testimony *all = calloc(ranks + 1, sizeof *all);
+    for (int rank = 0; all && rank < ranks; rank++) {
+        all[rank].answered = true;
+        snprintf(all[rank].text, sizeof all->text, "%s%s",
+                 *sites[rank] ? "the last collective was at " : "no collective seen", sites[rank]);
+    }
+    ddprt_report_cause(cause, all, all ? ranks : 0);
+    free(all);
 }

@@ -27,7 +27,5 @@ typedef struct {
 int ddprt_report_failure(const ddprt_testimony *testimonies, int size);
 /* The same, where the cause is known from elsewhere. */
 void ddprt_report_cause(const char *cause, const ddprt_testimony *testimonies, int size);
-/* Whether a message that ddprt_report_failure printed is about a rank that hung or fell silent. */
-bool ddprt_report_tells_of_fault(const char *message);
 
 #endif

@@ -10,10 +10,9 @@
 #include "error.h"
 #include "internal/job.h"
 #include "job/inquiry.h"
-#include "job/janitor.h"
-#include "job/logbook.h"
-#include "job/progress.h"
-#include "job/whereabouts.h"
+#include "mpi/environment.h"
+#include "mpi/rank_status.h"
+#include "mpi/signals.h"
 
 static const double TICK = 0.02;
 static const double LONGEST_TICK = 1; /* more than this, and the job was suspended, which is no stall */
@@ -39,13 +38,6 @@ ddprt_status ddprt_job_set_timeout(double seconds) {
     return DDPRT_OK;
 }
 
-double ddprt_watchdog_timeout(void) {
-    pthread_mutex_lock(&lock);
-    double seconds = timeout;
-    pthread_mutex_unlock(&lock);
-    return seconds;
-}
-
 void ddprt_job_set_position(int64_t step, int bucket) {
     pthread_mutex_lock(&lock);
     position.step = step;
@@ -61,7 +53,7 @@ static void keep_text(char kept[DDPRT_SITE_NBYTES], const char *text) {
 void ddprt_job_set_site(const char *file_and_line) {
     keep_text(position.site, file_and_line);
     if (*position.site)
-        memcpy(ddprt_logbook_own()->site, position.site, strlen(position.site) + 1);
+        memcpy(ddprt_own_status()->site, position.site, strlen(position.site) + 1);
 }
 
 const ddprt_position *ddprt_watchdog_position(void) {
@@ -84,7 +76,7 @@ static ddprt_testimony testify(void) {
     pthread_mutex_lock(&lock);
     ddprt_testimony testimony = own;
     ddprt_position_describe(when, sizeof when, &position);
-    char doing[DDPRT_SITE_NBYTES], line[DDPRT_SITE_NBYTES] = "";
+    char doing[DDPRT_SITE_NBYTES];
     memcpy(doing, activity, sizeof doing);
     testimony.timeout = own.signal ? own.timeout : timeout;
     pthread_mutex_unlock(&lock);
@@ -97,14 +89,13 @@ static ddprt_testimony testify(void) {
                  queue.is_on_device ? "its GPU has not finished" : "is at", call);
         return testimony;
     }
-    ddprt_whereabouts_find(line);
-    snprintf(testimony.text, sizeof testimony.text, "is %s%s%s%s%s%s%s", *doing ? "still in " : "not in a collective",
-             doing, when, *line ? ", running " : "", line, *call ? "; its last collective was " : "", call);
+    snprintf(testimony.text, sizeof testimony.text, "is %s%s%s%s%s", *doing ? "still in " : "not in a collective",
+             doing, when, *call ? "; its last collective was " : "", call);
     return testimony;
 }
 
 static void *watch(void *unused) {
-    pid_t launcher = getppid();
+    pid_t launcher = ddprt_rank_starter();
     double excused_until = 0, looked_at = ddprt_seconds();
     pthread_mutex_lock(&lock);
     while (is_running && own.trouble == DDPRT_TROUBLE_NONE) {
@@ -118,15 +109,15 @@ static void *watch(void *unused) {
         if (elapsed > LONGEST_TICK)
             excused_until = now + timeout;
         ddprt_queue_state queue = ddprt_queue_inspect();
-        if (is_launched && getppid() != launcher) {
-            ddprt_janitor_clean_up_after(launcher);
+        if (is_launched && ddprt_rank_starter() != launcher) {
+            ddprt_remove_mpirun_files(launcher);
             _exit(1);
         }
         bool stalled =
             queue.is_waiting ? now - queue.waiting_since > timeout : *activity && now - activity_since > timeout;
         /* In the runtime's own collectives a rank waits for one that is saving, or that will raise the alarm itself. */
         bool is_own_time = elapsed <= LONGEST_TICK && !(queue.is_waiting && queue.label.is_overhead);
-        own.signal = ddprt_progress_overdue_signal(&own.timeout, is_own_time ? elapsed : 0, timeout);
+        own.signal = ddprt_overdue_signal(&own.timeout, is_own_time ? elapsed : 0, timeout);
         if (own.trouble == DDPRT_TROUBLE_NONE && own.signal)
             own.trouble = DDPRT_TROUBLE_SIGNAL;
         if (own.trouble == DDPRT_TROUBLE_NONE && stalled && now > excused_until)

@@ -14,7 +14,4 @@ _Noreturn void ddprt_watchdog_end_job(ddprt_trouble trouble, const char *error);
 /* For the program's thread. */
 const ddprt_position *ddprt_watchdog_position(void);
 
-/* As it was last set in this process. */
-double ddprt_watchdog_timeout(void);
-
 #endif

@@ -1,12 +1,12 @@
 /* Writes a file chunk by chunk. Each is hashed and then written while it is in the cache. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "job/progress.h"
 #include "storage/pieces.h"
 
 enum { WRITEBACK_NBYTES = 8 << 20 };
@@ -44,12 +44,22 @@ ddprt_status ddprt_sink_open(ddprt_sink **sink, const char *path, uint64_t nbyte
     return DDPRT_OK;
 }
 
+static atomic_uint calls_begun, calls_ended; /* of write and fsync */
+
+bool ddprt_sinks_were_writing(void) {
+    static unsigned ended_before;
+    unsigned ended = calls_ended;
+    bool were_writing = calls_begun != ended_before;
+    ended_before = ended;
+    return were_writing;
+}
+
 static ddprt_status write_chunk(ddprt_sink *sink, const char *data, size_t nbytes) {
     ddprt_checksum(sink->checksums + sink->written / sink->chunk_nbytes * DDPRT_CHECKSUM_DIGITS, data, nbytes);
     for (size_t done = 0; done < nbytes;) {
-        ddprt_progress_set_saving(true);
+        calls_begun++;
         ssize_t wrote = write(sink->descriptor, data + done, nbytes - done);
-        ddprt_progress_set_saving(false);
+        calls_ended++;
         if (wrote < 0 && errno != EINTR)
             return cannot_write(sink->path, errno);
         done += wrote < 0 ? 0 : wrote;
@@ -97,9 +107,9 @@ ddprt_status ddprt_sink_finish(ddprt_sink *sink) {
     if (sink->waiting)
         DDPRT_TRY(write_chunk(sink, sink->chunk, sink->waiting));
     sink->waiting = 0;
-    ddprt_progress_set_saving(true);
+    calls_begun++;
     int synced = fsync(sink->descriptor);
-    ddprt_progress_set_saving(false);
+    calls_ended++;
     if (synced != 0)
         return cannot_write(sink->path, errno);
     int closed = close(sink->descriptor);

@@ -11,6 +11,9 @@ local PREAMBLE = 'local ddprt, ffi = require "ddprt", require "ffi"; local world
   .. 'local rank, zeros = world.rank, ddprt.zeros; ffi.cdef "int raise(int); int kill(int, int); '
   .. 'int getpid(); int getppid(); int usleep(int); void _exit(int);"\n'
 
+--- An expression for a script under `-n`: the id of mpirun, which is the parent of the rank's parent.
+failing.MPIRUN = 'tonumber(io.open("/proc/" .. ffi.C.getppid() .. "/stat"):read("*a"):match "%) . (%d+)")'
+
 function failing.script(text)
   return process.file("job.lua", PREAMBLE .. text)
 end

@@ -1,4 +1,6 @@
+local expect = require "spec.support.expect"
 local failing = require "spec.comm.failing"
+local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
 
 local DISAGREE, STALLED = "the ranks disagree about a collective", "no progress for 1 seconds"
@@ -111,27 +113,14 @@ describe("the job ends with one message #cpu", function()
       { "rank 1 was killed by signal 9", "the last collective was at job.lua:2" },
     },
     { "crashes past its exit handlers", 0, "ffi.C._exit(7)", { "rank 0 ended abruptly, with status 7", "job.lua:2" } },
+    { "leaves with 0 past its exit handlers", 2, "ffi.C._exit(0)", { "rank 2 ended abruptly, with status 0" } },
     { "is stopped", 1, "ffi.C.raise(19)", { STALLED, WAITING, "rank 1: does not answer" }, IMPATIENT },
     { "is stopped, and is rank 0", 0, "ffi.C.raise(19)", { STALLED, WAITING, "rank 0: does not answer" }, IMPATIENT },
     {
-      "spins in the interpreter, and is rank 0",
+      "spins, and is rank 0",
       0,
-      "jit.off(); while true do ffi.C.usleep(1000) end",
-      { STALLED, WAITING, "rank 0: is not in a collective, running job.lua:3" },
-      IMPATIENT,
-    },
-    {
-      "spins on tensors",
-      2,
-      "local t = zeros { 100000 }; while true do t:add(1) end",
-      { STALLED, "rank 2: is not in a collective, running job.lua:3" },
-      IMPATIENT,
-    },
-    {
-      "spins",
-      1,
       "while true do end",
-      { STALLED, WAITING, "rank 1: is not in a collective, running job.lua:3", "barrier at job.lua:2" },
+      { STALLED, WAITING, "rank 0: is not in a collective; its last collective was barrier at job.lua:2" },
       IMPATIENT,
     },
   } do
@@ -147,12 +136,57 @@ describe("the job ends with one message #cpu", function()
     end)
   end
 
-  it("when a rank is stopped before it has joined", function()
-    local stop = 'if os.getenv "OMPI_COMM_WORLD_RANK" == "1" then os.execute "kill -STOP $PPID" end\n'
+  --- Options under which rank 1 runs `text` before it joins the job.
+  local function while_loading(text, ...)
+    local start = ('if os.getenv "OMPI_COMM_WORLD_RANK" == "1" then %s end\n'):format(text)
     local real = package.searchpath("argparse", package.path)
-    local folder = process.file("argparse.lua", stop .. ("return dofile %q"):format(real)):match "^(.*)/"
-    local options = { flags = { "--timeout", 0.2 }, env = { LUA_PATH = folder .. "/?.lua;;" } }
+    local folder = process.file("argparse.lua", start .. ("return dofile %q"):format(real)):match "^(.*)/"
+    return { flags = { ... }, env = { LUA_PATH = folder .. "/?.lua;;" } }
+  end
+
+  it("when a rank is stuck before it has joined", function()
+    local options = while_loading('os.execute "sleep 60"', "--timeout", 0.2)
     failing.run(2, "", { "rank 1 has failed to start for 0.2 seconds" }, options)
+  end)
+
+  it("when a rank is killed before it has joined", function()
+    failing.run(2, "", { "rank 1 was killed by signal 9" }, while_loading 'os.execute "kill -9 $PPID"')
+  end)
+
+  it("when a hook spins, and names the hook's file and line", function()
+    local job = jobs.small "hook = function() while true do end end"
+    local result = process.ddprt { "train", job, "--timeout", 1 }
+    failing.expect(result, job, { STALLED, "rank 0: is still in", "job.lua:" .. jobs.KEYS_LINE })
+  end)
+
+  it("when a data file is cut short under all ranks", function()
+    local header = "{'descr': '<f4', 'fortran_order': False, 'shape': (4194304,), }"
+    local path =
+      process.file("x.npy", "\147NUMPY\1\0\118\0" .. ("%-99s%18s\n"):format(header, "") .. ("\0"):rep(2 ^ 24))
+    local text = "local x = ddprt.data.read(%q); world:barrier(); io.open(%q, 'w'):close(); x:sum(); world:barrier()"
+    failing.run(2, text:format(path, path), { path .. " was cut short" })
+  end)
+
+  it("after all that the ranks printed, even where that looks like Open MPI's notices or like ours", function()
+    local notice = ("-"):rep(74) .. "\nmpirun noticed that process rank 0 exited on signal 6\nddprt: error: no\n"
+    local script = failing.script(([[
+if rank == 1 then
+  for line = 1, 20000 do print(line) end
+  io.stderr:write(%q)
+  ffi.C.raise(9)
+end
+world:barrier()]]):format(notice))
+    local result = process.ddprt { "run", "-n", 2, script }
+    assert.are.equal(20000, select(2, result.stdout:gsub("%d+\n", "")))
+    assert.are.equal(notice, result.stderr:sub(1, #notice))
+    result.stderr = result.stderr:sub(#notice + 1)
+    failing.expect(result, script, { "rank 1 was killed by signal 9" })
+  end)
+
+  it("and with Open MPI's own words, when MPI cannot start", function()
+    local result = process.ddprt({ "run", "-n", 2, failing.script "" }, { env = { OMPI_MCA_pml = "nonesuch" } })
+    assert.are_not.equal(0, result.code)
+    expect.mentions(result.stderr, "nonesuch", "ddprt: error: ")
   end)
 
   it("when all ranks raise the same error", function()
@@ -180,7 +214,7 @@ describe("the job ends with one message #cpu", function()
 end)
 
 describe("nothing is left, not even a stopped rank or its child, #cpu", function()
-  for victim, pid in pairs { ["the launcher"] = 'tonumber(os.getenv "LAUNCHER")', mpirun = "ffi.C.getppid()" } do
+  for victim, pid in pairs { ["the launcher"] = 'tonumber(os.getenv "LAUNCHER")', mpirun = failing.MPIRUN } do
     it("when SIGKILL hits " .. victim, function()
       local script = failing.script(([[
 local folder = os.getenv "OMPI_MCA_btl_vader_backing_directory"

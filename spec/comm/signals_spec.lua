@@ -26,6 +26,8 @@ describe("a job that catches signals #cpu", function()
     { "the launcher", 2, LAUNCHER, 15, "SIGTERM" },
     { "the launcher", 2, LAUNCHER, 10, "SIGUSR1" },
     { "one rank", 2, "ffi.C.getpid()", 15, "SIGTERM" },
+    { "a rank's parent", 2, "ffi.C.getppid()", 2, "SIGINT" },
+    { "a rank's parent", 2, "ffi.C.getppid()", 15, "SIGTERM" },
     { "a lone rank", 1, LAUNCHER, 2, "SIGINT" },
     { "a lone rank", 1, LAUNCHER, 10, "SIGUSR1" },
   } do

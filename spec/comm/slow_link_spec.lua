@@ -50,10 +50,7 @@ describe("--link #cpu", function()
 
   it("reports a killed rank in one message", function()
     local text = 'world:barrier()\nif rank == 1 then ffi.C.raise(9) end\nworld:allreduce(zeros { 4 }, "sum")'
-    local errors = failing.run(3, text, {}, { flags = { "--link", "1gbit" } }).stderr
-    -- Open MPI 5 may not tell of the signal.
-    local is_untold = not failing.is_open_mpi_4() and not errors:find "killed by signal"
-    expect.mentions(errors, is_untold and "rank 1 has died, and another lost" or "rank 1 was killed by signal 9")
+    failing.run(3, text, { "rank 1 was killed by signal 9" }, { flags = { "--link", "1gbit" } })
   end)
 
   it("says so where the system forbids it", function()

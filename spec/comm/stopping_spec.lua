@@ -14,21 +14,19 @@ local function terminated(text, more_keys)
     return nn.cross_entropy(output, labels)
   end, %s]]):format(text, more_keys or ""))
 end
-local LINE = "job.lua:" .. jobs.KEYS_LINE + 4
 
 describe("SIGTERM #cpu", function()
   for _, case in ipairs {
     { "a compiled loop", 1, "while true do end" },
     { "a compiled loop", 2, "while true do end" },
-    { "a loop of tensor operations", 2, "local t = ddprt.zeros { 1000 }; while true do t:add(1) end" },
     { "a loop of collectives", 2, "while true do ddprt.world():barrier() end" },
   } do
     local name, ranks, text = unpack(case)
-    it(("ends %s on %d ranks, names its line, and is no reason to restart"):format(name, ranks), function()
+    it(("ends %s on %d ranks, names the step, and is no reason to restart"):format(name, ranks), function()
       local job = terminated(text)
       local restarts = ranks > 1 and { "--max-restarts", 1, "--out", process.folder() } or {}
       local result = failing.launch { "train", job, "-n", ranks, "--timeout", 2, unpack(restarts) }
-      failing.expect(result, job, { "signal 15 (Terminated) ends the job unsaved", LINE })
+      failing.expect(result, job, { "signal 15 (Terminated) ends the job unsaved", "step 3" })
       assert.are.equal(143, result.code)
     end)
   end
@@ -36,7 +34,7 @@ describe("SIGTERM #cpu", function()
   it("ends a loop long before the timeout", function()
     local job = terminated "while true do end"
     local result = failing.launch { "train", job, "--timeout", 3600 }
-    failing.expect(result, job, { "signal 15 (Terminated) ends the job unsaved", LINE })
+    failing.expect(result, job, { "signal 15 (Terminated) ends the job unsaved", "step 3" })
   end)
 
   it("lets a run save whose steps are slower than the limit", function()

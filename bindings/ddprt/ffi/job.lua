@@ -50,22 +50,22 @@ function job.is_launched()
   return C.ddprt_job_is_launched()
 end
 
---- Runs a command on `ranks` ranks, and returns its exit code.
----@param ranks integer
----@param command string[]
----@return integer
----@return boolean by_fault whether a rank died or hung
-function job.launch(ranks, command)
-  local code = library.new "int[1]"
-  try(nil, C.ddprt_job_launch(code, ranks, library.argv(command)))
-  return code[0], C.ddprt_job_ended_by_fault()
+--- Raises under a launcher such as torchrun, whose processes would each train alone.
+function job.expect_supported_launcher()
+  try(nil, C.ddprt_job_expect_supported_launcher())
 end
 
---- From now on, each of the ranks that this process launches sends no faster than this.
----@param bits_per_second number
----@param ranks integer
-function job.limit_link(bits_per_second, ranks)
-  try("--link", C.ddprt_job_limit_link(bits_per_second, ranks))
+--- For a rank of `ddprt -n`, before it joins.
+---@param shared ffi.cdata* what `process.rank_status` returns
+function job.attach_launcher(shared)
+  C.ddprt_job_attach_launcher(shared)
+end
+
+--- For the launcher: prints the job's error message.
+---@param cause string
+---@param sites string[] the file and line of each rank's last collective, or ""
+function job.report_cause(cause, sites)
+  C.ddprt_job_report_cause(cause, library.argv(sites), #sites)
 end
 
 --- From now on SIGINT, SIGTERM and SIGUSR1 only set `caught_signal`; a second SIGINT still ends the job at once. Every

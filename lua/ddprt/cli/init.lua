@@ -14,7 +14,6 @@ local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
 local stdout = require "ddprt.ffi.stdout"
 local timeline = require "ddprt.timeline"
-local whereabouts = require "ddprt.ffi.whereabouts"
 
 local cli = {}
 
@@ -96,7 +95,6 @@ end
 ---@param flags table
 local function run_rank(command, flags)
   local restore_stdout = flags.json and stdout.divert(io.stderr)
-  whereabouts.track()
   apply(flags)
   function signals.before_exit(summary)
     conclude(summary, restore_stdout)

@@ -1,12 +1,15 @@
-#include "job/launcher.h"
+#include "mpi/environment.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "error.h"
 #include "internal/job.h"
+#include "mpi/remove_tree.h"
 
 static const struct {
     const char *size, *rank, *name;
@@ -34,7 +37,7 @@ static bool is_in_slurm_shell(void) {
     return readlink(path, input, sizeof input - 1) < 0 || strcmp(input, "/dev/pts") == 0;
 }
 
-/* Slurm describes every step as it would one of MPI ranks. Open MPI believes it, and aborts. */
+/* Slurm describes every step as it would one of MPI ranks. Open MPI would believe it, and abort. */
 static bool is_alone_in_slurm_step(void) {
     return number_from("SLURM_STEP_NUM_TASKS") == 1 || is_in_slurm_shell();
 }
@@ -44,15 +47,11 @@ int ddprt_launcher_size(void) {
     return size || is_alone_in_slurm_step() ? size : number_from("SLURM_STEP_NUM_TASKS");
 }
 
-int ddprt_launcher_rank(void) {
-    return number_from("OMPI_COMM_WORLD_RANK");
-}
-
 bool ddprt_job_is_launched(void) {
     return ddprt_launcher_size() > 0 || (getenv("PMIX_RANK") && !is_alone_in_slurm_step());
 }
 
-ddprt_status ddprt_launcher_expect_supported(void) {
+ddprt_status ddprt_job_expect_supported_launcher(void) {
     for (size_t i = 0; i < sizeof UNSUPPORTED / sizeof *UNSUPPORTED; i++) {
         const char *variable = UNSUPPORTED[i].size;
         int size = number_from(variable);
@@ -68,12 +67,28 @@ ddprt_status ddprt_launcher_expect_supported(void) {
     return DDPRT_OK;
 }
 
-bool ddprt_job_is_in_allocation(void) {
-    return getenv("SLURM_JOB_ID") || getenv("PBS_JOBID") || getenv("LSB_JOBID");
+int ddprt_job_terminal_columns(void) {
+    if (getenv("DDPRT_TERMINAL_COLUMNS")) /* from the launcher: a rank's own stderr is a pipe */
+        return number_from("DDPRT_TERMINAL_COLUMNS");
+    const char *kind = getenv("TERM");
+    struct winsize size;
+    if ((kind && strcmp(kind, "dumb") == 0) || ioctl(STDERR_FILENO, TIOCGWINSZ, &size) != 0)
+        return 0;
+    return size.ws_col ? size.ws_col : 80;
 }
 
-void ddprt_launcher_leave_step(void) {
-    const char *variables[] = {"PMIX_RANK", "PMIX_NAMESPACE", "PMI_RANK", "PMI_SIZE", "PMI_FD"};
-    for (size_t i = 0; i < sizeof variables / sizeof *variables; i++)
-        unsetenv(variables[i]);
+void ddprt_remove_mpirun_files(pid_t mpirun) {
+    const char *session = getenv("OMPI_MCA_orte_jobfam_session_dir"), *name = session ? strrchr(session, '/') : NULL;
+    char line[PATH_MAX + 128];
+    snprintf(line, sizeof line, "/pid.%ld", (long)mpirun);
+    if (name && strcmp(name, line) == 0)
+        ddprt_remove_tree(session);
+    FILE *maps = fopen("/proc/self/maps", "re");
+    while (maps && fgets(line, sizeof line, maps)) {
+        line[strcspn(line, "\n")] = '\0';
+        if (strstr(line, " /dev/shm/vader_segment.") || strstr(line, " /dev/shm/sm_segment."))
+            unlink(strchr(line, '/'));
+    }
+    if (maps)
+        fclose(maps);
 }

@@ -10,7 +10,9 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The working folder is searched last, so that a file there cannot stand in for a module of ours, as on a Tab key. */
+#include "launcher/ranks.h"
+
+/* The working folder is searched last, so that a file there cannot replace one of our modules. */
 static const char START[] = "local executable, root = ...\n"
                             "if root:find('[;?]') then error('Lua cannot search a path with ; or ?: ' .. root, 0) end\n"
                             "for _, list in ipairs { 'path', 'cpath' } do\n"
@@ -18,20 +20,6 @@ static const char START[] = "local executable, root = ...\n"
                             "end\n"
                             "package.path = root .. '/?.lua;' .. root .. '/?/init.lua;' .. package.path\n"
                             "return require('ddprt.cli').main(executable, { select(4, ...) }, (select(3, ...)))";
-
-static lua_State *lua;
-
-static void tell_line(lua_State *running, lua_Debug *unused) {
-    lua_sethook(running, NULL, 0, 0);
-    lua_getfield(running, LUA_REGISTRYINDEX, "ddprt.tell_line");
-    if (lua_pcall(running, 0, 0, 0) != 0)
-        lua_pop(running, 1);
-}
-
-/* For the watchdog's thread: setting a hook is the one thing that LuaJIT allows from outside. */
-static void ask_for_line(void) {
-    lua_sethook(lua, tell_line, LUA_MASKCOUNT, 1);
-}
 
 /* Whether our modules are in `folder`, which starts from the executable's. `root` gets its real path. */
 static bool find_modules(char root[PATH_MAX], const char *executable, const char *folder) {
@@ -43,15 +31,15 @@ static bool find_modules(char root[PATH_MAX], const char *executable, const char
     return access(path, F_OK) == 0;
 }
 
-/* Or the first file to be opened would take a closed stream's number, and get what is printed. Each stands in the wrong
- * way round, so that using it still fails. */
+/* Otherwise the first file to be opened would take a closed stream's number, and get what is printed. Each is opened in
+ * the wrong direction, so that using it still fails. */
 static void fill_closed_streams(void) {
     for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
         if (fcntl(stream, F_GETFD) < 0)
             open("/dev/null", stream == STDIN_FILENO ? O_WRONLY : O_RDONLY);
 }
 
-/* `print` ignores errors. */
+/* Lua's `print` ignores errors, so they are checked for at the end. */
 static void fail_if_output_is_lost(int exit_code, void *unused) {
     const char *cause = fflush(stdout) != 0 ? strerror(errno) : "it is closed, or its disk is full";
     if (exit_code != 0 || !ferror(stdout))
@@ -61,9 +49,30 @@ static void fail_if_output_is_lost(int exit_code, void *unused) {
     _exit(1);
 }
 
-/* OpenMP's threads wait for each other by spinning, by default for milliseconds. Where another job shares the cores,
- * the thread that they wait for is then often the one that they keep from running. OpenMP reads this as it is loaded.
- */
+/* Reading a mapped file past its end raises SIGBUS, which would otherwise end the process without naming the file. */
+static void explain_bus_error(int number, siginfo_t *info, void *context) {
+    static atomic_flag is_taken = ATOMIC_FLAG_INIT;
+    while (atomic_flag_test_and_set(&is_taken)) /* another thread is ending the process */
+        pause();
+    static char line[PATH_MAX + 128];
+    FILE *maps = info->si_code == BUS_ADRERR ? fopen("/proc/self/maps", "re") : NULL;
+    while (maps && fgets(line, sizeof line, maps)) {
+        char *rest, *path = strchr(line, '/');
+        uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, NULL, 16);
+        if (!path || (uintptr_t)info->si_addr - start >= end - start)
+            continue;
+        if (ddprt_rank_claim_message())
+            dprintf(STDERR_FILENO, "ddprt: error: %.*s was cut short, or became unreadable, while it was in use\n",
+                    (int)strcspn(path, "\n"), path);
+        _exit(1);
+    }
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+/* By default OpenMP's threads spin for milliseconds while they wait for each other. When another job shares the cores,
+ * that keeps the awaited thread from running. OpenMP reads the setting as it is loaded, so this executable links none
+ * of ddprt's libraries. */
 static void shorten_spinning(void) {
     if (!getenv("OMP_WAIT_POLICY"))
         setenv("GOMP_SPINCOUNT", "1000", 0);
@@ -71,10 +80,13 @@ static void shorten_spinning(void) {
 
 int main(int argc, char **argv) {
     fill_closed_streams();
+    signal(SIGCHLD, SIG_DFL); /* waitpid fails if it is ignored */
+    ddprt_rank_fork();
+    sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = explain_bus_error, .sa_flags = SA_SIGINFO}, NULL);
     on_exit(fail_if_output_is_lost, NULL);
     shorten_spinning();
     char executable[PATH_MAX] = "", root[PATH_MAX];
-    lua = luaL_newstate();
+    lua_State *lua = luaL_newstate();
     if (!lua || readlink("/proc/self/exe", executable, sizeof executable - 1) < 0 || !lua_checkstack(lua, argc + 4)) {
         fputs("ddprt: error: cannot start LuaJIT, or find this executable in /proc\n", stderr);
         return 1;
@@ -86,8 +98,6 @@ int main(int argc, char **argv) {
         return 1;
     }
     luaL_openlibs(lua);
-    lua_pushlightuserdata(lua, (void *)ask_for_line);
-    lua_setfield(lua, LUA_REGISTRYINDEX, "ddprt.ask_for_line");
     luaL_loadbuffer(lua, START, sizeof START - 1, "=[C]");
     lua_pushstring(lua, executable);
     lua_pushstring(lua, root);
