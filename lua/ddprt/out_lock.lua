@@ -10,7 +10,7 @@ local out_lock = { NAME = ".lock" }
 ---@field package home string? its real path then
 ---@field package link string leads to the lock's file, wherever that is
 ---@field package unlock fun()
----@field package stand_in ddprt.OutLock? of the folder that takes the place of a removed one
+---@field package replacement ddprt.OutLock? of the folder that takes the place of a removed one
 local Lock = {}
 Lock.__index = Lock
 
@@ -49,7 +49,7 @@ function out_lock.take_unused(stem)
   while true do
     number = number + 1
     local lock = not folders.type_of(stem .. number) and try_to_take(stem .. number)
-    -- Another job may have come and gone between the look and the lock.
+    -- Another job may have come and gone between the test and the lock.
     if lock and #folders.list(lock.out) == 1 then return lock end
     if lock then lock:release() end
   end
@@ -63,38 +63,38 @@ function Lock:find()
   return own and own:match "^(.*)/%.lock$"
 end
 
---- Where to write now. If the folder has been removed, that is a new one beside its place.
+--- Where to write now. If the folder has been removed, that is a new folder beside where it was.
 ---@return string
-function Lock:place()
-  local found = not self.stand_in and self:find()
+function Lock:path()
+  local found = not self.replacement and self:find()
   if found then return found end
-  self.stand_in = self.stand_in or out_lock.take_unused(self.home .. ".rescued-")
-  return self.stand_in:place()
+  self.replacement = self.replacement or out_lock.take_unused(self.home .. ".rescued-")
+  return self.replacement:path()
 end
 
 --- What has become of the folder, as a sentence; nil if it is where it was.
 ---@return string?
-function Lock:mishap()
-  local place = self:place()
-  if self.stand_in then
-    return ("%s was removed while this job ran, so what it wrote after that is in %s"):format(self.out, place)
+function Lock:problem()
+  local path = self:path()
+  if self.replacement then
+    return ("%s was removed while this job ran, so what it wrote after that is in %s"):format(self.out, path)
   end
-  if place == self.out or place == self.home then return nil end
-  return ("%s was moved while this job ran, so its files are in %s"):format(self.out, place)
+  if path == self.out or path == self.home then return nil end
+  return ("%s was moved while this job ran, so its files are in %s"):format(self.out, path)
 end
 
 --- Safe to repeat.
 function Lock:release()
   self.unlock()
-  if self.stand_in then self.stand_in:release() end
+  if self.replacement then self.replacement:release() end
   if held[self.out] == self then held[self.out] = nil end
 end
 
 --- Where to write the files of a folder that this process has locked.
 ---@param out string
 ---@return string
-function out_lock.place_of(out)
-  return assert(held[trimmed(out)]):place()
+function out_lock.path_of(out)
+  return assert(held[trimmed(out)]):path()
 end
 
 return out_lock

@@ -12,12 +12,17 @@ settings.flags = {}
 --- Whether any job has started, any with an `out`, and any from a checkpoint.
 settings.started = { any = false, with_out = false, resumed = false }
 
+--- The seed that the script is being run a second time with, if it is.
+---@type integer?
+settings.rerun_seed = nil
+
 --- The length of the job that has finished in a folder, by the folder's real path.
 ---@type table<string, { steps: integer?, epochs: integer? }>
 settings.finished_in = {}
 
---- What `--set` gave that no script has read yet, which may be a misspelling. A value may be nil.
----@type table<string, { value: any }>
+--- What `--set` gave that no script has read yet, which may be a misspelling. A value may be nil. A name is mentioned
+--- once a file or an expression has been loaded that has it after a dot or a quote.
+---@type table<string, { value: any, is_mentioned: boolean? }>
 settings.unread = {}
 
 --- `ddprt.args`: what `--set` gave, by name.

@@ -60,7 +60,7 @@ describe("a resume #cpu", function()
     expect.mentions(said, "the batch_size was 4, and is 8", "the lr was 0.1, and is 0.2")
     local cosine = ddprt.schedules.cosine
     said = resume(saved { lr = cosine { lr = 0.1 } }, { lr = cosine { lr = 0.2 }, steps = 20 })
-    expect.mentions(said, "the code of the lr", "planned for 12 steps, and is for 20")
+    expect.mentions(said, "the lr was cosine{lr=0.1}, and is cosine{lr=0.2}", "planned for 12 steps, and is for 20")
   end)
 
   it("knows a user's hook with other comments or in another file, and tells of edits", function()
@@ -73,6 +73,11 @@ describe("a resume #cpu", function()
     assert.is_nil(said_with("b.lua", text):find "warning")
     expect.mentions(said_with("a.lua", (text:gsub("mul", "div"))), "the code of the hook")
     expect.mentions(said_with("a.lua", (text:gsub("1", "2"))), "the code of the hook")
+    local function quoting(factor) -- two dashes in a string start no comment
+      return text:gsub("mul%(RATE%)", 'mul(#"--" * ' .. factor .. ")") .. ""
+    end
+    local other = saved { hook = hook_from("a.lua", quoting(1)) }
+    expect.mentions(resume(other, { hook = hook_from("a.lua", quoting(2)) }, { steps = 4 }), "the code of the hook")
     kit.refuses({ "the hook was <a.lua>, and is <b.lua>" }, said_with, "b.lua", (text:gsub("mul", "div")))
   end)
 

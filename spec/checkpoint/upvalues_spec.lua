@@ -212,7 +212,29 @@ describe("a resume #cpu", function()
     local said = resume(out, text, 3)
     expect.mentions(said, "a checkpoint cannot hold", unpack(names))
     assert.are.equal(1, select(2, said:gsub("warning", "")), said)
-    expect.mentions(resume(out, text, 3), "this is not the same run", unpack(names))
+    expect.mentions(resume(out, text, 3), "this may not be the same run", unpack(names))
+  end)
+
+  it("names what changes from turn to turn in the forward function of a user's loop, and nothing else", function()
+    local loop = keys_of [[return function(out, last)
+      local model, noise, state = nn.linear(1, 1), ddprt.generator "per_rank", { seen = 0 }
+      local calls, shared, total, unchanged = 0, 0, ddprt.zeros(1), ddprt.zeros(1)
+      local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.adam(), state = state, out = out,
+        resume = true, hook = function() shared = shared + 1 end }
+      for step in trainer:steps(last) do
+        local x, output = ddprt.zeros { 1, 1 }, nil
+        trainer:step(function()
+          calls, state.seen = calls + 1, state.seen + 1
+          output = model(x:add(total:add(step)):add(unchanged):add(shared + noise:number()))
+          return output:sum()
+        end)
+      end
+      trainer:finish()
+    end]]
+    local out, advice = process.folder(), "(the loop's own; keep it in the job's `state` if later steps depend on it)"
+    local names = ("hold step.calls %s, step.total %s"):format(advice, advice)
+    expect.mentions(select(2, runs.quietly(loop, out, 3)), "a checkpoint cannot " .. names .. ", so")
+    expect.mentions(select(2, runs.quietly(loop, out, 3)), "the checkpoint could not " .. names .. "\n")
   end)
 
   it("names what an edit has removed, refuses another shape, and drops all under --reset-state", function()

@@ -30,7 +30,7 @@ describe("--set", function()
     expect.failure(run("return ddprt.args.x", "--set", "x=1", "--set", "x=2"), "--set gives 'x' twice")
   end)
 
-  it("refuses a name that no code can read, before it touches the folder", function()
+  it("refuses a name that no file mentions, before it touches the folder", function()
     local out = process.folder()
     local job = jobs.small "hook = ddprt.hooks.warmup(2, function(b) b:comm():allreduce(b:buffer(), 'mean') end)"
     local result =
@@ -40,23 +40,16 @@ describe("--set", function()
     expect.failure(process.ddprt { "bench", "--set", "rank=2" }, "--set 'rank' does nothing")
   end)
 
-  for place, source in pairs {
-    ["a hook inside a built-in"] = "job.hook = ddprt.hooks.warmup(2, function() return ddprt.args.x end)",
-    ["an upvalue"] = "local given = { ddprt.args }; function job.after() return given[1].x end",
-    ["an inner function"] = "function job.after() (function() return ddprt.args.x end)() end",
-    ["a global function"] = "function look() return ddprt.args.x end; function job.after() look() end",
-    ["a module's forward"] = [[job.model = ddprt.nn.module { inner = job.model,
-      forward = function(self, x) return ddprt.args.x and self.inner(x) end }]],
-    ["code that is loaded later"] = "function job.after() loadstring 'return ddprt.args.x' () end",
-  } do
-    it("waits for a name that is read late, in " .. place, function()
-      local job = process.file("job.lua", ("local job = dofile %q\n%s\nreturn job"):format(jobs.small(), source))
-      process.expect_success(process.ddprt { "train", job, "--set", "x=1" })
-    end)
-  end
+  it("waits for a name that is read late, in a module too", function()
+    local folder = process.folder()
+    process.write(folder .. "/late.lua", "local args = ddprt.args return function() return args['second'] end")
+    local source = "local job, late = dofile %q, require 'late' function job.after() late(ddprt.args.first) end return job"
+    process.write(folder .. "/job.lua", source:format(jobs.small()))
+    process.expect_success(process.ddprt { "train", folder .. "/job.lua", "--set", "first=1", "--set", "second=2" })
+  end)
 
   it("fails after the run's files and JSON, if only then it is known that nothing read a name", function()
-    local out, job = process.folder(), jobs.small "after = function() return ddprt.args.x end"
+    local out, job = process.folder(), jobs.small "after = function() return ddprt.args.x and ddprt.args.y end"
     local result = process.ddprt { "train", "-n", 2, job, "--set", "y=1", "--out", out, "--json" }
     expect.failure(result, "--set 'y' does nothing")
     assert.are.equal(process.read(out .. "/summary.json"), result.stdout)

@@ -77,7 +77,7 @@ local function add_cuda(facts)
   facts.NCCL_ALGO, facts.NCCL_PROTO = os.getenv "NCCL_ALGO" or "unset", os.getenv "NCCL_PROTO" or "unset"
 end
 
---- It communicates nothing.
+--- Describes this run, without communicating.
 ---@return table<string, string|number>
 function environment.describe()
   local folder, ranks =

@@ -1,4 +1,4 @@
---- A run's checkpoints: OUT/checkpoints/step-N/. Rank 0 looks after the folder, and all ranks make every call.
+--- A run's checkpoints: OUT/checkpoints/step-N/. Rank 0 manages the folder, and all ranks make every call.
 local blame = require "ddprt.base.blame"
 local environment = require "ddprt.checkpoint.environment"
 local folders = require "ddprt.ffi.folders"
@@ -23,7 +23,7 @@ local DAMAGE_NOTE = "damaged.txt"
 ---@param path string
 ---@return boolean
 local function was_checkpoint(path)
-  if staging.survey(path) then return true end
+  if staging.examine(path) then return true end
   for _, name in ipairs(folders.list(path)) do
     if name ~= manifest.NAME and name ~= DAMAGE_NOTE then return false end
   end
@@ -73,7 +73,7 @@ function folder.open(out, comm)
   local self = setmetatable({ out = out, path = out .. "/checkpoints", comm = comm }, Folder)
   on_first(self, function()
     local run = out:match "^(.+)/checkpoints$" or out:match "^(.+)/checkpoints/step%-%d+$"
-    if run and folders.type_of(run .. "/.lock") and (staging.survey(out) or #folder.list(out) > 0) then
+    if run and folders.type_of(run .. "/.lock") and (staging.examine(out) or #folder.list(out) > 0) then
       error(("%s is a part of a run's folder: give --out %s"):format(out, run), 0)
     end
     self.lock = out_lock.take(out)
@@ -85,11 +85,11 @@ end
 ---@return string?
 function Folder:follow()
   local found = on_first(self, function()
-    return self.lock:place() .. "\0" .. (self.lock:mishap() or "")
+    return self.lock:path() .. "\0" .. (self.lock:problem() or "")
   end)
-  local out, mishap = found:match "^(%Z*)%z(.*)$"
+  local out, problem = found:match "^(%Z*)%z(.*)$"
   self.out, self.path = out, out .. "/checkpoints"
-  return mishap ~= "" and mishap or nil
+  return problem ~= "" and problem or nil
 end
 
 --- Raises unless every rank sees rank 0's folder, which the first save might find out only after hours.
@@ -138,7 +138,7 @@ local function is_suspect(path)
   return not (is_open and opened:looks_whole()) or folders.type_of(path .. "/" .. DAMAGE_NOTE) ~= nil
 end
 
---- Makes way for a new checkpoint of the same step.
+--- Renames a damaged checkpoint, so that a new one of the same step can be saved.
 ---@param path string
 local function set_aside(path)
   local count, name = 1, path .. ".damaged"
@@ -151,8 +151,8 @@ end
 
 ---@param path string
 local function remove(path)
-  if not (select(2, staging.survey(path)) or folders.type_of(path .. staging.SUFFIX)) then
-    folders.rename(path, path .. staging.SUFFIX) -- so that a kill leaves no half of one
+  if not (select(2, staging.examine(path)) or folders.type_of(path .. staging.SUFFIX)) then
+    folders.rename(path, path .. staging.SUFFIX) -- so that a kill does not leave half a checkpoint
     path = path .. staging.SUFFIX
   end
   staging.remove(path)
@@ -166,7 +166,7 @@ function folder.remove_all(path)
     local is_ours = suffix == "" or suffix == staging.SUFFIX or (suffix or ""):find "^%.damaged[-%d]*$"
     if is_ours and was_checkpoint(step) then
       os.remove(step .. "/" .. DAMAGE_NOTE)
-      if not staging.survey(step) then os.remove(step .. "/" .. manifest.NAME) end
+      if not staging.examine(step) then os.remove(step .. "/" .. manifest.NAME) end
       staging.remove(step)
       if was_checkpoint(step) then error(("cannot remove the checkpoint %s"):format(step), 0) end
     end
@@ -211,7 +211,7 @@ function Folder:save(step, tree, options)
   return path
 end
 
---- On a full disk there may be no note, and then the checkpoint is pruned in its turn.
+--- On a full disk the note may not be written, and then the checkpoint is deleted when it gets old.
 ---@param path string
 ---@param damage string? nil takes the note away
 local function note_damage(path, damage)

@@ -38,11 +38,11 @@ end
 
 --- Makes the groups that any rank wants, and returns this rank's by name. Disjoint ones are made in one collective.
 ---@param loading ddprt.Comm
----@param wishes string each rank's lists, the same text on all
+---@param wanted string each rank's lists, the same text on all
 ---@return table<string, ddprt.Comm>
-function groups.make(loading, wishes)
+function groups.make(loading, wanted)
   local made, left, is_known = { all = loading, world = comm.world() }, {}, {}
-  for name in wishes:gmatch "%b[]" do
+  for name in wanted:gmatch "%b[]" do
     if not is_known[name] then table.insert(left, name) end
     is_known[name] = true
   end
@@ -53,9 +53,12 @@ function groups.make(loading, wishes)
       for _, rank in ipairs(ranks) do
         is_free = is_free and not taken[rank]
       end
-      if not is_free then table.insert(later, name) end
-      for _, rank in ipairs(is_free and ranks or {}) do
-        taken[rank] = name
+      if is_free then
+        for _, rank in ipairs(ranks) do
+          taken[rank] = name
+        end
+      else
+        table.insert(later, name)
       end
     end
     local name = taken[loading.rank] or left[1]

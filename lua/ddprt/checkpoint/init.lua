@@ -49,8 +49,10 @@ function checkpoint.load(folder, options)
   local chosen = check.options("checkpoint.load", options, LOAD)
   if chosen.only then check.only_list("checkpoint.load", "only", chosen.only) end
   local skip = chosen.only and all_but(chosen.only)
-  for key in pairs(skip and chosen.into or {}) do
-    if skip { key } then blame.raise("checkpoint.load: `into` has %s, which `only` leaves out", check.show(key)) end
+  for key in pairs(chosen.into or {}) do
+    if skip and skip { key } then
+      blame.raise("checkpoint.load: `into` has %s, which `only` leaves out", check.show(key))
+    end
   end
   local ok, result =
     pcall(load, folder, chosen.comm or comm.world(), { into = chosen.into, skip = skip, needed = chosen.only })

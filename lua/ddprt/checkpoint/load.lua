@@ -149,8 +149,10 @@ local function allocate(plan, comms)
     end
   end
   for _, slot in ipairs(plan.slots) do
-    for key, child in pairs(slot.kind == "table" and not slot.targets and slot.children or {}) do
-      if child then slot.value[key] = child.value end
+    if slot.kind == "table" and not slot.targets then
+      for key, child in pairs(slot.children) do
+        if child then slot.value[key] = child.value end
+      end
     end
   end
 end
@@ -165,15 +167,15 @@ local function parts_of(target)
   return { whole }
 end
 
---- Fills the new tensors, and verifies the data of the caller's; or else fills the caller's.
+--- The first pass fills the new tensors, and only verifies the data for the caller's. The second fills the caller's.
 ---@param plan ddprt.Plan
----@param is_callers_turn boolean
-local function fill(plan, is_callers_turn)
+---@param is_second_pass boolean
+local function fill(plan, is_second_pass)
   for _, slot in ipairs(plan.slots) do
-    if (slot.kind == "tensor" or slot.kind == "sharded") and (slot.targets or not is_callers_turn) then
+    if (slot.kind == "tensor" or slot.kind == "sharded") and (slot.targets or not is_second_pass) then
       for _, target in ipairs(slot.targets or { slot.value }) do
         for _, part in ipairs(parts_of(target)) do
-          plan.stored:fill(part.tensor, part, slot.nodes, slot.targets ~= nil and not is_callers_turn)
+          plan.stored:fill(part.tensor, part, slot.nodes, slot.targets ~= nil and not is_second_pass)
         end
       end
     end
@@ -203,8 +205,10 @@ local function finish(plan)
       end
     end
     if slot.kind == "table" and slot.targets then modules.mark_loaded(slot.value) end
-    for _, target in ipairs(slot.kind == "generator" and (slot.targets or { slot.value }) or {}) do
-      generator.restore(state_of(plan, slot), target)
+    if slot.kind == "generator" then
+      for _, target in ipairs(slot.targets or { slot.value }) do
+        generator.restore(state_of(plan, slot), target)
+      end
     end
   end
 end
@@ -216,7 +220,7 @@ end
 ---@return any
 local function load(folder, comm, options, opened)
   local plan
-  local wishes = table.concat(together.run(comm, PURPOSE, function()
+  local wanted = table.concat(together.run(comm, PURPOSE, function()
     local stored = open_stored(folder)
     opened.stored = stored
     for rank = comm.rank, stored.manifest.ranks - 1, comm.size do
@@ -231,7 +235,7 @@ local function load(folder, comm, options, opened)
     end
     return wanted_groups(plan)
   end))
-  local comms = groups.make(comm, wishes)
+  local comms = groups.make(comm, wanted)
   together.run(comm, PURPOSE, function()
     allocate(plan, comms)
     fill(plan, false)
@@ -242,7 +246,7 @@ local function load(folder, comm, options, opened)
   end)
   local saved = plan.stored.manifest
   local was_of_group = type(saved.environment.ranks) == "number" and saved.ranks < saved.environment.ranks
-  if wishes:find(WIDENS) or (was_of_group and comm.size == world().size and comm.size > saved.ranks) then
+  if wanted:find(WIDENS) or (was_of_group and comm.size == world().size and comm.size > saved.ranks) then
     together.warn(comm, "%s holds what was saved on a smaller group, and is loaded onto the world", folder)
   end
   if plan.root then return plan.root.value end

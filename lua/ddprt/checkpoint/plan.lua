@@ -56,7 +56,7 @@ local function descend(node, keys)
   return node
 end
 
---- Equal for tensors that hold the same: those are stored once.
+--- A text that is the same for equal tensors, since those are stored once.
 ---@param node ddprt.Node
 ---@return string
 local function contents_of(node)
@@ -119,7 +119,7 @@ function Plan:settle(place, why)
   error(("it was saved on %s and cannot be loaded on %s: %s %s"):format(saved, loading, paths.of(place), why), 0)
 end
 
---- Deeper places are not asked about, since listing their keys would take quadratic time.
+--- Only the top two levels can be skipped, since listing deeper keys would take quadratic time.
 ---@param place ddprt.Place
 ---@return boolean
 function Plan:skips(place)
@@ -135,11 +135,7 @@ end
 function Plan:add(nodes, ranks, place)
   local merged, why = merge(nodes, ranks)
   if not merged then
-    if
-      self:settle(place, why --[[@as string]]) == "drop"
-    then
-      return false
-    end
+    if self:settle(place, assert(why)) == "drop" then return false end
     nodes = { nodes[1] }
   end
   if nodes[1].slot ~= nil then return nodes[1].slot end
@@ -213,7 +209,7 @@ function plan.new(stored, comm, options)
   local nodes = nodes_at(self, options.subtree or {}, first, last)
   if #nodes == 0 then paths.refuse(place, "is not in the checkpoint") end
   self.root = self:add(nodes, last - first + 1, place)
-  for _, slot in ipairs(self.slots) do -- which grows
+  for _, slot in ipairs(self.slots) do -- the list grows while the loop runs
     if slot.nodes[1].children then add_children(self, slot) end
   end
   return self

@@ -123,18 +123,18 @@ return function(folder, root, comm, metadata)
   folder = together.folder(comm, PURPOSE, folder)
   local arrays = share_out(root, comm)
   local stage ---@type ddprt.Stage
-  local generation, workplace = together
+  local generation, write_to = together
     .on_first(comm, PURPOSE, function()
       stage = staging.open(folder)
-      return ("%d %s"):format(stage.generation, stage.workplace)
+      return ("%d %s"):format(stage.generation, stage.write_to)
     end)
     :match "^(%d+) (.*)$"
   local ok, problem = pcall(function()
     local files = together.run(comm, PURPOSE, function()
-      if not folders.type_of(workplace) then
-        error(("%s is not there, though rank 0 has made it: all ranks must share the folder"):format(workplace), 0)
+      if not folders.type_of(write_to) then
+        error(("%s is not there, though rank 0 has made it: all ranks must share the folder"):format(write_to), 0)
       end
-      return write_file(workplace, staging.file_name(generation, comm.rank), arrays)
+      return write_file(write_to, staging.file_name(generation, comm.rank), arrays)
     end)
     together.on_first(comm, PURPOSE, function()
       stage:commit {

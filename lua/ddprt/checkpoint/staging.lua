@@ -1,4 +1,4 @@
---- How a checkpoint takes its place on the disk, whole or not at all.
+--- Commits a checkpoint to the disk, whole or not at all.
 ---
 --- A new folder is filled under another name and renamed. In one that exists, the new files lie beside the old, with a
 --- higher generation in their names, until the manifest is replaced. Only files with such names are ever deleted.
@@ -28,7 +28,7 @@ end
 ---@param folder string
 ---@return boolean ours
 ---@return boolean others
-function staging.survey(folder)
+function staging.examine(folder)
   local ours, others, has_manifest = false, false, false
   for _, name in ipairs(folders.list(folder)) do
     if name == manifest.NAME then
@@ -47,23 +47,23 @@ function staging.survey(folder)
   return ours, others
 end
 
---- Deletes the files of tensors that `is_doomed` picks, and any unfinished manifest.
+--- Deletes the files of tensors that `should_remove` picks, and any unfinished manifest.
 ---@param folder string
----@param is_doomed fun(name: string): boolean
-local function sweep(folder, is_doomed)
+---@param should_remove fun(name: string): boolean
+local function remove_files(folder, should_remove)
   for _, name in ipairs(folders.list(folder)) do
-    if name == NEW_MANIFEST or generation_of(name) and is_doomed(name) then os.remove(folder .. "/" .. name) end
+    if name == NEW_MANIFEST or generation_of(name) and should_remove(name) then os.remove(folder .. "/" .. name) end
   end
 end
 
 ---@param folder string
 ---@param files ddprt.StoredFile[]
-local function sweep_all_but(folder, files)
+local function remove_all_but(folder, files)
   local is_kept = {}
   for _, file in ipairs(files) do
     is_kept[file.name] = true
   end
-  sweep(folder, function(name)
+  remove_files(folder, function(name)
     return not is_kept[name]
   end)
 end
@@ -71,15 +71,15 @@ end
 --- Deletes a checkpoint's own files, and the folder if that empties it.
 ---@param folder string
 function staging.remove(folder)
-  if staging.survey(folder) then os.remove(folder .. "/" .. manifest.NAME) end
-  sweep_all_but(folder, {})
+  if staging.examine(folder) then os.remove(folder .. "/" .. manifest.NAME) end
+  remove_all_but(folder, {})
   if folders.type_of(folder) == "folder" and #folders.list(folder) == 0 then os.remove(folder) end
 end
 
---- One save's claim on a folder. Only rank 0 has one.
+--- One save's lock on a folder. Only rank 0 has one.
 ---@class ddprt.Stage
 ---@field folder string
----@field workplace string where the files are written
+---@field write_to string where the files are written
 ---@field generation integer
 ---@field unlock fun()
 ---@field is_committed boolean?
@@ -89,18 +89,18 @@ Stage.__index = Stage
 --- Clears away what killed saves left, as far as it can be told from a checkpoint.
 ---@param self ddprt.Stage
 local function prepare(self)
-  local ours = staging.survey(self.workplace)
-  if not ours and folders.type_of(self.workplace .. "/" .. manifest.NAME) then
-    error(("%s/%s is not a checkpoint's, and would be overwritten"):format(self.workplace, manifest.NAME), 0)
+  local ours = staging.examine(self.write_to)
+  if not ours and folders.type_of(self.write_to .. "/" .. manifest.NAME) then
+    error(("%s/%s is not a checkpoint's, and would be overwritten"):format(self.write_to, manifest.NAME), 0)
   end
-  if self.workplace ~= self.folder then
-    os.remove(self.workplace .. "/" .. manifest.NAME)
-    sweep_all_but(self.workplace, {})
+  if self.write_to ~= self.folder then
+    os.remove(self.write_to .. "/" .. manifest.NAME)
+    remove_all_but(self.write_to, {})
   else
     local is_sound, old = pcall(manifest.read, self.folder)
-    if is_sound then sweep_all_but(self.folder, old.files) end
+    if is_sound then remove_all_but(self.folder, old.files) end
   end
-  for _, name in ipairs(folders.list(self.workplace)) do
+  for _, name in ipairs(folders.list(self.write_to)) do
     self.generation = math.max(self.generation, (generation_of(name) or 0) + 1)
   end
 end
@@ -110,10 +110,10 @@ end
 function staging.open(folder)
   local found = folders.type_of(folder)
   if found and found ~= "folder" then error(("%s is a file, but a checkpoint is a folder"):format(folder), 0) end
-  local workplace = found and folder or folder .. staging.SUFFIX
-  folders.make(workplace)
-  local unlock = folders.lock(workplace) or error(("another save is writing to %s"):format(folder), 0)
-  local self = setmetatable({ folder = folder, workplace = workplace, generation = 1, unlock = unlock }, Stage)
+  local write_to = found and folder or folder .. staging.SUFFIX
+  folders.make(write_to)
+  local unlock = folders.lock(write_to) or error(("another save is writing to %s"):format(folder), 0)
+  local self = setmetatable({ folder = folder, write_to = write_to, generation = 1, unlock = unlock }, Stage)
   local ok, problem = pcall(prepare, self)
   if ok then return self end
   unlock()
@@ -133,20 +133,20 @@ end
 ---@param fields table the manifest's
 function Stage:commit(fields)
   for index, file in ipairs(fields.files) do
-    if select(2, folders.type_of(self.workplace .. "/" .. file.name)) ~= file.nbytes then
+    if select(2, folders.type_of(self.write_to .. "/" .. file.name)) ~= file.nbytes then
       error(("rank 0 does not see the file that rank %d wrote: all ranks must share the folder"):format(index - 1), 0)
     end
   end
-  local written, named = self.workplace .. "/" .. NEW_MANIFEST, self.workplace .. "/" .. manifest.NAME
+  local written, named = self.write_to .. "/" .. NEW_MANIFEST, self.write_to .. "/" .. manifest.NAME
   os.remove(written)
   storage.write_file(written, { manifest.encode(fields) }, fields.chunk_nbytes)
-  if self.workplace == self.folder then
+  if self.write_to == self.folder then
     folders.sync(self.folder) -- the files' names reach the disk before the manifest that needs them
     publish(self, written, named)
-    sweep_all_but(self.folder, fields.files)
+    remove_all_but(self.folder, fields.files)
   else
     folders.rename(written, named)
-    publish(self, self.workplace, self.folder)
+    publish(self, self.write_to, self.folder)
   end
   self.unlock()
 end
@@ -155,8 +155,8 @@ end
 function Stage:abandon()
   self.unlock()
   if self.is_committed then return end
-  if self.workplace ~= self.folder then return staging.remove(self.workplace) end
-  sweep(self.folder, function(name)
+  if self.write_to ~= self.folder then return staging.remove(self.write_to) end
+  remove_files(self.folder, function(name)
     return generation_of(name) == self.generation
   end)
 end

@@ -30,7 +30,7 @@ Stored.__index = Stored
 ---@param folder string
 ---@return ddprt.Stored
 function stored.open(folder)
-  if not staging.survey(folder) then together.damaged("there is no checkpoint in %s", folder) end
+  if not staging.examine(folder) then together.damaged("there is no checkpoint in %s", folder) end
   local fields = { folder = folder, manifest = manifest.read(folder), sources = {}, open_count = 0, indexes = {} }
   return setmetatable(fields, Stored)
 end
@@ -114,7 +114,7 @@ end
 ---@param block ddprt.StoredBlock
 ---@param only_verify boolean
 local function fill_from_block(self, target, box, block, only_verify)
-  local shared, skipped = blocks.meeting(box, block), 0
+  local shared, skipped = blocks.intersection(box, block), 0
   if not shared then return end
   for dim, size in ipairs(block.sizes) do
     skipped = skipped * size + shared.offsets[dim] - block.offsets[dim]

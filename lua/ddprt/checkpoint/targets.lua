@@ -24,40 +24,40 @@ local NOUNS = {
   comm = "a communicator",
 }
 
----@class ddprt.Wish: ddprt.Place
----@field parent ddprt.Wish|ddprt.Place|nil
+---@class ddprt.Target: ddprt.Place
+---@field parent ddprt.Target|ddprt.Place|nil
 ---@field value any
 ---@field slot ddprt.Slot|false|nil nil if this rank's tree has nothing there
 
 --- The slot of the table at a place, which is made if this rank's tree has none.
 ---@param plan ddprt.Plan
----@param wish ddprt.Wish
+---@param item ddprt.Target
 ---@return ddprt.Slot
-local function table_at(plan, wish)
-  if not wish.slot then
-    wish.slot = { parent = wish.parent, key = wish.key, kind = "table", nodes = {}, children = {} }
-    table_at(plan, wish.parent --[[@as ddprt.Wish]]).children[wish.key] = wish.slot
-    table.insert(plan.slots, wish.slot)
+local function table_at(plan, item)
+  if not item.slot then
+    item.slot = { parent = item.parent, key = item.key, kind = "table", nodes = {}, children = {} }
+    table_at(plan, item.parent --[[@as ddprt.Target]]).children[item.key] = item.slot
+    table.insert(plan.slots, item.slot)
   end
-  return wish.slot --[[@as ddprt.Slot]]
+  return item.slot --[[@as ddprt.Slot]]
 end
 
----@param wish ddprt.Wish
+---@param item ddprt.Target
 ---@param slot ddprt.Slot
 ---@param filled table<string, ddprt.Slot> by the memory that they go to
-local function expect_fit(wish, slot, filled)
-  local target, node = wish.value, slot.nodes[1]
+local function expect_fit(item, slot, filled)
+  local target, node = item.value, slot.nodes[1]
   local wanted = target:dtype() .. " " .. tensor.show_shape(target:shape())
   local held = node.dtype .. " " .. tensor.show_shape(node.shape)
-  if wanted ~= held then paths.refuse(wish, "is %s in the checkpoint, but %s here", held, wanted) end
+  if wanted ~= held then paths.refuse(item, "is %s in the checkpoint, but %s here", held, wanted) end
   for _, part in ipairs(tensor.is(target) and { { tensor = target } } or target:shards()) do
     local why = storage.why_read_only(part.tensor)
-    if why then paths.refuse(wish, "cannot be filled: %s", why) end
+    if why then paths.refuse(item, "cannot be filled: %s", why) end
     local _, first, stop = storage.placement(part.tensor)
     local memory = ("%d %d"):format(first, stop)
     if stop > first and slot.kind ~= "view" then
       if (filled[memory] or slot) ~= slot then
-        paths.refuse(wish, "and %s are one tensor here, but two in the checkpoint", paths.of(filled[memory]))
+        paths.refuse(item, "and %s are one tensor here, but two in the checkpoint", paths.of(filled[memory]))
       end
       filled[memory] = slot
     end
@@ -65,44 +65,45 @@ local function expect_fit(wish, slot, filled)
 end
 
 ---@param plan ddprt.Plan
----@param wish ddprt.Wish
+---@param item ddprt.Target
 ---@param kind string
 ---@param filled table<string, ddprt.Slot>
-local function attach(plan, wish, kind, filled)
-  local slot = wish.slot
+local function attach(plan, item, kind, filled)
+  local slot = item.slot
   if not slot then
     if kind == "comm" then return end
-    slot = kind == "sharded" and plan:borrow(wish)
-    if not slot then return paths.refuse(wish, "is not in the checkpoint") end
-    table_at(plan, wish.parent --[[@as ddprt.Wish]]).children[wish.key] = slot
+    slot = kind == "sharded" and plan:borrow(item)
+    if not slot then return paths.refuse(item, "is not in the checkpoint") end
+    table_at(plan, item.parent --[[@as ddprt.Target]]).children[item.key] = slot
   end
   if slot.kind ~= kind and not (HOLDS_ELEMENTS[kind] and HOLDS_ELEMENTS[slot.kind]) then
-    paths.refuse(wish, "is %s in the checkpoint, but %s here", NOUNS[slot.kind], NOUNS[kind])
+    paths.refuse(item, "is %s in the checkpoint, but %s here", NOUNS[slot.kind], NOUNS[kind])
   end
-  if HOLDS_ELEMENTS[kind] then expect_fit(wish, slot, filled) end
-  if kind == "generator" and generator.state(wish.value).kind ~= slot.nodes[1].state.kind then
-    paths.refuse(wish, "is a %s generator in the checkpoint, but not here", slot.nodes[1].state.kind)
+  if HOLDS_ELEMENTS[kind] then expect_fit(item, slot, filled) end
+  if kind == "generator" and generator.state(item.value).kind ~= slot.nodes[1].state.kind then
+    paths.refuse(item, "is a %s generator in the checkpoint, but not here", slot.nodes[1].state.kind)
   end
   slot.targets = slot.targets or {}
-  if not rawequal(slot.targets[1], wish.value) then table.insert(slot.targets, wish.value) end
+  if not rawequal(slot.targets[1], item.value) then table.insert(slot.targets, item.value) end
 end
 
 --- The fields of a table or module in `into`.
----@param wish ddprt.Wish
+---@param item ddprt.Target
 ---@return table
-local function fields_of(wish)
-  local slot = wish.slot
+local function fields_of(item)
+  local slot = item.slot
   if slot and slot.kind ~= "table" and slot.kind ~= "handle" then
-    paths.refuse(wish, "is %s in the checkpoint, but a table here", NOUNS[slot.kind])
+    paths.refuse(item, "is %s in the checkpoint, but a table here", NOUNS[slot.kind])
   end
-  if not modules.is(wish.value) then return wish.value end
-  local contents = modules.contents(wish.value)
-  for _, name in ipairs(check.sorted_keys(slot and slot.children or {})) do
+  if not modules.is(item.value) then return item.value end
+  local contents = modules.contents(item.value)
+  if not slot then return contents end
+  for _, name in ipairs(check.sorted_keys(slot.children)) do
     if not contents[name] then
-      paths.refuse({ parent = wish, key = name }, "is in the checkpoint, but not in this model")
+      paths.refuse({ parent = item, key = name }, "is in the checkpoint, but not in this model")
     end
   end
-  if slot then slot.targets = { wish.value } end
+  slot.targets = { item.value }
   return contents
 end
 
@@ -110,22 +111,22 @@ end
 ---@param plan ddprt.Plan
 ---@param into any
 function targets.match(plan, into)
-  local wishes = { { parent = plan.place.parent, key = plan.place.key, value = into, slot = plan.root } }
+  local queue = { { parent = plan.place.parent, key = plan.place.key, value = into, slot = plan.root } }
   local seen, filled = {}, {}
-  for _, wish in ipairs(wishes) do -- which grows
-    local kind = wish.slot ~= false and tree.kind_of(wish.value)
+  for _, item in ipairs(queue) do -- the list grows while the loop runs
+    local kind = item.slot ~= false and tree.kind_of(item.value)
     if kind == "table" then
-      local met = seen[wish.value] or {} -- with which slots
-      local fields = met[wish.slot or "none"] and {} or fields_of(wish)
-      seen[wish.value], met[wish.slot or "none"] = met, true
+      local met = seen[item.value] or {} -- the slots that this table has been matched with
+      local fields = met[item.slot or "none"] and {} or fields_of(item)
+      seen[item.value], met[item.slot or "none"] = met, true
       for _, key in ipairs(check.sorted_keys(fields)) do
-        local child = { parent = wish, key = key, value = fields[key], slot = wish.slot and wish.slot.children[key] }
-        if not (child.slot == nil and plan:skips(child)) then wishes[#wishes + 1] = child end
+        local child = { parent = item, key = key, value = fields[key], slot = item.slot and item.slot.children[key] }
+        if not (child.slot == nil and plan:skips(child)) then queue[#queue + 1] = child end
       end
     elseif HOLDS_ELEMENTS[kind] or kind == "generator" or kind == "comm" then
-      attach(plan, wish, kind --[[@as string]], filled)
-    elseif kind == nil and type(wish.value) == "table" then
-      paths.refuse(wish, "is a table with a metatable, which cannot be filled")
+      attach(plan, item, kind --[[@as string]], filled)
+    elseif kind == nil and type(item.value) == "table" then
+      paths.refuse(item, "is a table with a metatable, which cannot be filled")
     end
   end
 end

@@ -5,7 +5,7 @@ local together = {}
 
 local DONE, DAMAGED, FAILED = "+", "!", "-"
 
---- Raises what tells a damaged checkpoint from a refused one.
+--- Raises an error that says a checkpoint is damaged, and not just refused. A resume then tries an older one.
 ---@param format string
 ---@param ... any
 function together.damaged(format, ...)
@@ -23,7 +23,7 @@ end
 
 ---@param action fun(): string?
 ---@return string
-local function report_of(action)
+local function outcome_of(action)
   local ok, result = pcall(action)
   if ok then return DONE .. (result or "") end
   local message, is_damage = together.explain(result)
@@ -37,16 +37,16 @@ end
 ---@param action fun(): string?
 ---@return string[]
 function together.run(comm, purpose, action)
-  local report = report_of(action)
-  local reports, failed, is_unanimous = texts.allgather(comm, purpose, report), nil, true
-  for index, text in ipairs(reports) do
+  local outcome = outcome_of(action)
+  local outcomes, failed, is_unanimous = texts.allgather(comm, purpose, outcome), nil, true
+  for index, text in ipairs(outcomes) do
     if text:sub(1, 1) == DAMAGED then together.damaged("%s", text:sub(2)) end
     if text:sub(1, 1) == FAILED then failed = failed or index end
-    is_unanimous = is_unanimous and text == report
-    reports[index] = text:sub(2)
+    is_unanimous = is_unanimous and text == outcome
+    outcomes[index] = text:sub(2)
   end
-  if failed then error(reports[failed] .. (is_unanimous and "" or (" (on rank %d)"):format(failed - 1)), 0) end
-  return reports
+  if failed then error(outcomes[failed] .. (is_unanimous and "" or (" (on rank %d)"):format(failed - 1)), 0) end
+  return outcomes
 end
 
 --- The same for an action of rank 0's alone, so a failure names no rank. Returns its text on every rank.
@@ -55,10 +55,10 @@ end
 ---@param action fun(): string?
 ---@return string
 function together.on_first(comm, purpose, action)
-  local report = texts.allgather(comm, purpose, comm.rank == 0 and report_of(action) or "")[1]
-  local verdict, text = report:sub(1, 1), report:sub(2)
-  if verdict == DAMAGED then together.damaged("%s", text) end
-  if verdict == FAILED then error(text, 0) end
+  local outcome = texts.allgather(comm, purpose, comm.rank == 0 and outcome_of(action) or "")[1]
+  local status, text = outcome:sub(1, 1), outcome:sub(2)
+  if status == DAMAGED then together.damaged("%s", text) end
+  if status == FAILED then error(text, 0) end
   return text
 end
 

@@ -52,7 +52,7 @@ local function why_unsaveable(value)
   return ("is a %s, which a checkpoint cannot hold"):format(type(value) == "thread" and "coroutine" or type(value))
 end
 
---- Goes on past a problem, so that this rank still waits for the handles that the others do.
+--- The walk goes on after a problem, so that this rank still waits for the same handles as the others.
 ---@param root any
 ---@param results table<ddprt.Handle, table> of those that have been waited for
 ---@return ddprt.Entry[] entries
@@ -137,8 +137,10 @@ local function find_views(entries)
   end
   for _, entry in ipairs(entries) do
     if entry.kind == "tensor" then add(entry, entry.value) end
-    for _, shard in ipairs(entry.kind == "sharded" and entry.value:shards() or {}) do
-      add(entry, shard.tensor)
+    if entry.kind == "sharded" then
+      for _, shard in ipairs(entry.value:shards()) do
+        add(entry, shard.tensor)
+      end
     end
   end
   local function is_before(a, b)

@@ -48,12 +48,12 @@ return {
     if flags.resume and not flags.out then blame.raise "--resume needs --out, the comparison's folder" end
     local code, lock = require("ddprt.cli.comparison").run(executable, flags, typed)
     if not lock then return code end
-    local out = lock:place()
+    local out = lock:path()
     local report = require "ddprt.report"
     local findings = report.read({ out }, { tolerant = true })
     report.publish(findings, out .. "/report.html", flags.json)
-    local mishap = lock:mishap()
-    if mishap then blame.raise("%s", mishap) end
+    local problem = lock:problem()
+    if problem then blame.raise("%s", problem) end
     for _, variant in ipairs(findings.variants) do
       for _, run in ipairs(variant.runs) do
         if code == 0 and run.state ~= "finished" then code = 1 end

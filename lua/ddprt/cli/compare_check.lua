@@ -1,32 +1,29 @@
 --- `ddprt compare` runs this on its ranks first, so that a mistake in the last hook does not wait for the first's run.
---- The first argument is a file. It gets the place of each `--set` that a hook or a policy reads, which the runs of the
---- others need not. Each further argument is KIND=TEXT.
+--- The arguments are a file to write, the job's file, and then KIND=TEXT for each hook and policy. The file gets the
+--- index of each `--set` that a hook or a policy reads or mentions, which the runs of the others need not read.
 local job = require "ddprt.ffi.job"
-local later_code = require "ddprt.cli.later_code"
 local output = require "ddprt.output"
 local scripts = require "ddprt.cli.scripts"
 local settings = require "ddprt.settings"
 
-local loaded, places = {}, {}
-for _, argument in ipairs { select(2, ...) } do
+local answer, job_file = ...
+local chunk, problem = loadfile(job_file) -- running it would load its data once more
+if not chunk then error(problem, 0) end
+for _, setting in pairs(settings.unread) do
+  setting.is_mentioned = false -- by the job, or by this file
+end
+for _, argument in ipairs { select(3, ...) } do
   local kind, given = argument:match "^(%a+)=(.*)$"
-  if kind ~= "job" then
-    table.insert(loaded, scripts[kind](given))
-  else
-    local chunk, problem = loadfile(given) -- running it would load its data once more
-    if not chunk then error(problem, 0) end
-  end
+  scripts[kind](given)
 end
-local outlook = later_code.outlook(loaded)
-for place, setting in ipairs(settings.flags.set) do
-  local name = setting.name
-  if not settings.unread[name] or (outlook.may_read_args and outlook.was_named[name]) then
-    table.insert(places, place)
-  end
+local indices = {}
+for index, setting in ipairs(settings.flags.set) do
+  local unread = settings.unread[setting.name]
+  if not unread or unread.is_mentioned then table.insert(indices, index) end
 end
-if places[1] and job.rank() == 0 then
-  local file = output.open((...))
-  file:write(table.concat(places, " "))
+if indices[1] and job.rank() == 0 then
+  local file = output.open(answer)
+  file:write(table.concat(indices, " "))
   file:close()
 end
 settings.unread = {} -- the job has not had its turn to read them

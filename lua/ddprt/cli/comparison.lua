@@ -45,7 +45,7 @@ local MAY_CHANGE = {
   ["--overwrite"] = true,
 }
 
---- Of the files that a run names itself; an expression counts as empty.
+--- The checksum of the files that a run names itself; an expression counts as empty.
 ---@param job string
 ---@param run ddprt.PlannedRun
 ---@return string
@@ -108,7 +108,7 @@ local function check_expressions(executable, flags, passed)
   local command = { executable, "run", assert(package.searchpath("ddprt.cli.compare_check", package.path)) }
   local answer = os.tmpname()
   table.insert(command, answer)
-  table.insert(command, "job=" .. flags.job)
+  table.insert(command, (flags.job:gsub("^%-", "./-")))
   for _, hook in ipairs(flags.hooks) do
     table.insert(command, "hook=" .. hook)
   end
@@ -119,8 +119,8 @@ local function check_expressions(executable, flags, passed)
     if AFFECTS_LOADING[flag.name] then add_flag(command, flag.name, flag.value) end
   end
   local code = experiments.run(command)
-  for place in (read_file(answer) or ""):gmatch "%d+" do
-    table.insert(passed, { name = "--optional-set", value = flags.set[tonumber(place)].name })
+  for index in (read_file(answer) or ""):gmatch "%d+" do
+    table.insert(passed, { name = "--optional-set", value = flags.set[tonumber(index)].name })
   end
   os.remove(answer)
   return code
@@ -176,7 +176,7 @@ end
 ---@param out string
 ---@param planned ddprt.Manifest
 ---@param earlier ddprt.Manifest
-local function take_over(out, planned, earlier)
+local function keep_finished(out, planned, earlier)
   if earlier.conditions ~= planned.conditions then
     local had = earlier.conditions == "" and "no such options" or earlier.conditions
     local format = "--resume cannot change how the runs train, and %s had %s: give the same, or another --out"
@@ -251,10 +251,10 @@ end
 ---@param out string
 ---@param planned ddprt.Manifest
 ---@param flags table
-local function make_way(out, planned, flags)
+local function prepare_folder(out, planned, flags)
   local is_sound, earlier = pcall(manifest.read, out)
   if not (is_sound or flags.overwrite) then error(earlier, 0) end
-  if flags.resume and earlier then return take_over(out, planned, earlier) end
+  if flags.resume and earlier then return keep_finished(out, planned, earlier) end
   local existing = in_the_way(out, planned, is_sound and earlier or nil)
   if #existing > 0 and not flags.overwrite then
     local advice = "give another --out, or --overwrite to replace it" .. (earlier and ", or --resume to go on" or "")
@@ -296,11 +296,11 @@ function comparison.run(executable, flags, typed)
   local code = check_expressions(executable, flags, passed)
   if code ~= 0 then return code end
   local lock = flags.out and out_lock.take(flags.out) or out_lock.take_unused "runs/compare-"
-  make_way(lock.out, planned, flags)
+  prepare_folder(lock.out, planned, flags)
   experiments.take_signals(true)
   for index, run in ipairs(planned.runs) do
     if run.state ~= "finished" then run.checksum = checksum_of(flags.job, run) end
-    local out = lock:place()
+    local out = lock:path()
     manifest.write(out, planned)
     if experiments.signal() then break end
     if run.state ~= "finished" and flags.resume and would_lose_model(out .. "/" .. run.folder) then
@@ -314,7 +314,7 @@ function comparison.run(executable, flags, typed)
     end
     if run.state == "failed" then code = 1 end
   end
-  manifest.write(lock:place(), planned)
+  manifest.write(lock:path(), planned)
   experiments.take_signals(false)
   return experiments.signal() and 128 + experiments.signal() or code, lock
 end

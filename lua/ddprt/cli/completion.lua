@@ -1,6 +1,5 @@
 --- Shell completion. Each script asks the command itself, as `ddprt completion SHELL -- WORD...`, so it cannot drift.
 --- argparse's own scripts would offer a built-in's name only for an option that takes nothing else.
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local outline = require "ddprt.cli.outline"
 
@@ -94,8 +93,9 @@ local function values_of(entry)
   for _, choice in ipairs(entry.choices or {}) do
     offers[choice] = ""
   end
-  for name, constructor in pairs(module and require(module) or {}) do
-    offers[name] = builtin.declarations[constructor].help
+  if not module then return offers end
+  for name, constructor in pairs(require(module)) do
+    offers[name] = constructor.help
   end
   return offers
 end
@@ -105,8 +105,8 @@ end
 ---@return string paths
 ---@return ddprt.Offers
 local function complete(command, words)
-  for _, inner in ipairs(#words > 1 and command.commands or {}) do
-    if inner.name == words[1] then return complete(inner, { unpack(words, 2) }) end
+  for _, inner in ipairs(command.commands) do
+    if #words > 1 and inner.name == words[1] then return complete(inner, { unpack(words, 2) }) end
   end
   local place, has_options, pending = 1, true, nil
   for _, word in ipairs { unpack(words, 1, #words - 1) } do
@@ -125,12 +125,13 @@ local function complete(command, words)
   local is_option = has_options and words[#words]:find "^%-"
   if argument and not is_option then return argument.choices and "nothing" or "files", values_of(argument) end
   if #command.commands > 0 and not is_option then
-    for _, inner in ipairs(place == 1 and command.commands or {}) do
-      offers[inner.name] = inner.summary
+    for _, inner in ipairs(command.commands) do
+      offers[inner.name] = place == 1 and inner.summary or nil
     end
     return "nothing", offers
   end
-  for _, option in ipairs(has_options and command.options or {}) do
+  if not has_options then return "nothing", offers end
+  for _, option in ipairs(command.options) do
     for _, name in ipairs(option.names) do
       offers[name] = option.help
     end

@@ -122,7 +122,7 @@ end
 ---@return { path: string, step: integer? }[]
 local function find(path)
   if folders.type_of(path) == "file" then path = path:match "^(.*)/[^/]*$" or "." end
-  if staging.survey(path) then return { { path = path } } end
+  if staging.examine(path) then return { { path = path } } end
   local listed = folder.list(path .. "/checkpoints")
   return #listed > 0 and listed or folder.list(path)
 end

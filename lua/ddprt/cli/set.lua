@@ -2,7 +2,6 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
-local later_code = require "ddprt.cli.later_code"
 local settings = require "ddprt.settings"
 local texts = require "ddprt.ffi.comm_texts"
 
@@ -45,19 +44,19 @@ function set.apply(flags)
   for _, setting in ipairs(flags.set or {}) do
     settings.unread[setting.name] = { value = setting.value }
   end
-  if next(settings.unread) then later_code.note_libraries() end
 end
 
 --- Raises if no rank has read a name. Every rank calls it.
----@param is_excused fun(name: string): boolean?
-local function expect_read(is_excused)
-  local flags, marks = settings.flags, {}
+---@param is_mention_enough boolean
+local function expect_read(is_mention_enough)
+  local flags, signs = settings.flags, {}
   if not (flags.set and flags.set[1]) then return end
   for index, setting in ipairs(flags.set) do
-    marks[index] = settings.unread[setting.name] and not is_excused(setting.name) and "-" or "+"
+    local unread = settings.unread[setting.name]
+    signs[index] = unread and not (is_mention_enough and unread.is_mentioned) and "-" or "+"
   end
   local is_read, names = {}, {}
-  for _, all in ipairs(texts.allgather(comm.world(), "the check of --set", table.concat(marks))) do
+  for _, all in ipairs(texts.allgather(comm.world(), "the check of --set", table.concat(signs))) do
     for index in all:gmatch "()%+" do
       is_read[flags.set[index].name] = true
     end
@@ -69,27 +68,19 @@ local function expect_read(is_excused)
     if not is_read[setting.name] then table.insert(names, check.show(setting.name)) end
   end
   if #names == 0 then return end
-  local format = "--set %s does nothing, as no script reads that from ddprt.args: check the name, or leave it out"
-  blame.raise_at(nil, format, table.concat(names, ", "))
+  local format = "--set %s does nothing, as no script reads that from ddprt.args: check the name, or leave it out%s"
+  local advice = is_mention_enough and ". If it is read later in the run, read it at the top of the job too" or ""
+  blame.raise_at(nil, format, table.concat(names, ", "), advice)
 end
 
---- Raises now, before the work, if no code that is still to run can read a name. Every rank calls it.
----@param ... any all that is still to run, besides the hook and the policy of the command line
-function set.expect_readable(...)
-  local outlook = next(settings.unread) and later_code.outlook { ... }
-  expect_read(function()
-    return outlook and outlook.may_read_args or settings.flags.watch
-  end)
+--- Raises before the work starts if a name has been neither read nor mentioned. Every rank calls it.
+function set.expect_readable()
+  if not settings.flags.watch then expect_read(true) end
 end
 
---- Raises if a name has not been read, now that the work is done. Every rank calls it.
----@param source string? of a script that has run
-function set.expect_all_read(source)
-  -- A resumed run may be past the step that read a name.
-  local outlook = settings.started.resumed and next(settings.unread) and later_code.outlook {}
-  expect_read(function(name)
-    return outlook and (outlook.was_named[name] or (source or ""):find(name, 1, true) ~= nil)
-  end)
+--- Raises after the work if a name has not been read. Every rank calls it.
+function set.expect_all_read()
+  expect_read(settings.started.resumed) -- a resumed run may be past the step that read a name
 end
 
 return set

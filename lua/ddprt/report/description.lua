@@ -38,13 +38,13 @@ local FLAGS = {
   device = "--device",
 }
 
---- Of any other change, the checkpoint tells.
+--- The checkpoint itself warns of any other change.
 local WARNED_OF = { "link_bits_per_second", "set" }
 
 ---@param key string
 ---@param value any
 ---@return string
-local function spell(key, value)
+local function as_option(key, value)
   if not value then return "no " .. FLAGS[key]:gsub("^the ", "") end
   if type(value) ~= "table" then
     return ("%s %s%s"):format(FLAGS[key], value, key == "link_bits_per_second" and "bit" or "")
@@ -64,7 +64,7 @@ end
 function description.differences(own, other, keys)
   local words = {}
   for _, key in ipairs(keys or check.sorted_keys(FLAGS)) do
-    if spell(key, own[key]) ~= spell(key, other[key]) then table.insert(words, spell(key, own[key])) end
+    if as_option(key, own[key]) ~= as_option(key, other[key]) then table.insert(words, as_option(key, own[key])) end
   end
   local edited = not keys and code.conflicts(own.code, other.code)
   if edited then table.insert(words, "other code in " .. edited) end
@@ -100,8 +100,10 @@ local function write_with_code(path, new, earlier)
   -- A run that began with no record gets none, since it would not hold for the first steps.
   new.code = (not last or last.code) and json.decode(json.encode(script.code)) or nil
   local goes_on = last and description.differences(last, new) == ""
-  for file, digest in pairs(goes_on and json.is_object(last.code) and last.code or {}) do
-    new.code[file] = digest
+  if goes_on and json.is_object(last.code) then
+    for file, digest in pairs(last.code) do
+      new.code[file] = digest
+    end
   end
   local kept = { unpack(earlier, 1, #earlier - (goes_on and 1 or 0)) }
   new.earlier = kept[1] and kept
@@ -138,7 +140,7 @@ function description.write(folder, facts, resumed_step)
   return function()
     if revision == script.revision then return end
     revision = script.revision
-    write_with_code(out_lock.place_of(folder) .. "/run.json", new, earlier)
+    write_with_code(out_lock.path_of(folder) .. "/run.json", new, earlier)
   end
 end
 

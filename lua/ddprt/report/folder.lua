@@ -70,7 +70,7 @@ local function add_metrics(run, line)
     end
   end
 end
-jit.off(add_metrics) -- see ffi/library.lua on `pairs`
+jit.off(add_metrics) -- see base/pairs.lua
 
 --- Moves the run's totals on by a line, or says what is wrong with it.
 ---@param run ddprt.PastRun

@@ -113,7 +113,8 @@ local function result_of_run(run, target)
   result.step_ms, result.mean_step_ms = summary.step_ms, 1e3 * total.seconds / (total.step - run.missing_steps)
   if result.missing_steps then return result end -- their time is not known
   result.seconds = total.seconds
-  for index, bin in ipairs(target and losses.bins or {}) do
+  if not target then return result end
+  for index, bin in ipairs(losses.bins) do
     if (losses:smoothed(index) or math.huge) <= target then
       result.steps_to_target, result.seconds_to_target, result.link_bytes_to_target =
         bin.step, bin.seconds, bin.link_bytes

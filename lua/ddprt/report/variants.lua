@@ -10,7 +10,7 @@ local text = require "ddprt.report.text"
 ---@class ddprt.Variant
 ---@field name string clean
 ---@field about ddprt.Description its first run's
----@field place string the folder that it was found by
+---@field folder string the folder that it was found by
 ---@field runs ddprt.PastRun[]
 ---@field counted ddprt.PastRun[] those that finished; if none did, the one that got furthest
 
@@ -110,7 +110,7 @@ local function give_names(variants)
   for _, variant in ipairs(variants) do
     local hook, policy = variant.about.hook, variant.about.policy
     local both = hook and policy and hook .. " + " .. policy
-    variant.name = text.clean(both or hook or policy or variant.place)
+    variant.name = text.clean(both or hook or policy or variant.folder)
     uses[variant.name] = (uses[variant.name] or 0) + 1
   end
   for _, variant in ipairs(variants) do
@@ -126,11 +126,11 @@ end
 ---@return number? target_loss the first comparison's, if it was given one
 return function(paths, tolerant)
   local variants, by_key, seen, firsts, target_loss = {}, {}, {}, {}, nil
-  local function add(key, run, place)
+  local function add(key, run, found_by)
     local seed = key .. "\0" .. tostring(run.about.seed)
     if seen[seed] then key = run.folder end -- the same seed again is another experiment
     if not by_key[key] then
-      by_key[key] = { about = run.about, place = place, runs = {} }
+      by_key[key] = { about = run.about, folder = found_by, runs = {} }
       table.insert(variants, by_key[key])
     end
     seen[seed] = true

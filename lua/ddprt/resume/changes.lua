@@ -1,6 +1,6 @@
---- What differs from a graph's start, in a form that a checkpoint can hold.
+--- Finds what differs from a graph's start, and puts it in a form that a checkpoint can hold.
 local comm = require "ddprt.ffi.comm"
-local graphs = require "ddprt.resume.graph"
+local graphs = require "ddprt.checkpoint.graph"
 local kind_of = require("ddprt.checkpoint.tree").kind_of
 local modules = require "ddprt.checkpoint.modules"
 local paths = require "ddprt.checkpoint.paths"
@@ -15,7 +15,7 @@ jit.off(true, true) -- compiled code would keep its closures alive, and the tens
 
 local changes = {}
 
---- All by the names of ddprt.Graph.
+--- The keys of each field are the graph's names.
 ---@class ddprt.SavedUpvalues
 ---@field changed table<string, table> the fields or upvalues of a holder that differ from the start
 ---@field numbers table<string, any> tensors and generators that were there at the start
@@ -38,7 +38,7 @@ local is_plain_table = graphs.is_plain_table
 ---@return table<any, boolean>
 function changes.contents_of(root)
   local found, tables = { [root or false] = true }, { root }
-  for _, fields in ipairs(tables) do -- which grows
+  for _, fields in ipairs(tables) do -- the list grows while the loop runs
     for _, held in pairs(fields) do
       if not (graphs.is_plain(held) or found[held]) then
         found[held], tables[#tables + 1] = true, is_plain_table(held) and held or nil
@@ -70,17 +70,17 @@ local function changed_keys(start, now)
   return keys
 end
 
---- Whether a thing that no checkpoint can hold is no longer as it was.
+--- Whether a "foreign" thing has changed since the start.
 ---@param reached ddprt.Reached
 ---@return boolean
-local function has_moved(reached)
+local function has_changed(reached)
   local object = reached.object
   if type(object) == "thread" then return coroutine.status(object) == "dead" or debug.getinfo(object, 0) ~= nil end
-  if graphs.mark(object, {}) == reached.start then return false end
-  return type(object) == "cdata" or io.type(object) == "file" and object:read(0) ~= nil -- a log is no state
+  if graphs.digest(object, {}) == reached.digest then return false end
+  return type(object) == "cdata" or io.type(object) == "file" and object:read(0) ~= nil -- writing a log changes nothing
 end
 
---- One save's work.
+--- The state of one save.
 ---@class ddprt.UpvalueWriter
 ---@field graph ddprt.Graph
 ---@field is_in_tree table<any, boolean> what the rest of the checkpoint has
@@ -100,7 +100,8 @@ end
 
 ---@param thing any
 function Writer:note_shards(thing)
-  for _, shard in ipairs(sharded.is(thing) and thing:shards() or {}) do
+  if not sharded.is(thing) then return end
+  for _, shard in ipairs(thing:shards()) do
     self.shards[storage.placement(shard.tensor) or false] = true
   end
 end
@@ -110,7 +111,7 @@ end
 ---@return string?
 function Writer:obstacle(root)
   local things, seen = { root }, {}
-  for _, thing in ipairs(things) do -- which grows
+  for _, thing in ipairs(things) do -- the list grows while the loop runs
     local reached, kind = self.graph.by_object[thing], kind_of(thing)
     if reached and reached.is_nameless then return UNDER_OBJECT end
     if not (reached or graphs.is_plain(thing) or seen[thing] or self.is_in_tree[thing]) then
@@ -134,7 +135,7 @@ function Writer:obstacle(root)
   end
 end
 
---- nil for an object with no name.
+--- The key that the checkpoint has for a table's key; nil for an object with no name.
 ---@param key any
 ---@return any
 function Writer:key_for(key)
@@ -161,7 +162,7 @@ function Writer:encode(root)
     return self.copies[thing]
   end
   local encoded = encode(root)
-  for _, fields in ipairs(unfilled) do -- which grows
+  for _, fields in ipairs(unfilled) do -- the list grows while the loop runs
     local copy, class = self.copies[fields], debug.getmetatable(fields)
     copy[METATABLE] = class and encode(class)
     for key, held in next, fields do
@@ -188,27 +189,27 @@ function Writer:add_changes(reached, lost)
   end
 end
 
---- Whether the tree must have these "numbers": if they changed, or so that what refers to them still does.
+--- Whether the checkpoint needs these "numbers": they have changed, or something that it holds refers to them.
 ---@param reached ddprt.Reached
 ---@param numbers any
----@param mark string?
+---@param digest string?
 ---@return boolean
-function Writer:needs(reached, numbers, mark)
-  if mark ~= reached.start or self.is_in_tree[numbers] or sharded.is(numbers) then return true end
+function Writer:needs(reached, numbers, digest)
+  if digest ~= reached.digest or self.is_in_tree[numbers] or sharded.is(numbers) then return true end
   return tensor.is(numbers) and self.viewed[storage.placement(numbers)] and numbers:numel() <= MOST_ELEMENTS
 end
 
---- What one rank needs, all save, so that another rank count can take their mean.
+--- Every rank saves the tensors that any rank needs, so that a resume on another rank count can take their mean.
 ---@param is_saved table<any, boolean>
 ---@param lost table<string, string> gets why, by name
 function Writer:add_numbers(is_saved, lost)
   local savable, needed = {}, {}
   for _, reached in ipairs(self.graph.list) do
     local numbers = value.is(reached.object) and reached.object._data or reached.object
-    local mark = reached.kind == "numbers" and graphs.mark(reached.object, is_saved)
+    local digest = reached.kind == "numbers" and graphs.digest(reached.object, is_saved)
     local is_shard = tensor.is(numbers) and self.shards[storage.placement(numbers)]
-    if mark and not is_shard or sharded.is(numbers) and not is_saved[numbers] then
-      local name, is_needed = paths.of(reached), self:needs(reached, numbers, mark or nil)
+    if digest and not is_shard or sharded.is(numbers) and not is_saved[numbers] then
+      local name, is_needed = paths.of(reached), self:needs(reached, numbers, digest or nil)
       if reached.is_nameless then
         lost[name] = is_needed and UNDER_OBJECT or nil
       else
@@ -222,7 +223,7 @@ function Writer:add_numbers(is_saved, lost)
   end
 end
 
---- Also returns what cannot be held: why, by name. Every rank calls it.
+--- Also returns the names of what cannot be saved, each with the reason. Every rank calls it.
 ---@param graph ddprt.Graph
 ---@param tree table the rest of the checkpoint
 ---@param is_saved table<any, boolean> the storages and sharded tensors that checkpoints hold anyway
@@ -249,12 +250,37 @@ function changes.of(graph, tree, is_saved, is_of_state)
   for _, reached in ipairs(graph.list) do
     if reached.kind == "holder" and not is_refilled[reached] then
       writer:add_changes(reached, lost)
-    elseif reached.kind == "foreign" and has_moved(reached) then
+    elseif reached.kind == "foreign" and has_changed(reached) then
       lost[paths.of(reached)] = FOREIGN[type(reached.object)]
     end
   end
   writer:add_numbers(is_saved, lost)
   return saved, lost
+end
+
+--- The names of all that has changed in a graph, but for the upvalues and globals that `is_kept` picks.
+---@param graph ddprt.Graph
+---@param is_saved table<any, boolean> the storages that checkpoints hold anyway
+---@param is_kept fun(reached: ddprt.Reached, key: any): boolean
+---@return string[]
+function changes.names(graph, is_saved, is_kept)
+  local names = {}
+  for _, reached in ipairs(graph.list) do
+    local digest = reached.kind == "numbers" and graphs.digest(reached.object, is_saved)
+    if digest and digest ~= reached.digest or reached.kind == "foreign" and has_changed(reached) then
+      names[#names + 1] = paths.of(reached)
+    elseif reached.kind == "holder" then
+      for _, key in ipairs(changed_keys(reached.start, graphs.fields(reached))) do
+        local is_variable = reached.is_globals or type(reached.object) == "function"
+        if not is_variable then
+          names[#names + 1] = paths.of(reached)
+        elseif not is_kept(reached, key) then
+          names[#names + 1] = paths.of { parent = reached, key = key }
+        end
+      end
+    end
+  end
+  return names
 end
 
 return changes

@@ -1,19 +1,18 @@
 --- What a checkpoint says of a job's data, and how another job's differs from that.
 local check = require "ddprt.base.check"
 local data_identity = require "ddprt.data.identity"
-local identity = require "ddprt.resume.identity"
 
 local data = {}
 
----@class ddprt.SetOutline
+---@class ddprt.SetRecord
 ---@field source string
 ---@field aspects? table<string, string>
 ---@field statistics? number[] that normalising uses
 ---@field transform? ddprt.Identity
 
----@class ddprt.DataOutline
----@field train ddprt.SetOutline
----@field test ddprt.SetOutline
+---@class ddprt.DataRecord
+---@field train ddprt.SetRecord
+---@field test ddprt.SetRecord
 ---@field tensors table<string, string> the checksums of those that data functions and transforms refer to
 
 local NAMES = { train = "training", test = "test" }
@@ -24,36 +23,35 @@ local TOLERANCE = 1e-5
 --- Describes all that training can change at once. Returns a function that adds the rest, since reading a large file
 --- takes a while, and is needed only for a save or a resume.
 ---@param set any
----@param state table? the job's
----@return fun(): ddprt.SetOutline
-local function describing(set, state)
-  local outline = { source = not set and "not given" or type(set) == "function" and "a function" or "a data set" }
+---@param upvalues ddprt.Upvalues
+---@return fun(): ddprt.SetRecord
+local function describing(set, upvalues)
+  local record = { source = not set and "not given" or type(set) == "function" and "a function" or "a data set" }
   local finish = type(set) == "table" and data_identity.begin(set)
   if finish then
-    outline.transform = identity.of(set._transform or nil, state)
-    outline.statistics = set.mean and { set.deviation:norm(), set.mean:norm(), set.mean:sum() / set.mean:numel() }
-      or nil
+    record.transform = upvalues:identify(set._transform or nil)
+    record.statistics = set.mean and { set.deviation:norm(), set.mean:norm(), set.mean:sum() / set.mean:numel() } or nil
   end
   return function()
-    outline.aspects = outline.aspects or finish and finish() or nil
-    return outline
+    record.aspects = record.aspects or finish and finish() or nil
+    return record
   end
 end
 
---- Call it before the first step. The function that it returns gives the outline.
+--- Call it before the first step. The function that it returns gives the record.
 ---@param job ddprt.Job in full
 ---@param upvalues ddprt.Upvalues
----@return fun(): ddprt.DataOutline
+---@return fun(): ddprt.DataRecord
 function data.describing(job, upvalues)
   local sets = job.data or {}
-  local train, test = describing(sets.train, job.state), describing(sets.test, job.state)
+  local train, test = describing(sets.train, upvalues), describing(sets.test, upvalues)
   return function()
     return { train = train(), test = test(), tensors = upvalues:first_checksums "data" }
   end
 end
 
----@param saved ddprt.SetOutline
----@param own ddprt.SetOutline
+---@param saved ddprt.SetRecord
+---@param own ddprt.SetRecord
 ---@return string?
 local function set_difference(saved, own)
   if saved.source ~= own.source then return ("it was %s, and is %s"):format(saved.source, own.source) end
@@ -67,27 +65,28 @@ local function set_difference(saved, own)
       return "it is normalised with other statistics"
     end
   end
-  if saved.transform.reads ~= own.transform.reads then
+  local before, now = saved.transform, own.transform
+  if before.source and before.source ~= now.source or (before.text == "nil") ~= (now.text == "nil") then
     return "its transform, or a value that the transform refers to, is another"
   end
 end
 
 --- Adds to `changes` the transforms that refer to a table in which a field that they do not name has changed.
----@param saved ddprt.DataOutline
----@param own ddprt.DataOutline
+---@param saved ddprt.DataRecord
+---@param own ddprt.DataRecord
 ---@param changes string[]
-function data.note_doubts(saved, own, changes)
+function data.note_other_fields(saved, own, changes)
   for _, name in ipairs { "train", "test" } do
     local before, now = saved[name].transform, own[name].transform
-    if before and now and before.reads == now.reads and before.code ~= now.code then
+    if before and now and before.source == now.source and before.values ~= now.values then
       table.insert(changes, ("a table that the %s data's transform refers to has changed"):format(NAMES[name]))
     end
   end
 end
 
 --- Adds the differences to `conflicts`.
----@param saved ddprt.DataOutline
----@param own ddprt.DataOutline
+---@param saved ddprt.DataRecord
+---@param own ddprt.DataRecord
 ---@param is_resized boolean whether the rank count is another, so that a function may have other tensors for each rank
 ---@param conflicts string[]
 function data.compare(saved, own, is_resized, conflicts)
@@ -95,7 +94,8 @@ function data.compare(saved, own, is_resized, conflicts)
     local difference = set_difference(saved[name], own[name])
     conflicts[#conflicts + 1] = difference and ("the %s data has changed (%s)"):format(NAMES[name], difference)
   end
-  for _, name in ipairs(is_resized and {} or check.sorted_keys(own.tensors)) do
+  if is_resized then return end
+  for _, name in ipairs(check.sorted_keys(own.tensors)) do
     if (saved.tensors[name] or own.tensors[name]) ~= own.tensors[name] then
       return table.insert(conflicts, ("the data has changed (the tensor %s has other values)"):format(name))
     end

@@ -2,10 +2,10 @@
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
 local device = require "ddprt.ffi.device"
+local job_record = require "ddprt.resume.job_record"
 local lists = require "ddprt.resume.lists"
-local new_streams = require "ddprt.resume.streams"
+local new_random_state = require "ddprt.resume.random_state"
 local new_upvalues = require "ddprt.resume.upvalues"
-local outlines = require "ddprt.resume.outline"
 local say = require "ddprt.say"
 local settings = require "ddprt.settings"
 local spans = require "ddprt.ffi.spans"
@@ -16,9 +16,9 @@ local together = require "ddprt.checkpoint.together"
 ---@field package parts ddprt.Parts
 ---@field package out ddprt.OutFolder
 ---@field package folder ddprt.CheckpointFolder
----@field package outline ddprt.Outline
----@field package describe_data fun(): ddprt.DataOutline
----@field package told_lost table<string, string> what saves have named
+---@field package record ddprt.JobRecord
+---@field package describe_data fun(): ddprt.DataRecord
+---@field package told_lost table<string, string> what earlier saves have warned of
 ---@field package saved_step integer the newest that has a checkpoint
 local Checkpoints = {}
 Checkpoints.__index = Checkpoints
@@ -29,10 +29,10 @@ function Checkpoints:resume()
   local job, totals = self.parts.job, nil
   if not job.resume then return self.out:expect_fresh() end
   self.saved_step = self.folder:resume(function(load)
-    self.outline.data = self.describe_data()
-    totals = state.restore(load, self.parts, self.outline)
+    self.record.data = self.describe_data()
+    totals = state.restore(load, self.parts, self.record)
   end) or 0
-  device.synchronize() -- hooks work in another lane
+  device.synchronize() -- hooks run on another stream
   if not totals then
     self.out:expect_fresh()
     return say("%s has no checkpoint, so the run starts afresh", job.out)
@@ -46,18 +46,18 @@ end
 ---@param self ddprt.Checkpoints
 local function tell_lost(self)
   local news = {}
-  for name, why in pairs(self.outline.lost) do
+  for name, why in pairs(self.record.lost) do
     news[name], self.told_lost[name] = not self.told_lost[name] and why or nil, why
   end
   local text = lists.of_lost(news)
-  if text then say("warning: a checkpoint cannot hold %s, so a resume will not be the same run", text) end
+  if text then say("warning: a checkpoint cannot hold %s, so a resume may not be the same run", text) end
 end
 
 --- How many checkpoints may stay. One with weights that are inf or NaN must not take the place of the last good one.
 ---@param parts ddprt.Parts
 ---@return integer?
 local function most_kept(parts)
-  local verdicts = together.run(comm.world(), "the look at the weights", function()
+  local verdicts = together.run(comm.world(), "the check of the weights", function()
     for _, contents in ipairs(parts.engine.contents) do
       local largest = contents.weights:norm(math.huge)
       if largest ~= largest or largest == math.huge then return "not finite" end
@@ -74,9 +74,9 @@ function Checkpoints:save()
   local step = parts.engine.run.step
   if step == self.saved_step then return self.folder:path_of(step) end
   self.out:expect_held()
-  parts.streams:begin()
-  self.outline.data = self.describe_data()
-  local tree = state.tree(parts, self.outline)
+  parts.random_state:begin()
+  self.record.data = self.describe_data()
+  local tree = state.tree(parts, self.record)
   tell_lost(self)
   device.synchronize()
   parts.recorder:sync()
@@ -88,15 +88,22 @@ end
 
 --- Call it before every step.
 function Checkpoints:save_if_due()
-  self.parts.streams:begin()
+  self.parts.random_state:begin()
   local every = self.parts.job.checkpoint_every
   if every and math.floor(self.parts.engine.run.step / every) > math.floor(self.saved_step / every) then self:save() end
 end
 
---- So that a run which has ended can be extended.
+--- Call it after each step of a user's own loop.
+---@param forward function
+function Checkpoints:note_step(forward)
+  self.parts.random_state:begin()
+  self.parts.upvalues:note_step(forward)
+end
+
+--- Saves the last step, so that a run which has ended can be extended.
 function Checkpoints:save_last()
   local job = self.parts.job
-  self.parts.streams:begin()
+  self.parts.random_state:begin()
   if job.checkpoint_every or job.resume or settings.flags.max_restarts then self:save() end
 end
 
@@ -104,12 +111,12 @@ end
 ---@param out ddprt.OutFolder
 ---@return ddprt.Checkpoints
 return function(parts, out)
-  parts.upvalues, parts.streams = new_upvalues(parts), new_streams()
+  parts.upvalues, parts.random_state = new_upvalues(parts), new_random_state()
   local fields = {
     parts = parts,
     out = out,
     folder = out.checkpoints,
-    outline = outlines.of(parts.job, parts.engine.contents),
+    record = job_record.of(parts.job, parts.engine.contents, parts.upvalues),
     describe_data = data.describing(parts.job, parts.upvalues),
     told_lost = {},
     saved_step = 0,
@@ -117,8 +124,8 @@ return function(parts, out)
   local self, watcher = setmetatable(fields, Checkpoints), parts.engine.watcher
   if watcher then
     function watcher.on_reload()
-      self.outline = outlines.of(parts.job, parts.engine.contents)
-      parts.upvalues:survey()
+      parts.upvalues:walk()
+      self.record = job_record.of(parts.job, parts.engine.contents, parts.upvalues)
     end
   end
   return self

@@ -2,10 +2,10 @@
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
-local is_plain = require("ddprt.resume.graph").is_plain_table
+local is_plain = require("ddprt.checkpoint.graph").is_plain_table
+local job_record = require "ddprt.resume.job_record"
 local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
-local outlines = require "ddprt.resume.outline"
 local paths = require "ddprt.checkpoint.paths"
 local resizing = require "ddprt.policies.resizing"
 local say = require "ddprt.say"
@@ -26,27 +26,29 @@ local state = {}
 ---@field scaling ddprt.TrainerState
 ---@field feed ddprt.Feed?
 ---@field upvalues? ddprt.Upvalues this and the next are added by the checkpoints
----@field streams? ddprt.Streams
+---@field random_state? ddprt.RandomState
 
 local MEMORY = { "weights", "buffer" }
 local RESET = "--reset-state"
 local REFUSAL = "%s. Give the job that saved it, or %s to keep only the weights, the step and the data's position"
+local UNCHECKED =
+  "an earlier version of ddprt saved this checkpoint, so an edit since then to the job's %s is not noticed"
 local IS_RESET =
   { policy = true, buckets = true, optimizer = true, stop = true, scaling = true, memory = true, upvalues = true }
 
 --- On another rank count, rank 0's value of these will do: clocks, counters and the last loss.
 local IS_FIRST_ENOUGH = { job = true, run = true, totals = true, scaling = true, model = true, streams = true }
 
---- And of these counters in an optimizer's state.
+--- Rank 0's value will also do for these counters in an optimizer's state.
 local IS_COUNTER = { steps = true, missed = true }
 
---- The buckets' own tensors that `tree` has views of. Saved beside them, they keep those views of the live ones.
+--- The buckets' own tensors that `tree` has views of. They are saved too, so that a resume can make the same views.
 ---@param tree table
 ---@param buckets ddprt.Contents[]
 ---@return table<string, ddprt.Tensor> by names such as "weights 2"
 local function viewed_memory(tree, buckets)
   local tables, seen, is_viewed, memory = { tree }, {}, {}, {}
-  for _, fields in ipairs(tables) do -- which grows
+  for _, fields in ipairs(tables) do -- the list grows while the loop runs
     for _, value in pairs(fields) do
       if tensor.is(value) then is_viewed[storage.placement(value) or false] = true end
       if is_plain(value) and not seen[value] then
@@ -74,17 +76,17 @@ end
 
 --- Every rank calls it, between two steps.
 ---@param parts ddprt.Parts
----@param outline ddprt.Outline
+---@param record ddprt.JobRecord
 ---@return table
-function state.tree(parts, outline)
+function state.tree(parts, record)
   local tree = snapshot.take(parts.engine) --[[@as table]]
   tree.data, tree.state = parts.feed and parts.feed:position(), parts.job.state
   if parts.feed then tree.data.is_untested = parts.feed.is_untested end
   tree.run.planned_epochs = parts.engine.run.planned_epochs
-  tree.upvalues, outline.lost = parts.upvalues:changes(tree)
-  tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.streams:saved()
-  outline.viewed, outline.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
-  tree.job, tree.model, tree.scaling, tree.totals = outline, parts.job.model, parts.scaling, parts.recorder:totals()
+  tree.upvalues, record.lost = parts.upvalues:changes(tree)
+  tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.random_state:saved()
+  record.viewed, record.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
+  tree.job, tree.model, tree.scaling, tree.totals = record, parts.job.model, parts.scaling, parts.recorder:totals()
   return tree
 end
 
@@ -95,8 +97,8 @@ end
 ---@param seen table<table, boolean>
 local function adopt(own, saved, keeps_others, seen)
   seen[own] = true
-  for _, key in ipairs(keeps_others and {} or check.sorted_keys(own)) do
-    if saved[key] == nil then own[key] = nil end
+  for key in pairs(own) do
+    if saved[key] == nil and not keeps_others then own[key] = nil end
   end
   for key, value in pairs(saved) do
     if not (is_plain(value) and is_plain(own[key])) then
@@ -119,15 +121,16 @@ end
 
 --- Raises unless this job may go on from the saved one. Returns what differs.
 ---@param job ddprt.Job
----@param saved ddprt.Outline
----@param own ddprt.Outline
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@return string[]
 local function expect_fit(job, saved, own)
-  if saved.version ~= outlines.VERSION and saved.version ~= 1 then
+  if saved.version ~= job_record.VERSION and saved.version ~= 1 then
     error(("its training state has version %s, which needs a newer ddprt"):format(saved.version), 0)
   end
-  local conflicts, changes = outlines.compare(saved, own)
+  local conflicts, changes, unchecked = job_record.compare(saved, own)
   if #conflicts > 0 and not job.reset_state then error(REFUSAL:format(table.concat(conflicts, "; "), RESET), 0) end
+  if #unchecked > 0 then say(UNCHECKED, table.concat(unchecked, ", ")) end
   for name, described in pairs(own.tensors) do
     if saved.tensors[name] == described then return table.move(changes, 1, #changes, #conflicts + 1, conflicts) end
   end
@@ -137,8 +140,8 @@ end
 --- Fills the model, and returns the tree and the key paths whose values could not be merged.
 ---@param load ddprt.Loader
 ---@param parts ddprt.Parts
----@param saved ddprt.Outline
----@param own ddprt.Outline
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@return table tree
 ---@return ddprt.Key[][] differed
 ---@return table<string, boolean> unmerged the names of the upvalues that are rank 0's
@@ -192,15 +195,15 @@ local function adapt(parts, differed, ranks)
   error(format:format(show.counted(ranks, "rank"), path_of(refused), now, ranks, RESET), 0)
 end
 
----@param saved ddprt.Outline
----@param own ddprt.Outline
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@param differed ddprt.Key[][]
 local function tell_dropped(saved, own, differed)
   local dropped = { "the state of the hook, the policy, the optimizer and the loss scale, and the upvalues" }
   for _, keys in ipairs(differed) do
     table.insert(dropped, path_of(keys))
   end
-  local unlike = outlines.unlike_tensors(saved, own)
+  local unlike = job_record.unlike_tensors(saved, own)
   if #unlike > 0 then
     table.insert(dropped, "the tensors that the models do not share: " .. table.concat(unlike, ", "))
   end
@@ -222,11 +225,11 @@ end
 --- Gives the functions their upvalues back, and says where that cannot be exact.
 ---@param parts ddprt.Parts
 ---@param tree table
----@param saved ddprt.Outline
+---@param saved ddprt.JobRecord
 ---@param unmerged table<string, boolean>
 local function restore_upvalues(parts, tree, saved, unmerged)
   local lost, missing = lists.of_lost(saved.lost), lists.of_all_ranks(parts.upvalues:restore(tree))
-  if lost then say("warning: this is not the same run, since the checkpoint could not hold %s", lost) end
+  if lost then say("warning: this may not be the same run, since the checkpoint could not hold %s", lost) end
   if missing then say("warning: training had changed %s, which this job does not have, so that is dropped", missing) end
   if not next(unmerged) then return end
   local format = "warning: %s differed between the ranks that saved, so all ranks now have rank 0's"
@@ -237,7 +240,7 @@ end
 --- totals.
 ---@param load ddprt.Loader
 ---@param parts ddprt.Parts
----@param own ddprt.Outline
+---@param own ddprt.JobRecord
 ---@return ddprt.Totals
 function state.restore(load, parts, own)
   local job, engine, world = parts.job, parts.engine, comm.world()
@@ -247,8 +250,8 @@ function state.restore(load, parts, own)
       return "first"
     end,
   }
-  if saved.version == 1 then version1.tell_of_early_draws() end
-  own.fixed.data = saved.version == 1 and { text = version1.describe_data(parts), code = "" } or nil
+  if saved.version == 1 then version1.warn_of_early_draws() end
+  own.fixed.data = saved.version == 1 and { text = version1.describe_data(parts), source = "", values = "" } or nil
   local changes = together.on_first(world, "the resuming of the run", function()
     return table.concat(expect_fit(job, saved, own), "; ")
   end)
@@ -267,7 +270,7 @@ function state.restore(load, parts, own)
   if tree.upvalues then restore_upvalues(parts, tree, saved, unmerged) end
   snapshot.restore(engine, tree)
   engine.run.planned_epochs = tree.run.planned_epochs or math.huge
-  parts.streams:restore(tree.streams, engine.run.step, saved.ranks ~= world.size)
+  parts.random_state:restore(tree.streams, engine.run.step, saved.ranks ~= world.size)
   if saved.ranks ~= world.size and not job.reset_state then adapt(parts, differed, saved.ranks) end
   if tree.scaling and saved.free.loss_scale.text == own.free.loss_scale.text then
     adopt(parts.scaling, tree.scaling, true, {})

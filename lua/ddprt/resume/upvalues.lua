@@ -3,9 +3,11 @@
 local changes = require "ddprt.resume.changes"
 local check = require "ddprt.base.check"
 local generator = require "ddprt.ffi.generator"
-local graphs = require "ddprt.resume.graph"
+local graphs = require "ddprt.checkpoint.graph"
+local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
 local paths = require "ddprt.checkpoint.paths"
+local reflection = require "ddprt.script.reflection"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
@@ -17,18 +19,63 @@ local NIL, METATABLE, OBJECT_KEY = changes.NIL, changes.METATABLE, changes.OBJEC
 ---@class ddprt.Upvalues
 ---@field package parts ddprt.Parts
 ---@field package graph ddprt.Graph
+---@field package loop ddprt.Graph? of the first function that a user's loop gave to `trainer:step`
 ---@field package is_saved table<any, boolean> the storages and sharded tensors that checkpoints hold anyway
 ---@field package is_of_state table<any, boolean> what the job's `state` held at the start; a resume refills its tables
+---@field package read_only table<ddprt.Tensor, string?> the checksums of mapped files, once a save has needed them
 ---@field package data_code table<string, function?> the data's functions and transforms
 local Upvalues = {}
 Upvalues.__index = Upvalues
+
+local OF_LOOP = "the loop's own; keep it in the job's `state` if later steps depend on it"
+
+--- Notes what a user's forward function reaches, after its first step. A loop usually makes that function anew in each
+--- turn, so what changes in the first one from then on is what lasts from turn to turn. A resume cannot restore that,
+--- since the loop has run a part of its turn before it gives the function.
+---@param forward function
+function Upvalues:note_step(forward)
+  if self.loop then return end
+  local left_out = setmetatable({}, { __index = self.graph.by_object })
+  for _, own in pairs(self.parts.random_state.generators or {}) do
+    left_out[own] = true
+  end
+  self.loop = graphs.note_digests(graphs.new({ { "step", forward } }, nil, left_out), self.is_saved)
+end
+
+--- Adds what has changed in the loop's graph, and is not saved through one of the job's functions.
+---@param self ddprt.Upvalues
+---@param lost table<string, string>
+local function add_lost_of_loop(self, lost)
+  local is_shared = {}
+  for _, reached in ipairs(self.graph.list) do
+    for index = 1, reflection.is_users(reached.object) and debug.getinfo(reached.object, "u").nups or 0 do
+      is_shared[debug.upvalueid(reached.object, index)] = true
+    end
+  end
+  local function is_kept(reached, name)
+    if reached.is_globals then return self.graph.globals.object[name] end
+    return is_shared[debug.upvalueid(reached.object, select(2, graphs.upvalues(reached.object))[name])]
+  end
+  for _, name in ipairs(changes.names(self.loop, self.is_saved, is_kept)) do
+    lost[name] = OF_LOOP
+  end
+end
 
 --- Returns the changes, and the names of those that cannot be held, each with the reason. Every rank calls it.
 ---@param tree table the rest of the checkpoint
 ---@return ddprt.SavedUpvalues
 ---@return table<string, string> lost
 function Upvalues:changes(tree)
-  return changes.of(self.graph, tree, self.is_saved, self.is_of_state)
+  local saved, lost = changes.of(self.graph, tree, self.is_saved, self.is_of_state)
+  if self.loop then add_lost_of_loop(self, lost) end
+  return saved, lost
+end
+
+--- Identifies one of the job's values, as it was at the start.
+---@param of any
+---@return ddprt.Identity
+function Upvalues:identify(of)
+  return identity.of(of, self.graph, self.is_of_state)
 end
 
 ---@param self ddprt.Upvalues
@@ -41,7 +88,7 @@ local function by_name(self)
   return named
 end
 
---- What a load is to fill in place.
+--- The tensors and generators that a load is to fill in place.
 ---@param names table<string, boolean> those of the saved `numbers`
 ---@return table<string, any>
 function Upvalues:targets(names)
@@ -64,7 +111,7 @@ end
 ---@param is_live table<any, any> tables that were not loaded
 local function resolve(tree, meanings, named, is_live)
   local tables, seen = { tree }, { [tree] = true }
-  for _, fields in ipairs(tables) do -- which grows
+  for _, fields in ipairs(tables) do -- the list grows while the loop runs
     local object_keys = {}
     for key, held in next, fields do
       if meanings[held] then
@@ -124,8 +171,8 @@ function Upvalues:first_checksums(root)
   for _, reached in ipairs(self.graph.list) do
     local object = reached.object
     if tensor.is(object) and not reached.is_nameless and paths.keys(reached)[1] == root then
-      reached.checksum = reached.checksum or reached.start or storage.why_read_only(object) and storage.digest(object)
-      checksums[paths.of(reached)] = reached.checksum
+      self.read_only[object] = self.read_only[object] or storage.why_read_only(object) and storage.digest(object)
+      checksums[paths.of(reached)] = reached.digest or self.read_only[object]
     end
   end
   return checksums
@@ -137,8 +184,8 @@ local function code_of(set)
   return type(set) == "function" and set or set and set._transform or nil
 end
 
---- Takes note of what the job's functions reach. What it knew before keeps its start.
-function Upvalues:survey()
+--- Walks from the job's functions. After a reload, what the last walk found keeps its start.
+function Upvalues:walk()
   local job, engine = self.parts.job, self.parts.engine
   local data = job.data or {}
   local roots = {
@@ -154,7 +201,7 @@ function Upvalues:survey()
     { "buckets", engine.run.buckets },
   }
   self.data_code.train, self.data_code.test = code_of(data.train), code_of(data.test)
-  self.graph = graphs.new(roots, self.is_saved, self.graph)
+  self.graph = graphs.note_digests(graphs.new(roots, self.graph), self.is_saved, self.graph)
 end
 
 --- Call it before anything is restored, and before the policy starts.
@@ -171,8 +218,8 @@ return function(parts)
     is_saved[storage.placement(contents.buffer) or false] = true
   end
   local is_of_state = changes.contents_of(parts.job.state)
-  local fields = { parts = parts, is_saved = is_saved, is_of_state = is_of_state, data_code = {} }
+  local fields = { parts = parts, is_saved = is_saved, is_of_state = is_of_state, read_only = {}, data_code = {} }
   local self = setmetatable(fields, Upvalues)
-  self:survey()
+  self:walk()
   return self
 end

@@ -1,7 +1,7 @@
 --- Reads a training run's tree of version 1, which knows its data by 64 samples and has no record of its epochs' sizes.
 local comm = require "ddprt.ffi.comm"
 local say = require "ddprt.say"
-local seed = require "ddprt.train.seed"
+local settings = require "ddprt.settings"
 local spread = require("ddprt.data.identity").spread
 local storage = require "ddprt.ffi.storage"
 
@@ -24,9 +24,9 @@ function version1.describe_data(parts)
   return ("%d samples%s (checksum %s)"):format(count, set._is_own and " in parts" or "", checksum)
 end
 
---- Then, what a script drew before it gave its job followed the seed 0.
-function version1.tell_of_early_draws()
-  local number = seed.of_second_run()
+--- Under version 1, what a script drew before it gave its job followed the seed 0.
+function version1.warn_of_early_draws()
+  local number = settings.rerun_seed
   if not number or number == 0 then return end
   local format = "warning: when this checkpoint was saved, what the script draws before it gives its job did not "
     .. "follow the job's seed. If that is more than weights, such as data, call ddprt.seed(%d) after drawing it"
@@ -35,7 +35,7 @@ end
 
 --- Adds what the tree lacks to count in epochs. All steps so far are taken to have had the size of the last.
 ---@param tree table
----@param saved ddprt.Outline
+---@param saved ddprt.JobRecord
 ---@param parts ddprt.Parts
 function version1.add_epochs(tree, saved, parts)
   if not (parts.feed and parts.feed.steps_per_epoch and tree.data) or tree.data.batches then return end

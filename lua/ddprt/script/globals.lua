@@ -1,4 +1,4 @@
---- Users' global variables. A hook that assigns one which the script has not declared has most often lost a `local`:
+--- Users' global variables. A hook that assigns one which the script has not declared most often lacks a `local`:
 --- its buckets would share the value, and one named `error` or `type` would replace Lua's own.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
@@ -9,7 +9,7 @@ local globals = {}
 local UNDECLARED = "%s is assigned as a global, which the script has not declared: put `local` before it, or keep it "
   .. "in `state` if it is to last from step to step"
 
---- The names that have been assigned outside hooks, policies and optimizers, if only nil.
+--- The names that have been assigned outside hooks, policies and optimizers, even if to nil.
 ---@type table<any, boolean>
 local declared = {}
 
@@ -29,7 +29,7 @@ function globals.assign(_, name, value)
   rawset(_G, name, value)
 end
 
---- For users' files. It stays empty, so that it also sees assignments to names that `_G` has.
+--- The environment of users' files. It stays empty, so that it also sees assignments to names that `_G` has.
 globals.environment = setmetatable({}, { __index = _G, __newindex = globals.assign })
 
 --- Covers `_G.name = value`, and code from `load`.

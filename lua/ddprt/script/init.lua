@@ -3,6 +3,7 @@ local globals = require "ddprt.script.globals"
 local keep_lines = require "ddprt.script.tail_calls"
 local pairs = require "ddprt.base.pairs"
 local read_file = require "ddprt.read_file"
+local settings = require "ddprt.settings"
 local storage = require "ddprt.ffi.storage"
 
 local script = {}
@@ -39,6 +40,10 @@ function script.load(source, name, mode, environment)
   environment = environment or globals.environment
   local chunk, problem = load(source, name, mode, environment)
   if chunk and name:find "^@" then note_file((name:sub(2):gsub("^%./+", "")), source) end
+  for unread, setting in pairs(settings.unread) do
+    local pattern = "[.'\"]" .. unread:gsub("%p", "%%%0") .. "[^%w_]"
+    setting.is_mentioned = setting.is_mentioned or (source .. "\n"):find(pattern) ~= nil
+  end
   if not chunk or source:byte(1) == 27 or #source > MOST_REWRITTEN_NBYTES then return chunk, problem end
   -- The added code can take a function past one of LuaJIT's limits, such as the length of a jump.
   return load(keep_lines(source), name, mode, environment) or chunk

@@ -12,10 +12,30 @@ local function is_ours(callee)
   return blame.is_ours(debug.getinfo(callee, "S").source)
 end
 
+--- Under --watch, a script gets a stand-in for the hook that a file returns. This has the newest version of each.
+---@type table<any, any>
+reflection.stands_for = {}
+
 ---@param callee function
 ---@return boolean
 function reflection.is_built_in(callee)
-  return debug.getinfo(callee, "S").what == "C" or is_ours(callee)
+  return (debug.getinfo(callee, "S").what == "C" or is_ours(callee)) and not reflection.stands_for[callee]
+end
+
+--- Whether a value is a function that a user wrote.
+---@param value any
+---@return boolean
+function reflection.is_users(value)
+  return type(value) == "function" and not reflection.is_built_in(value)
+end
+
+--- A new list of what a constructor was given. If the constructor is a user's, what it made comes last.
+---@param made ddprt.Made
+---@return any[]
+function reflection.arguments_of(made)
+  local arguments = { unpack(made.arguments, 1, table.maxn(made.arguments)) }
+  if reflection.is_users(made.constructor.make) then arguments[table.maxn(arguments) + 1] = made.body end
+  return arguments
 end
 
 --- Whether a table is an object of one of ddprt's classes, whose fields are not the user's.

@@ -1,4 +1,4 @@
---- Splits Lua source into tokens, as finely as finding its calls needs.
+--- Splits Lua source into tokens, as finely as finding its calls needs, and drops its comments.
 
 ---@class ddprt.Token
 ---@field text string
@@ -23,11 +23,11 @@ end
 ---@return integer
 local function quoted_end(source, first)
   local stops = "[\\" .. source:sub(first, first) .. "]"
-  local stop = assert(source:find(stops, first + 1))
-  while source:sub(stop, stop) == "\\" do
-    stop = assert(source:find(stops, stop + 2))
+  local stop = source:find(stops, first + 1)
+  while stop and source:sub(stop, stop) == "\\" do
+    stop = source:find(stops, stop + 2)
   end
-  return stop
+  return stop or #source
 end
 
 --- The kind and the last byte of what starts at `first`.
@@ -47,7 +47,7 @@ local function scan(source, first)
   return "other", end_of "^%d[%w.]*" or end_of "^%.+" or first
 end
 
----@param source string which Lua has accepted
+---@param source string a file that Lua has accepted, or some of its lines
 ---@return ddprt.Token[]
 return function(source)
   local tokens, open = {}, {}
@@ -60,7 +60,7 @@ return function(source)
       local text = source:sub(first, last)
       tokens[#tokens + 1] = { text = text, kind = kind, first = first, last = last }
       if OPENS[text] then table.insert(open, tokens[#tokens]) end
-      if CLOSES[text] then table.remove(open).closer = #tokens end
+      if CLOSES[text] and open[1] then table.remove(open).closer = #tokens end
     end
     first = source:find("%S", last + 1)
   end

@@ -21,7 +21,7 @@ function blocks.whole(shape)
   return { offsets = offsets, sizes = { unpack(shape) } }
 end
 
---- A block a rank along `dim`. The first ranks get any extra entries, as in reduce_scatter.
+--- One block for each rank, along `dim`. The first ranks get any extra entries, as in reduce_scatter.
 ---@param shape integer[]
 ---@param dim integer
 ---@param ranks integer
@@ -41,7 +41,7 @@ end
 ---@param a ddprt.Box
 ---@param b ddprt.Box
 ---@return ddprt.Box?
-function blocks.meeting(a, b)
+function blocks.intersection(a, b)
   local offsets, sizes = {}, {}
   for dim = 1, #a.sizes do
     offsets[dim] = math.max(a.offsets[dim], b.offsets[dim])
@@ -82,7 +82,7 @@ local function tree_of(leaves)
   return tree
 end
 
---- Returns a function that calls `visit` for each box of a tiling that meets `box`, without trying them all.
+--- Returns a function that calls `visit` for each box of a tiling that overlaps `box`, without trying them all.
 ---@param tiling ddprt.Box[]
 ---@return fun(box: ddprt.Box, visit: fun(place: integer, shared: ddprt.Box))
 function blocks.finder(tiling)
@@ -93,7 +93,7 @@ function blocks.finder(tiling)
     end
   end
   local function search(tree, box, visit)
-    local shared = tree and blocks.meeting(tree, box)
+    local shared = tree and blocks.intersection(tree, box)
     if not shared then return end
     if tree.place then return visit(tree.place, shared) end
     search(tree.halves[1], box, visit)
@@ -162,7 +162,7 @@ function blocks.tiling_problem(shape, list)
     table.insert(element.sizes, 1)
   end
   for place, box in ipairs(list) do
-    if blocks.meeting(box, element) then holders[#holders + 1] = place end
+    if blocks.intersection(box, element) then holders[#holders + 1] = place end
   end
   local where = tensor.show_shape(element.offsets)
   if #holders == 0 then return "the shards leave a gap: none holds the element at " .. where end

@@ -145,7 +145,7 @@ function Sharded:shards()
   return shards
 end
 
---- The whole's sizes, as a new list.
+--- The sizes of the whole tensor, as a new list.
 ---@return integer[]
 function Sharded:shape()
   check.self(self, Sharded, "shape")
@@ -172,7 +172,7 @@ local function join(views, layout)
     or tensor.empty(0, layout.dtype, layout.device)
 end
 
---- Fills the views from what `rank` joined.
+--- Fills the views from the flat tensor that `rank` sent.
 ---@param what string
 ---@param views ddprt.Tensor[]
 ---@param flat ddprt.Tensor

@@ -36,7 +36,7 @@ end
 
 --- The sum, and each bin with its count, for a checkpoint.
 ---@return string
-function Durations:spell()
+function Durations:serialize()
   local parts = { ("sum=%.17g"):format(self.sum) }
   for bin, count in pairs(self.bins) do
     parts[#parts + 1] = ("%d:%d"):format(bin, count)
@@ -44,13 +44,13 @@ function Durations:spell()
   return table.concat(parts, " ")
 end
 
----@param spelt string
-function Durations:restore(spelt)
-  for bin, count in spelt:gmatch "(%-?%d+):(%d+)" do
+---@param text string
+function Durations:restore(text)
+  for bin, count in text:gmatch "(%-?%d+):(%d+)" do
     self.bins[tonumber(bin) or 0], self.count = tonumber(count) or 0, self.count + count
     self.sum = self.sum + count * math.exp(bin / BINS_PER_E)
   end
-  self.sum = tonumber(spelt:match "sum=(%S+)") or self.sum -- older checkpoints have only the bins
+  self.sum = tonumber(text:match "sum=(%S+)") or self.sum -- older checkpoints have only the bins
 end
 
 ---@return ddprt.Durations

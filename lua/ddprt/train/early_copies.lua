@@ -1,6 +1,7 @@
---- A script's later job draws again the weights that were read under another seed. A copy of them would stay behind.
+--- When a script's later job has another seed, weights that were read before it are drawn again. A copy that the script
+--- has made of them would keep the old values, so it is refused.
 local blame = require "ddprt.base.blame"
-local graphs = require "ddprt.resume.graph"
+local graphs = require "ddprt.checkpoint.graph"
 local paths = require "ddprt.checkpoint.paths"
 local storage = require "ddprt.ffi.storage"
 local value = require "ddprt.nn.value"
@@ -37,8 +38,9 @@ return function(job, parameters)
       by_digest[storage.digest(weights)], is_own[storage.placement(weights) or false] = parameter, true
     end
   end
-  for _, reached in ipairs(next(by_digest) and graphs.new(roots_of(job), is_own).list or {}) do
-    local parameter = by_digest[reached.start]
+  if not next(by_digest) then return end
+  for _, reached in ipairs(graphs.new(roots_of(job)).list) do
+    local parameter = by_digest[graphs.digest(reached.object, is_own)]
     if parameter then
       blame.raise(COPIED, job.seed, paths.of(reached), parameter.name, value.early_seed(parameter.value), job.seed)
     end

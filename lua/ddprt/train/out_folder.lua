@@ -1,4 +1,4 @@
---- A trainer's hold on the run's folder. Every rank makes every call.
+--- A trainer's lock on the run's folder. Every rank makes every call.
 local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
@@ -17,7 +17,8 @@ local weights = require "ddprt.nn.weights"
 local OutFolder = {}
 OutFolder.__index = OutFolder
 
---- By real path. A trainer that failed or was given up still has its lock, which a later one in this process may take.
+--- The open folders, by real path. A trainer that failed or was given up still has its lock, which a later one in this
+--- process may take.
 ---@type table<string, ddprt.OutFolder?>
 local held = {}
 
@@ -77,12 +78,12 @@ end
 
 --- Call it when the run's files are written. Raises unless they are all where they were asked for.
 function OutFolder:close()
-  local job, mishap = self.job, self.checkpoints:follow()
+  local job, problem = self.job, self.checkpoints:follow()
   local out = self.checkpoints.out
   if comm.world().rank == 0 then output.remove(out .. "/" .. run_files.EXPORTED) end
   release(self)
   settings.finished_in[self.real_path] = { steps = job.steps, epochs = job.epochs }
-  if mishap then blame.raise_at(nil, "%s", mishap) end
+  if problem then blame.raise_at(nil, "%s", problem) end
   on_first(function()
     if files.exists(out .. "/metrics.jsonl") then return end
     blame.raise_at(nil, "%s/metrics.jsonl was removed while this job ran; its model and summary are there", out)
@@ -106,10 +107,10 @@ local function expect_own(job, real_path)
   end
   local earlier = settings.finished_in[real_path]
   if not earlier or extends(job, earlier) then return end
-  local function look()
+  local function find_summary()
     return files.exists(job.out .. "/summary.json") and "there" or nil
   end
-  if on_first(look) == "" then return end -- the script has moved that run's files away
+  if on_first(find_summary) == "" then return end -- the script has moved that run's files away
   local advice = settings.flags.out and LEAVE_OUT or "give each job its own `out`"
   blame.raise("an earlier job of this script has finished in %s: %s", job.out, advice)
 end

@@ -17,7 +17,7 @@ local reopen_metrics = require "ddprt.resume.metrics"
 local settings = require "ddprt.settings"
 local tensor = require "ddprt.ffi.tensor"
 
---- Times and bytes are those of the rank that holds it; the command prints rank 0's.
+--- Each rank's summary has its own times and bytes; the command prints rank 0's.
 ---@class ddprt.Summary
 ---@field steps integer
 ---@field ranks integer
@@ -61,6 +61,14 @@ local function rounded(milliseconds)
   return math.floor(milliseconds * 1e3 + 0.5) / 1e3
 end
 
+---@param fields table
+---@param more table
+local function add_all(fields, more)
+  for name, field in pairs(more) do
+    fields[name] = field
+  end
+end
+
 --- Counts bytes in the totals. A step's come with its record, so this is for what a policy sends outside any step.
 ---@param payload_bytes integer
 ---@param link_bytes integer
@@ -79,13 +87,9 @@ function Recorder:add(record)
     durations:add(record[name])
     line[name] = rounded(record[name])
   end
-  for _, more in ipairs {
-    record.logged,
-    record.tested > 0 and evaluate.result(record.tested, record.test_hits, record.test_loss, record.test_labels) or {},
-  } do
-    for name, logged in pairs(more) do
-      line[name] = logged
-    end
+  add_all(line, record.logged)
+  if record.tested > 0 then
+    add_all(line, evaluate.result(record.tested, record.test_hits, record.test_loss, record.test_labels))
   end
   if record.compression_error and not line.skipped then
     local errors = self.errors
@@ -105,10 +109,7 @@ end
 
 ---@return integer?
 local function peak_memory_bytes()
-  local file = io.open "/proc/self/status"
-  if not file then return nil end
-  local kilobytes = tonumber(file:read("*a"):match "VmHWM:%s*(%d+)")
-  file:close()
+  local kilobytes = tonumber((read_file "/proc/self/status" or ""):match "VmHWM:%s*(%d+)")
   return kilobytes and kilobytes * 1024
 end
 
@@ -151,11 +152,11 @@ end
 function Recorder:sync()
   if not self.metrics then return end
   self.events:flush()
-  local path = out_lock.place_of(self.out) .. "/metrics.jsonl"
+  local path = out_lock.path_of(self.out) .. "/metrics.jsonl"
   if files.exists(path) then folders.sync(path) end
 end
 
---- Of the steps so far.
+--- The summary of the steps so far.
 ---@return ddprt.Summary
 function Recorder:sum_up()
   local summary = self.summary
@@ -173,7 +174,7 @@ function Recorder:totals()
     totals.summary[name] = summary[name]
   end
   for name, durations in pairs(self.times) do
-    totals.medians[name] = durations:spell()
+    totals.medians[name] = durations:serialize()
   end
   return totals
 end
@@ -182,13 +183,11 @@ end
 ---@return ddprt.Summary
 function Recorder:finish(more)
   local summary = self:sum_up()
-  for name, field in pairs(more) do
-    summary[name] = field
-  end
+  add_all(summary, more)
   if self.metrics then
     self.update_description()
     self.metrics:close()
-    output.write_whole(out_lock.place_of(self.out) .. "/summary.json", json.encode(summary) .. "\n")
+    output.write_whole(out_lock.path_of(self.out) .. "/summary.json", json.encode(summary) .. "\n")
   end
   if self.events then
     self.events:add { step = summary.steps, test_accuracy = summary.test_accuracy, test_loss = summary.test_loss }

@@ -9,30 +9,33 @@ local rerun = {}
 ---@return table
 local function copy_of(fields)
   local copy = {}
-  for key, held in next, fields do
+  for key, held in pairs(fields) do
     copy[key] = held
   end
   return copy
 end
 
---- The tables in which a script may set arguments, or wrap a function.
----@return table[]
-local function public_tables()
-  local ddprt = require "ddprt"
-  local tables = { ddprt, io, math, string, table }
-  for _, held in pairs(check.load_all(ddprt)) do
-    tables[#tables + 1] = type(held) == "table" and held or nil
-  end
-  return tables
-end
-
 --- Call it before the first run. The function that it returns also unloads the modules and globals that the run has
 --- added, since they may hold what it drew.
+---@param public table the module "ddprt"
 ---@return fun()
-function rerun.undoing()
+function rerun.undoing(public)
   local added_to, changed = { [_G] = copy_of(_G), [package.loaded] = copy_of(package.loaded) }, {}
-  for _, fields in ipairs(public_tables()) do
-    changed[fields] = copy_of(fields)
+  -- A script may set arguments in these tables, or wrap their functions.
+  local function remember(fields)
+    if type(fields) == "table" then changed[fields] = changed[fields] or copy_of(fields) end
+    return fields
+  end
+  for _, fields in ipairs { public, settings.args, io, math, string, table } do
+    remember(fields)
+  end
+  for _, held in pairs(public) do
+    remember(held)
+  end
+  local load_name = getmetatable(public).__index
+  getmetatable(public).__index = function(_, name)
+    changed[public][name] = remember(load_name(public, name))
+    return changed[public][name]
   end
   local given = copy_of(settings.unread)
   return function()
@@ -46,10 +49,10 @@ function rerun.undoing()
       end
     end
     for fields, before in pairs(changed) do
-      for key in next, fields do
+      for key in pairs(fields) do
         rawset(fields, key, before[key])
       end
-      for key, held in next, before do
+      for key, held in pairs(before) do
         rawset(fields, key, held)
       end
     end

@@ -30,12 +30,10 @@ end
 function run_files.at_risk(out, will_record)
   local is_run = is_of_run(out)
   if is_run and files.exists(out .. "/summary.json") then return "a finished run" end
-  for _, name in
-    ipairs(is_run and { run_files.MODEL } or { run_files.MODEL, "summary.json", "metrics.jsonl", "run.json" })
-  do
-    if files.exists(out .. "/" .. name) then return "a " .. name end
+  for _, name in ipairs { run_files.MODEL, "summary.json", "metrics.jsonl", "run.json" } do
+    if (name == run_files.MODEL or not is_run) and files.exists(out .. "/" .. name) then return "a " .. name end
   end
-  -- A run's trace goes with that run, unless it is recorded anew. Any other is in the way only of a new one.
+  -- A run's trace goes with that run, unless it is recorded anew. Any other trace is at risk only from a new one.
   if trace.exists(out .. "/trace") and trace.is_recorded(out .. "/trace") ~= will_record then return "a trace" end
 end
 

@@ -21,14 +21,10 @@ local RAN_AGAIN = "\n  The script was running a second time, because it drew ran
 ---@type "absent"|"before_jobs"|"in_job"|"between_jobs"
 local stage = "absent"
 
---- The seed that the script is run again with.
----@type integer?
-local found
-
 --- Whether the script has seeded `math.random`, which then does not follow the run's seed.
 local is_random_users = false
 
---- The state of `math.random` when a draw last did not matter.
+--- The state of `math.random` at the last point where no draw had depended on the seed.
 ---@type string
 local unused_random
 
@@ -63,8 +59,9 @@ end
 ---@generic T
 ---@param first integer the seed to start with
 ---@param script fun(): T
+---@param public table the module "ddprt", which the first run may change
 ---@return T
-function seed.run_script(first, script)
+function seed.run_script(first, script, public)
   rawset(math, "randomseed", function(...)
     note_random_use()
     random.seed(...)
@@ -76,21 +73,21 @@ function seed.run_script(first, script)
     change(number)
     return xpcall(action, blame.explain)
   end
-  local undo = rerun.undoing()
+  local undo = rerun.undoing(public or _G.ddprt)
   local is_sound, result = attempt(first, script)
-  if found then
+  if settings.rerun_seed then
     undo()
     local exit = os.exit
     rawset(os, "exit", function(code, ...)
       if code == nil or code == 0 or code == true then expect_job() end
       exit(code == nil and 0 or code, ...)
     end)
-    is_sound, result = attempt(found, function()
+    is_sound, result = attempt(settings.rerun_seed, function()
       local returned = script()
       expect_job()
       return returned
     end)
-    if not is_sound and stage == "before_jobs" then result = result .. RAN_AGAIN:format(found) end
+    if not is_sound and stage == "before_jobs" then result = result .. RAN_AGAIN:format(settings.rerun_seed) end
   end
   if not is_sound then error(result, 0) end
   return result
@@ -100,11 +97,11 @@ end
 ---@param wanted integer
 ---@param use string? what drew on this rank
 local function start_over_if_late(wanted, use)
-  local marks = (use and "d" or "") .. (stdin.was_read() and "r" or "")
-  marks = table.concat(texts.allgather(comm.world(), "the job's seed", marks))
-  if not marks:find "d" then return end
-  if marks:find "r" then blame.raise(TOO_LATE .. READ_STDIN, wanted, use or "another rank", generator.seed, wanted) end
-  found = wanted
+  local flags = (use and "d" or "") .. (stdin.was_read() and "r" or "")
+  flags = table.concat(texts.allgather(comm.world(), "the job's seed", flags))
+  if not flags:find "d" then return end
+  if flags:find "r" then blame.raise(TOO_LATE .. READ_STDIN, wanted, use or "another rank", generator.seed, wanted) end
+  settings.rerun_seed = wanted
   rerun.abandon()
 end
 
@@ -114,10 +111,12 @@ end
 function seed.settle(wanted)
   local is_first, before = stage == "before_jobs", generator.seed
   wanted = wanted or before
-  if is_first and found and wanted ~= found then blame.raise("the job's seed was %d, and is now %d", found, wanted) end
+  if is_first and settings.rerun_seed and wanted ~= settings.rerun_seed then
+    blame.raise("the job's seed was %d, and is now %d", settings.rerun_seed, wanted)
+  end
   note_random_use()
   local use = wanted ~= before and (generator.first_use or is_first and value.early_draws > 0 and "the model")
-  if is_first and not found then start_over_if_late(wanted, use or nil) end
+  if is_first and not settings.rerun_seed then start_over_if_late(wanted, use or nil) end
   if use and stage == "between_jobs" then blame.raise(TOO_LATE, wanted, use, before, wanted) end
   if wanted ~= before then change(wanted) end
   forget_uses()
@@ -125,13 +124,7 @@ function seed.settle(wanted)
   return wanted
 end
 
---- The seed that the script was run again with, if it was.
----@return integer?
-function seed.of_second_run()
-  return found
-end
-
---- What is drawn from now on may be for the next job.
+--- Call it when a job has ended: what is drawn from now on may be for the next job.
 function seed.end_run()
   if stage == "in_job" then stage = "between_jobs" end
   forget_uses()
@@ -143,7 +136,7 @@ function seed.set(number)
   check.value("seed: the argument", number, check.whole)
   if stage ~= "before_jobs" then generator.start_over() end
   is_random_users = false
-  change(settings.overrides.seed or stage == "before_jobs" and found or number)
+  change(settings.overrides.seed or stage == "before_jobs" and settings.rerun_seed or number)
   generator.first_use, value.early_draws = nil, 0
 end
 

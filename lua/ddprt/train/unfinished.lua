@@ -1,4 +1,4 @@
---- The trainers of users' own loops that owe their `out` a model, in case the script ends without `finish`.
+--- Keeps the trainers of users' own loops that have an `out`, to raise if the script ends without their `finish`.
 local blame = require "ddprt.base.blame"
 
 local unfinished = {}

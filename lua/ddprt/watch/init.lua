@@ -1,9 +1,10 @@
---- `--watch`: rank 0 looks at the files of the hook and the policy, and tells the others in a step's report. All then
+--- `--watch`: rank 0 polls the files of the hook and the policy, and tells the others in a step's report. All then
 --- load its new text before the same step.
 local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local graphs = require "ddprt.checkpoint.graph"
 local job = require "ddprt.ffi.job"
 local loads = require "ddprt.watch.loads"
 local read_file = require "ddprt.read_file"
@@ -12,19 +13,19 @@ local sources = require "ddprt.watch.sources"
 local spans = require "ddprt.ffi.spans"
 local texts = require "ddprt.ffi.comm_texts"
 
---- A file counts as saved when two looks this far apart find the same: editors may write in parts, or rename.
-local LOOK_SECONDS = 0.15
+--- A file counts as saved when two polls this far apart read the same text: editors may write in parts, or rename.
+local POLL_SECONDS = 0.15
 
 local NOTHING = "--watch has no file to watch: give --hook FILE.lua or --policy FILE.lua, or have the job take its "
   .. "hook or its policy from dofile or require"
 
 ---@class ddprt.Watcher
----@field is_due boolean the news has reached all ranks
+---@field is_due boolean whether all ranks know that a file was saved
 ---@field on_reload? fun() called after a reload, before the new code runs
 ---@field package loads ddprt.Load[]
 ---@field package tried ddprt.Texts what was last loaded, or failed to
----@field package seen ddprt.Texts at rank 0's last look
----@field package looked_at number
+---@field package seen ddprt.Texts at rank 0's last poll
+---@field package polled_at number
 ---@field package has_told boolean
 local Watcher = {}
 Watcher.__index = Watcher
@@ -44,13 +45,13 @@ end
 --- Whether this step's report is to say that a file was saved.
 ---@return boolean
 function Watcher:has_news()
-  if self.has_told or job.rank() > 0 or job.seconds() - self.looked_at < LOOK_SECONDS then return false end
+  if self.has_told or job.rank() > 0 or job.seconds() - self.polled_at < POLL_SECONDS then return false end
   local seen = {}
   for path in pairs(self.tried) do
     seen[path] = read_file(path)
   end
   self.has_told = #changes(seen, self.seen) == 0 and #changes(seen, self.tried) > 0
-  self.seen, self.looked_at = seen, job.seconds()
+  self.seen, self.polled_at = seen, job.seconds()
   return self.has_told
 end
 
@@ -99,7 +100,8 @@ end
 ---@return ddprt.Watcher?
 return function(hook, policy)
   if not loads.are_tracked then return nil end
-  local watched, tried, facts = loads.behind(hook, policy), {}, {}
+  local is_reached = graphs.new({ { "hook", hook }, { "policy", policy } }).by_object
+  local watched, tried, facts = loads.to_watch(is_reached, policy), {}, {}
   for index, load in ipairs(watched) do
     facts[index] = "a watched " .. load.role
     for path, text in pairs(load.read) do
@@ -109,6 +111,6 @@ return function(hook, policy)
   agreement.expect_same("the start of --watch", facts)
   if not next(tried) then blame.raise_at(nil, NOTHING) end
   say("watching %s", table.concat(check.sorted_keys(tried), ", "))
-  local fields = { loads = watched, tried = tried, seen = tried, looked_at = 0, has_told = false, is_due = false }
+  local fields = { loads = watched, tried = tried, seen = tried, polled_at = 0, has_told = false, is_due = false }
   return setmetatable(fields, Watcher)
 end

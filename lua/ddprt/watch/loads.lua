@@ -1,30 +1,26 @@
---- Under `--watch`: each load of users' Lua that may have given a hook or a policy, and how to do it again. A function
---- is handed on as a stand-in that calls its newest version; a policy's table is refilled in place.
+--- Under `--watch`: records each load of users' Lua that returns a hook or a policy, and how to repeat it. The script
+--- gets a stand-in for a hook, which calls its newest version. A policy's table is refilled in place.
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local declare = require "ddprt.declare"
 local job = require "ddprt.ffi.job"
-local reachable_from = require "ddprt.watch.reachable"
+local reflection = require "ddprt.script.reflection"
 local script = require "ddprt.script"
 local sources = require "ddprt.watch.sources"
 local texts = require "ddprt.ffi.comm_texts"
 
-local loads = { are_tracked = false, were_watched = false }
+local loads = { are_tracked = false, newest = {} }
 
 ---@class ddprt.Load
 ---@field role "hook"|"policy"
 ---@field read ddprt.Texts what the running version came from
 ---@field package run fun(): any
 ---@field value any what the script got
+---@field package switch_to fun(newest: any) makes `value` act as another version
 ---@field package as_loaded table? a policy's functions
 ---@field package is_of_flag boolean?
 ---@field package outer ddprt.Load? the load that made this one
----@field package is_used_early boolean? it was called before any step, so it makes hooks and is not one
-
---- The newest function, by stand-in.
----@type table<function, function>
-loads.newest = {}
 
 ---@type ddprt.Load[]
 local all = {}
@@ -32,9 +28,13 @@ local all = {}
 ---@type ddprt.Load?
 local under_way
 
---- What each of users' modules has read.
+--- The files that each of users' modules has read.
 ---@type table<string, ddprt.Texts>
 local modules = {}
+
+--- The stand-ins that were called before any step, which a hook is not.
+---@type table<any, boolean>
+local makes_hooks = {}
 
 local plain_dofile, plain_require = dofile, require
 
@@ -53,15 +53,6 @@ local function refill(target, source)
   return setmetatable(target, getmetatable(source))
 end
 
---- A checkpoint knows a built-in policy by its recipe, so that goes with the functions.
----@param target table
----@param source ddprt.Policy
----@return ddprt.Policy target
-local function refill_policy(target, source)
-  builtin.recipes[target] = builtin.recipes[source]
-  return refill(target, source)
-end
-
 ---@param value any
 ---@return boolean
 local function is_kept(value)
@@ -71,43 +62,63 @@ local function is_kept(value)
   return false
 end
 
+--- Makes a hook object of a plain function, with that function's file and line.
+local as_object = declare.hook {
+  name = "watched",
+  arguments = "(hook)",
+  make = function(hook)
+    return hook
+  end,
+}
+
+--- Gives a load a stand-in for its hook. What a job's file returns as a function may be anything, so it stays one.
+---@param load ddprt.Load
+---@param first any
+local function add_stand_in(load, first)
+  local newest
+  local function stand_in(...) -- a skipped step's rollback visits its upvalues, so `load` must not be one
+    if job.step == 0 then makes_hooks[stand_in] = true end
+    return newest(...)
+  end
+  load.value = (load.is_of_flag or declare.made(first)) and {} or stand_in
+  function load.switch_to(hook)
+    reflection.stands_for[load.value], newest = hook, hook
+    if type(load.value) == "function" then return end
+    local object = declare.made(hook) and hook or as_object(hook)
+    declare.made(object).origin = blame.origin(hook)
+    setmetatable(load.value, getmetatable(object))
+  end
+  load.switch_to(first)
+  blame.note_origin(load.value)
+end
+
+--- Records a load, and returns what the script is to get.
 ---@param load ddprt.Load
 ---@param value any
 ---@return any
 local function keep(load, value)
-  load.value = value
   if load.role == "hook" then
-    local function stand_in(...)
-      load.is_used_early = load.is_used_early or job.step == 0
-      return loads.newest[stand_in](...)
-    end
-    loads.newest[stand_in], builtin.refuses_feedback[stand_in] = value, builtin.refuses_feedback[value]
-    load.value = blame.note_origin(stand_in)
+    add_stand_in(load, value)
   else
-    load.as_loaded = refill({}, value)
     -- Refilling a table that came from a module would change that module too.
-    if load.is_of_flag or is_kept(value) then load.value = refill_policy({}, value) end
+    load.value = (load.is_of_flag or is_kept(value)) and {} or value
+    function load.switch_to(policy)
+      load.as_loaded = refill({}, policy)
+      refill(load.value, policy)
+    end
+    load.switch_to(value)
   end
   table.insert(all, load)
   return load.value
 end
 
----@param fields table
----@return boolean
-local function has_policy_keys(fields)
-  for key in pairs(fields) do
-    if not tostring(key):find "^on_" then return false end
-  end
-  return true
-end
-
+--- What a job could use a file's result as.
 ---@param value any
 ---@return "hook"|"policy"|nil
 local function role_of(value)
-  local recipe = builtin.recipes[value]
-  if builtin.declarations[value] or (recipe and recipe.declaration.role == "optimizer") then return nil end
-  if type(value) == "function" then return "hook" end
-  return type(value) == "table" and has_policy_keys(value) and "policy" or nil
+  local role = type(value) == "function" and "hook" or (declare.made(value) or {}).role
+  if role then return (role == "hook" or role == "policy") and role or nil end
+  return not declare.is_constructor(value) and pcall(declare.as_policy, "", value) and "policy" or nil
 end
 
 ---@param load ddprt.Load
@@ -175,7 +186,8 @@ local function tracked_require(name)
   return value
 end
 
---- From now on `dofile` and `require` note what they read.
+--- From now on `dofile` and `require` record what they read. A searcher in `package.loaders` would not do: it is not
+--- asked for a module that is loaded already, and a hook depends on that module's file all the same.
 function loads.track()
   loads.are_tracked = true
   rawset(_G, "dofile", tracked_dofile)
@@ -224,16 +236,15 @@ local function is_within(part, whole)
 end
 
 --- The outermost loads whose results the hook or the policy holds.
----@param hook ddprt.Hook
+---@param is_held table<any, any> all that the two reach, as keys
 ---@param policy ddprt.Policy
 ---@return ddprt.Load[]
-function loads.behind(hook, policy)
-  loads.were_watched = true
-  local is_held, found = reachable_from({ hook, policy }, loads.newest), {}
+function loads.to_watch(is_held, policy)
+  local found = {}
   ---@param load ddprt.Load
   local function is_watched(load)
     if not (is_held[load.value] and next(load.read)) then return false end
-    if load.role == "hook" then return not load.is_used_early end
+    if load.role == "hook" then return not makes_hooks[load.value] end
     -- A reload would undo what the job has done to the table.
     if not (is_within(load.value, load.as_loaded) and is_within(load.as_loaded, load.value)) then return false end
     return load.value == policy or next(load.value) ~= nil
@@ -247,22 +258,21 @@ function loads.behind(hook, policy)
   return found
 end
 
---- The file of the built-in whose `on_start` makes this policy's state.
+--- The name of the declared policy whose `on_start` makes the state.
 ---@param policy ddprt.Policy
 ---@return string?
-local function built_in_of(policy)
-  return type(policy.on_start) == "function"
-      and debug.getinfo(policy.on_start, "S").source:match "/ddprt/policies/(.*)%.lua$"
-    or nil
+local function owner_of_state(policy)
+  local made = declare.made(policy)
+  return made and policy.on_start and made.name or nil
 end
 
 ---@param load ddprt.Load
 ---@param result any
 ---@return any
 local function expect_fit(load, result)
-  if load.role == "hook" then return builtin.as_hook("what it returns", result) end
-  local policy = builtin.as_policy("what it returns", result)
-  local old, new = built_in_of(load.value), built_in_of(policy)
+  if load.role == "hook" then return declare.as_hook("what it returns", result) end
+  local policy = declare.as_policy("what it returns", result)
+  local old, new = owner_of_state(load.value), owner_of_state(policy)
   if old ~= new then
     blame.raise("%s cannot go on from the state of %s: start a new run", new or "this policy", old or "the old one")
   end
@@ -299,12 +309,7 @@ function loads.again(load, known)
     return problem, read
   end
   load.read = read
-  if load.role == "hook" then
-    loads.newest[load.value] = result
-  else
-    load.as_loaded = refill({}, result)
-    refill_policy(load.value, result)
-  end
+  load.switch_to(result)
   return nil, read
 end
 

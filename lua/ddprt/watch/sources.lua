@@ -22,16 +22,16 @@ local readers = {}
 
 local ANSWERERS = { read = read_file, find = script.find }
 
---- One round, in which any rank may ask, so that ranks which fail or read other files stay in step.
+--- Lets every rank ask rank 0 for a file. All take part, so that ranks which fail or read other files stay in step.
 ---@param question string empty once this rank's load is over
----@return boolean whether any did
+---@return boolean whether any rank asked
 local function exchange(question)
   local world, found = comm.world(), {}
   local questions = texts.allgather(world, sources.PURPOSE, question)
   if table.concat(questions) == "" then return false end
-  for _, asked in ipairs(world.rank == 0 and questions or {}) do
+  for _, asked in ipairs(questions) do
     local kind, subject = asked:match "^(%a+) (.*)$"
-    if kind then found[asked] = { ANSWERERS[kind](subject) } end
+    if kind and world.rank == 0 then found[asked] = { ANSWERERS[kind](subject) } end
   end
   for asked, answer in pairs(texts.broadcast_table(world, sources.PURPOSE, found)) do
     assert(answers)[asked] = answer
@@ -84,8 +84,9 @@ end
 ---@param read ddprt.Texts
 ---@return boolean
 function sources.have_changed(read)
-  for path, text in pairs(answers and read or {}) do
-    local answer = assert(answers)["read " .. path]
+  if not answers then return false end
+  for path, text in pairs(read) do
+    local answer = answers["read " .. path]
     if answer and answer[1] ~= text then return true end
   end
   return false

@@ -2,17 +2,18 @@
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
+local declare = require "ddprt.declare"
 local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
-local recipes = require("ddprt.builtin").recipes
+local reflection = require "ddprt.script.reflection"
 local tensor = require "ddprt.ffi.tensor"
 
-local outline = {}
+local job_record = {}
 
---- Of the tree that a training run saves.
-outline.VERSION = 2
+--- The version of the tree that a training run saves.
+job_record.VERSION = 2
 
----@class ddprt.Outline
+---@class ddprt.JobRecord
 ---@field version integer
 ---@field ranks integer
 ---@field length string
@@ -21,20 +22,20 @@ outline.VERSION = 2
 ---@field viewed? table<string, boolean> the names in the tree's `memory`
 ---@field filled? table<string, boolean> the names in the tree's `upvalues.numbers`
 ---@field lost? table<string, string> what changed and could not be saved: why, by name
----@field data? ddprt.DataOutline
----@field fixed table<string, ddprt.Identity?> the saved state fits no other
----@field free table<string, ddprt.Identity> a change of these is only told
+---@field data? ddprt.DataRecord
+---@field fixed table<string, ddprt.Identity?> a change of these is refused
+---@field free table<string, ddprt.Identity> a change of these gets a warning
 
---- The job's keys of each kind.
 local FIXED = { "hook", "policy", "seed" }
 local FREE = { "lr", "loss", "batch_size", "accumulate", "clip_norm", "precision", "loss_scale" }
 
 ---@param job ddprt.Job in full
 ---@param buckets ddprt.Contents[]
----@return ddprt.Outline
-function outline.of(job, buckets)
+---@param upvalues ddprt.Upvalues
+---@return ddprt.JobRecord
+function job_record.of(job, buckets, upvalues)
   local self =
-    { version = outline.VERSION, ranks = comm.world().size, tensors = {}, buckets = {}, fixed = {}, free = {} }
+    { version = job_record.VERSION, ranks = comm.world().size, tensors = {}, buckets = {}, fixed = {}, free = {} }
   self.length = ("%s steps, %s epochs"):format(job.steps, job.epochs)
   for name, t in pairs(modules.contents(job.model)) do
     self.tensors[name] = t:dtype() .. " " .. tensor.show_shape(t:shape())
@@ -42,30 +43,28 @@ function outline.of(job, buckets)
   for index, contents in ipairs(buckets) do
     self.buckets[index] = table.concat(contents.names, ", ")
   end
-  local function add(part, name, value)
-    part[name] = identity.of(value, job.state)
-  end
   for _, key in ipairs(FIXED) do
-    add(self.fixed, key, job[key])
+    self.fixed[key] = upvalues:identify(job[key])
   end
   for _, key in ipairs(FREE) do
-    add(self.free, key, job[key])
+    self.free[key] = upvalues:identify(job[key])
   end
-  if job.data and type(job.data.train) == "function" then add(self.free, "data", job.data.train) end
-  local recipe = recipes[job.optimizer]
-  if recipe then
-    local name = recipe.declaration.name .. (recipe.arguments[1].sharded and "{sharded=true}" or "")
-    self.fixed.optimizer = { text = name, code = "" }
+  if job.data and type(job.data.train) == "function" then self.free.data = upvalues:identify(job.data.train) end
+  local made, optimizer = declare.made(job.optimizer), upvalues:identify(job.optimizer)
+  if made and not reflection.is_users(made.constructor.make) then
+    local text = made.name .. (made.options.sharded and "{sharded=true}" or "")
+    self.fixed.optimizer, self.free.optimizer = { text = text, source = "", values = "" }, optimizer
+  else
+    self.fixed.optimizer = optimizer
   end
-  add(recipe and self.free or self.fixed, "optimizer", job.optimizer)
   return self
 end
 
---- The names of the tensors that the two do not have alike.
----@param saved ddprt.Outline
----@param own ddprt.Outline
+--- The names of the tensors whose dtype or shape differs, or that only one of the models has.
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@return string[]
-function outline.unlike_tensors(saved, own)
+function job_record.unlike_tensors(saved, own)
   local names = {}
   for _, tensors in ipairs { saved.tensors, own.tensors } do
     for name in pairs(tensors) do
@@ -75,11 +74,11 @@ function outline.unlike_tensors(saved, own)
   return check.sorted_keys(names)
 end
 
----@param saved ddprt.Outline
----@param own ddprt.Outline
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@return string?
 local function model_difference(saved, own)
-  local names = outline.unlike_tensors(saved, own)
+  local names = job_record.unlike_tensors(saved, own)
   if #names > 0 then
     local name, more = names[1], #names > 1 and (" (%d tensors differ)"):format(#names) or ""
     local before, now = saved.tensors[name] or "not there", own.tensors[name] or "not there"
@@ -93,13 +92,14 @@ local function model_difference(saved, own)
   end
 end
 
---- Returns the differences that the saved state cannot go on under, and the others.
----@param saved ddprt.Outline
----@param own ddprt.Outline
+--- Returns the differences that a resume refuses, and those that it warns of.
+---@param saved ddprt.JobRecord
+---@param own ddprt.JobRecord
 ---@return string[] conflicts
 ---@return string[] changes
-function outline.compare(saved, own)
-  local conflicts, changes = { model_difference(saved, own) }, {}
+---@return string[] unchecked the keys whose code an earlier version recorded in another way
+function job_record.compare(saved, own)
+  local conflicts, changes, unchecked = { model_difference(saved, own) }, {}, {}
   for _, part in ipairs { "fixed", "free" } do
     for _, name in ipairs(check.sorted_keys(own[part])) do
       local before, now = saved[part][name], assert(own[part][name])
@@ -109,14 +109,20 @@ function outline.compare(saved, own)
         table.insert(part == "fixed" and conflicts or changes, difference)
       elseif verdict == "edited" then
         table.insert(changes, ("the code of the %s, or a value that it refers to, has changed"):format(name))
+      elseif verdict == "unknown" then
+        table.insert(unchecked, name)
       end
     end
   end
   if saved.data then
     data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts)
-    data.note_doubts(saved.data, own.data, changes)
+    data.note_other_fields(saved.data, own.data, changes)
+    for _, name in ipairs { "train", "test" } do
+      local before = saved.data[name].transform
+      if before and not before.source and before.text ~= "nil" then table.insert(unchecked, name .. " transform") end
+    end
   end
-  return conflicts, changes
+  return conflicts, changes, unchecked
 end
 
-return outline
+return job_record

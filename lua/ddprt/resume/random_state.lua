@@ -3,15 +3,15 @@
 local generator = require "ddprt.ffi.generator"
 local random = require "ddprt.ffi.random"
 
----@class ddprt.SavedStreams
+---@class ddprt.SavedRandomState
 ---@field random string its state in hexadecimal
 ---@field generators table<string, ddprt.Generator>
 
----@class ddprt.Streams
----@field package generators table<string, ddprt.Generator>? once the loop has begun
+---@class ddprt.RandomState
+---@field generators table<string, ddprt.Generator>? once the loop has begun
 ---@field package loaded? { random: string?, step: integer, states: table<string, ddprt.GeneratorState> }
-local Streams = {}
-Streams.__index = Streams
+local RandomState = {}
+RandomState.__index = RandomState
 
 ---@param digits string
 ---@return string
@@ -20,19 +20,20 @@ local function byte_of(digits)
 end
 
 --- Keeps what a checkpoint had, until `begin`.
----@param saved ddprt.SavedStreams?
+---@param saved ddprt.SavedRandomState?
 ---@param step integer
 ---@param is_resized boolean
-function Streams:restore(saved, step, is_resized)
-  local states = {}
-  for name, loaded in pairs(saved and saved.generators or {}) do
-    states[name] = generator.state(loaded)
+function RandomState:restore(saved, step, is_resized)
+  self.loaded = { step = step, states = {} }
+  if not saved then return end -- version 1 did not save them
+  for name, loaded in pairs(saved.generators) do
+    self.loaded.states[name] = generator.state(loaded)
   end
-  self.loaded = { random = saved and not is_resized and saved.random or nil, step = step, states = states }
+  self.loaded.random = not is_resized and saved.random or nil
 end
 
 --- Call it before the first step. It is safe to repeat.
-function Streams:begin()
+function RandomState:begin()
   if self.generators then return end
   self.generators = generator.of_script()
   local loaded = self.loaded
@@ -41,12 +42,12 @@ function Streams:begin()
     if loaded.states[name] then generator.restore(loaded.states[name], own) end
   end
   if loaded.random then return random.restore((loaded.random:gsub("%x%x", byte_of))) end
-  -- A stream that no rank has drawn from. It differs by rank unless the script has seeded all ranks alike.
+  -- This seed is new to every rank. It differs by rank unless the script has seeded all ranks alike.
   random.seed(generator.key_of(random.state(), loaded.step))
 end
 
----@return ddprt.SavedStreams
-function Streams:saved()
+---@return ddprt.SavedRandomState
+function RandomState:saved()
   local drawn = {}
   for name, own in pairs(self.generators or {}) do
     drawn[name] = generator.state(own).draws > 0 and own or nil
@@ -55,7 +56,7 @@ function Streams:saved()
   return { random = ("%02x"):rep(#bytes):format(bytes:byte(1, -1)), generators = drawn }
 end
 
----@return ddprt.Streams
+---@return ddprt.RandomState
 return function()
-  return setmetatable({}, Streams)
+  return setmetatable({}, RandomState)
 end
