@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "internal/experiments.h"
+#include "internal/tfrecord.h"
 
 static const uint32_t CASTAGNOLI = 0x82f63b78, MASK = 0xa282ead8;
 

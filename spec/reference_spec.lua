@@ -58,7 +58,7 @@ local function walk(ddprt, world)
   add_object("sharded tensor", ddprt.sharded { 2 })
   add("job", upvalue(require "ddprt.train.job", "KEYS"))
   add("policy", upvalue(builtin, "POLICY"))
-  add_command(require("ddprt.cli.outline").read())
+  add_command(require("ddprt.cli.arguments").outline())
   return { names = found, options = options }
 end
 

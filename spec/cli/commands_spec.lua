@@ -140,6 +140,17 @@ describe("ddprt list", function()
   end)
 end)
 
+describe("ddprt run", function()
+  it("loads no other command and no trainer for a script that does not train", function()
+    local script = process.file("main.lua", "for name in pairs(package.loaded) do print(name) end")
+    local loaded = process.expect_success(process.ddprt { "run", script }).stdout
+    expect.mentions(loaded, "ddprt.cli.run\n")
+    for _, name in ipairs { "cli.bench", "train.trainer", "sync.engine", "hooks", "data", "report", "checkpoint" } do
+      assert.is_nil(loaded:find("ddprt." .. name, 1, true), name)
+    end
+  end)
+end)
+
 describe("ddprt --help", function()
   it("shows examples for every command that runs a script", function()
     for _, command in ipairs { "train", "run", "bench", "replay" } do

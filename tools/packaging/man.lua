@@ -1,6 +1,6 @@
 --- Prints ddprt(1), from the declarations that parse the command line. Run it with `ddprt run`.
 local ddprt = require "ddprt"
-local whole = require("ddprt.cli.outline").read()
+local whole = require("ddprt.cli.arguments").outline()
 
 local ESCAPES = { ["\\"] = "\\e", ["-"] = "\\-", ["'"] = "\\(aq", ["`"] = "\\(ga", ['"'] = "\\(dq" }
 

@@ -3,8 +3,25 @@ local argparse = require "argparse"
 local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local library = require "ddprt.ffi.library"
-local outline = require "ddprt.cli.outline"
+local outline_of = require "ddprt.cli.outline"
 local set = require "ddprt.cli.set"
+
+local arguments = {}
+
+--- Each command's name, and its line in `ddprt --help`.
+local COMMANDS = {
+  { "train", "Train the model that a job file describes." },
+  { "run", "Run any Lua script on every rank." },
+  { "replay", "Try hooks on recorded gradients." },
+  { "bench", "Time a hook on random gradients." },
+  { "compare", "Train a job with several hooks and policies, and compare them." },
+  { "report", "Make a table and an HTML report of past runs." },
+  { "inspect", "Describe and verify a checkpoint." },
+  { "new", "Write a hook, a policy or a job to start from." },
+  { "list", "List the built-in hooks, policies and optimizers." },
+  { "doctor", "Say what this machine offers, and what to install." },
+  { "completion", "Print a shell's completion script." },
+}
 
 ---@class ddprt.SharedFlags
 local shared = {}
@@ -227,53 +244,59 @@ local function conflict_in(flags)
   if flags.resume and flags.overwrite then return "give --resume or --overwrite, not both" end
 end
 
---- A command's `parser:summary(text)`.
----@param parser any
----@param text string
----@return any parser
-local function set_summary(parser, text)
-  outline.summaries[parser] = text
-  return parser
-end
-
---- argparse lists the commands by their descriptions, which are too long for that.
-local function list_commands()
-  for command, summary in pairs(outline.summaries) do
-    command:description(summary)
-  end
-  print(outline.parser:get_help())
-  os.exit(0)
-end
-
---- Exits with 2 on a mistake, and with 0 after --help or --version.
----@param commands ddprt.Command[]
----@param words string[]
----@return ddprt.Command
----@return table flags
-return function(commands, words)
+--- Only a command that `is_wanted` is loaded. The others have just their line in the list.
+---@param is_wanted fun(name: string): boolean
+---@return any
+local function new_parser(is_wanted)
   local parser = argparse("ddprt", "Data-parallel training with communication hooks and sync policies in Lua.", EPILOG)
   parser:command_target("command"):help_max_width(100):usage "Usage: ddprt COMMAND [OPTION...]"
-  parser:add_help { action = list_commands }
   parser:flag("--version", "Show the version and exit."):action(function()
     print("ddprt " .. library.version)
     os.exit(0)
   end)
-  local by_name = {}
-  for _, command in ipairs(commands) do
-    by_name[command.name] = command
-    local added = parser:command(command.name)
-    added.summary = set_summary
-    command.declare(added, shared)
+  for _, command in ipairs(COMMANDS) do
+    local added = parser:command(command[1], command[2])
+    function added.summary()
+      return added
+    end
+    if is_wanted(command[1]) then require("ddprt.cli." .. command[1]).declare(added, shared) end
   end
-  outline.parser = parser
+  return parser
+end
+
+--- The whole command line as plain data.
+---@return ddprt.CommandOutline
+function arguments.outline()
+  local whole = outline_of(new_parser(function()
+    return true
+  end))
+  for index, command in ipairs(COMMANDS) do
+    whole.commands[index].summary = command[2]
+  end
+  return whole
+end
+
+--- Exits with 2 on a mistake, and with 0 after --help or --version.
+---@param words string[]
+---@return ddprt.Command
+---@return table flags
+function arguments.parse(words)
+  local named
+  local parser = new_parser(function(name)
+    local is_named = name == words[words[1] == "--" and 2 or 1]
+    named = is_named and name or named
+    return is_named
+  end)
   local ok, flags = parser:pparse(#words > 0 and words or { "--help" })
   local problem = not ok and flags or conflict_in(flags)
-  if not problem then return by_name[flags.command], flags end
+  if not problem then return require("ddprt.cli." .. flags.command), flags end
   -- Under mpirun every rank has the same words, and one message is enough.
   if (os.getenv "PMIX_RANK" or "0") == "0" then
-    local help = by_name[words[1]] and "ddprt " .. words[1] or "ddprt"
+    local help = named and "ddprt " .. named or "ddprt"
     io.stderr:write(("ddprt: error: %s\nSee '%s --help'.\n"):format(problem, help))
     os.exit(2)
   end
   os.exit(0)
 end
+
+return arguments

@@ -18,9 +18,7 @@ local typed
 
 ---@type ddprt.Command
 return {
-  name = "compare",
   declare = function(parser, shared)
-    parser:summary "Train a job with several hooks and policies, and compare them."
     parser:usage("Usage: ddprt compare JOB.lua [--hook X]... [--policy X]... [OPTION...]"):description(DESCRIPTION)
     parser:epilog(EPILOG)
     train.declare_job(parser, shared)

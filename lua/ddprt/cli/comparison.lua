@@ -1,12 +1,12 @@
 --- Plans the runs of `ddprt compare`, and runs them one after another.
 local blame = require "ddprt.base.blame"
 local checkpoints = require "ddprt.checkpoint.folder"
-local experiments = require "ddprt.ffi.experiments"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.ffi.folders"
 local manifest = require "ddprt.report.manifest"
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
+local process = require "ddprt.ffi.process"
 local read_file = require "ddprt.read_file"
 local report_code = require "ddprt.report.code"
 local run_files = require "ddprt.train.run_files"
@@ -118,7 +118,7 @@ local function check_expressions(executable, flags, passed)
   for _, flag in ipairs(passed) do
     if AFFECTS_LOADING[flag.name] then add_flag(command, flag.name, flag.value) end
   end
-  local code = experiments.run(command)
+  local code = process.run(command)
   for index in (read_file(answer) or ""):gmatch "%d+" do
     table.insert(passed, { name = "--optional-set", value = flags.set[tonumber(index)].name })
   end
@@ -216,11 +216,11 @@ local function train(executable, out, job, run, passed)
   if run.policy then add_flag(command, "--policy", run.policy) end
   if run.seed then add_flag(command, "--seed", ("%d"):format(run.seed)) end
   files.make_folder(folder)
-  local code, tail = experiments.run(command)
+  local code, tail = process.run(command)
   run.error = nil
   if code == 0 then
     run.state = "finished"
-  elseif experiments.signal() then
+  elseif process.signal() then
     run.state = "interrupted"
   else
     run.state = "failed"
@@ -297,12 +297,12 @@ function comparison.run(executable, flags, typed)
   if code ~= 0 then return code end
   local lock = flags.out and out_lock.take(flags.out) or out_lock.take_unused "runs/compare-"
   prepare_folder(lock.out, planned, flags)
-  experiments.take_signals(true)
+  process.forward_signals(true)
   for index, run in ipairs(planned.runs) do
     if run.state ~= "finished" then run.checksum = checksum_of(flags.job, run) end
     local out = lock:path()
     manifest.write(out, planned)
-    if experiments.signal() then break end
+    if process.signal() then break end
     if run.state ~= "finished" and flags.resume and would_lose_model(out .. "/" .. run.folder) then
       run.state = "failed"
       run.error = run.error or "it has a model, but no checkpoint to go on from"
@@ -315,8 +315,8 @@ function comparison.run(executable, flags, typed)
     if run.state == "failed" then code = 1 end
   end
   manifest.write(lock:path(), planned)
-  experiments.take_signals(false)
-  return experiments.signal() and 128 + experiments.signal() or code, lock
+  process.forward_signals(false)
+  return process.signal() and 128 + process.signal() or code, lock
 end
 
 return comparison

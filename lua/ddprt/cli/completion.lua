@@ -1,7 +1,7 @@
 --- Shell completion. Each script asks the command itself, as `ddprt completion SHELL -- WORD...`, so it cannot drift.
 --- argparse's own scripts would offer a built-in's name only for an option that takes nothing else.
+local arguments = require "ddprt.cli.arguments"
 local check = require "ddprt.base.check"
-local outline = require "ddprt.cli.outline"
 
 -- The answer is a line with "files", "folders" or "nothing", for what the shell adds, and then lines of "WORD\tHELP".
 local SCRIPTS = {}
@@ -147,9 +147,8 @@ An installed ddprt has these in place already. Otherwise, put one in your shell'
 
 ---@type ddprt.Command
 return {
-  name = "completion",
   declare = function(parser, shared)
-    parser:summary("Print a shell's completion script."):usage "Usage: ddprt completion bash|zsh|fish"
+    parser:usage "Usage: ddprt completion bash|zsh|fish"
     parser:description "Prints a script that completes commands, options, and the built-in hooks and policies."
     parser:epilog(EPILOG)
     shared.choice(parser, "shell", SCRIPTS, "The shell.")
@@ -161,7 +160,7 @@ return {
       io.stdout:write(SCRIPTS[flags.shell])
       return 0
     end
-    local paths, offers = complete(outline.read(), flags.words)
+    local paths, offers = complete(arguments.outline(), flags.words)
     print(paths)
     for _, word in ipairs(check.sorted_keys(offers)) do
       if word:sub(1, #typed) == typed then print(word .. "\t" .. offers[word]:gsub("%s+", " ")) end

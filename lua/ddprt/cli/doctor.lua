@@ -171,9 +171,8 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "doctor",
   declare = function(parser, shared)
-    parser:summary("Say what this machine offers, and what to install."):usage "Usage: ddprt doctor [--json]"
+    parser:usage "Usage: ddprt doctor [--json]"
     parser:description "Tries the CPU, MPI, CUDA and the data, and says what to install. A missing part is no error."
     shared.json(parser)
   end,

@@ -129,9 +129,8 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "inspect",
   declare = function(parser, shared)
-    parser:summary("Describe and verify a checkpoint."):usage "Usage: ddprt inspect FOLDER [--all] [--json]"
+    parser:usage "Usage: ddprt inspect FOLDER [--all] [--json]"
     parser:description "Describes a checkpoint and verifies every byte of it. Exits with 1 unless it is sound."
     parser:argument("folder", "A checkpoint, or a run's --out folder for all of its checkpoints."):argname "FOLDER"
     parser:flag("--all", "List every entry of every checkpoint.")

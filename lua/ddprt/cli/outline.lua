@@ -1,5 +1,4 @@
 --- The command line as plain data, for completion and the man page. argparse has no public way to read it back.
-local outline = {}
 
 ---@class ddprt.OutlineEntry an option or an argument
 ---@field names string[]
@@ -17,14 +16,6 @@ local outline = {}
 ---@field arguments ddprt.OutlineEntry[]
 ---@field options ddprt.OutlineEntry[]
 ---@field commands ddprt.CommandOutline[]
-
---- The whole command's parser, once it is declared.
----@type any
-outline.parser = nil
-
---- Each command's line in the list of commands.
----@type table<any, string>
-outline.summaries = {}
 
 ---@param elements any[]
 ---@return ddprt.OutlineEntry[]
@@ -52,19 +43,18 @@ local function entries_of(elements)
   return entries
 end
 
----@param parser? any
+---@param parser any
 ---@return ddprt.CommandOutline
-function outline.read(parser)
-  parser = parser or outline.parser
+local function outline_of(parser)
   local commands = {}
   for _, command in ipairs(parser._commands) do
-    if not command._hidden then table.insert(commands, outline.read(command)) end
+    if not command._hidden then table.insert(commands, outline_of(command)) end
   end
   return {
     name = parser._name,
     usage = (parser:get_usage():gsub("^Usage: ", "")),
-    summary = outline.summaries[parser] or parser._description or "",
-    description = parser._description or outline.summaries[parser] or "",
+    summary = parser._description or "",
+    description = parser._description or "",
     epilog = parser._epilog,
     arguments = entries_of(parser._arguments),
     options = entries_of(parser._options),
@@ -72,4 +62,4 @@ function outline.read(parser)
   }
 end
 
-return outline
+return outline_of

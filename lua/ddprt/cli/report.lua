@@ -13,7 +13,7 @@ local LOSS = check.finite("a finite number", function()
   return true
 end)
 
-local command = { name = "report" }
+local command = {}
 
 --- The flags that `compare` has too.
 ---@param parser any
@@ -26,7 +26,7 @@ end
 ---@param parser any
 ---@param shared ddprt.SharedFlags
 function command.declare(parser, shared)
-  parser:summary("Make a table and an HTML report of past runs."):usage "Usage: ddprt report DIR... [OPTION...]"
+  parser:usage "Usage: ddprt report DIR... [OPTION...]"
   parser
     :description("Makes a table and an HTML report of past runs. The others are compared with the first.")
     :epilog(EPILOG)

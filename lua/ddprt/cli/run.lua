@@ -1,6 +1,5 @@
 local blame = require "ddprt.base.blame"
 local job = require "ddprt.ffi.job"
-local read_file = require "ddprt.read_file"
 local scheduler = require "ddprt.sync.scheduler"
 local scripts = require "ddprt.cli.scripts"
 local set = require "ddprt.cli.set"
@@ -40,10 +39,10 @@ local function guard_exit(flags)
   local exit = os.exit
   local function expect_done()
     unfinished.expect_none(false)
-    if scheduler.activity().text then return end -- in mid-step, the ranks cannot meet for the check of --set
+    if scheduler.activity().text then return end -- the check of --set cannot communicate in mid-step
     blame.fallback = nil
     expect_options_used(flags)
-    set.expect_all_read(read_file(flags.script) or nil)
+    set.expect_all_read()
   end
   rawset(os, "exit", function(code, ...)
     if code == nil or code == 0 or code == true then
@@ -61,9 +60,8 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "run",
   declare = function(parser, shared)
-    parser:summary("Run any Lua script on every rank."):usage "Usage: ddprt run SCRIPT.lua [ARG...] [OPTION...]"
+    parser:usage "Usage: ddprt run SCRIPT.lua [ARG...] [OPTION...]"
     parser:description("Runs any Lua script on every rank. The options apply to a job that it trains."):epilog(EPILOG)
     parser:argument("script", "The Lua file.")
     parser:argument("arguments", "For the script, as ... and in arg."):args "*"

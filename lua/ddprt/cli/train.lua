@@ -19,7 +19,7 @@ Examples:
   ddprt train -n 2 job.lua --hook 'powersgd{rank=2, warmup=10}'
   ddprt train -n 4 job.lua --hook my_hook.lua --steps 200 --out runs/first]]
 
-local command = { name = "train" }
+local command = {}
 
 --- The flags that `compare` has too, besides those of ranks and checkpoints.
 ---@param parser any
@@ -36,7 +36,7 @@ end
 ---@param parser any
 ---@param shared ddprt.SharedFlags
 function command.declare(parser, shared)
-  parser:summary("Train the model that a job file describes."):usage "Usage: ddprt train JOB.lua [OPTION...]"
+  parser:usage "Usage: ddprt train JOB.lua [OPTION...]"
   parser:description("Trains the model that a job file describes. Options replace the job's own keys."):epilog(EPILOG)
   command.declare_job(parser, shared)
   shared.value(parser, "--out", "DIR", shared.text, "Write metrics.jsonl, summary.json and model.safetensors there.")

@@ -1,9 +1,9 @@
 --- Writes a run's numbers as a TensorBoard event file: TFRecords of the protocol buffer `tensorflow.Event`.
-local experiments = require "ddprt.ffi.experiments"
 local files = require "ddprt.ffi.files"
 local job = require "ddprt.ffi.job"
 local output = require "ddprt.output"
 local text = require "ddprt.report.text"
+local tfrecord = require "ddprt.ffi.tfrecord"
 
 --- TensorBoard looks at a file only every few seconds, so a write for each step would buy nothing.
 local FLUSH_SECONDS, FLUSH_RECORDS = 1, 256
@@ -41,9 +41,9 @@ end
 ---@param field string
 ---@param contents string
 local function put_event(self, step, field, contents)
-  local time = experiments.f64_bytes(job.seconds() + self.clock_offset)
+  local time = tfrecord.f64_bytes(job.seconds() + self.clock_offset)
   local event = WALL_TIME .. time .. STEP .. varint(step) .. field .. varint(#contents) .. contents
-  table.insert(self.unwritten, experiments.record(event))
+  table.insert(self.unwritten, tfrecord.frame(event))
 end
 
 function Events:flush()
@@ -59,7 +59,7 @@ function Events:add(line)
   for name, value in pairs(line) do
     if name ~= "step" and type(value) ~= "string" then
       prefixes[name] = prefixes[name] or prefix_of(name)
-      scalars[#scalars + 1] = prefixes[name] .. experiments.f32_bytes(value == true and 1 or value or 0)
+      scalars[#scalars + 1] = prefixes[name] .. tfrecord.f32_bytes(value == true and 1 or value or 0)
     end
   end
   if #scalars > 0 then put_event(self, line.step, SUMMARY, table.concat(scalars)) end

@@ -73,7 +73,7 @@ function seed.run_script(first, script, public)
     change(number)
     return xpcall(action, blame.explain)
   end
-  local undo = rerun.undoing(public or _G.ddprt)
+  local undo = rerun.undoing(public)
   local is_sound, result = attempt(first, script)
   if settings.rerun_seed then
     undo()

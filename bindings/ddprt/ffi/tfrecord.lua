@@ -1,28 +1,25 @@
---- Child commands, and the bytes of TensorBoard's records.
+--- The bytes of TensorBoard's records.
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
-local process = require "ddprt.ffi.process"
 
 local C = library.C
 
-local experiments = {}
+local tfrecord = {}
 
 local FRAME_BYTES = 16
-
-experiments.take_signals, experiments.signal, experiments.run = process.forward_signals, process.signal, process.run
 
 local f32, f64 = library.new "float[1]", library.new "double[1]"
 
 ---@param number number
 ---@return string
-function experiments.f32_bytes(number)
+function tfrecord.f32_bytes(number)
   f32[0] = number
   return ffi.string(f32, 4)
 end
 
 ---@param number number
 ---@return string
-function experiments.f64_bytes(number)
+function tfrecord.f64_bytes(number)
   f64[0] = number
   return ffi.string(f64, 8)
 end
@@ -30,10 +27,10 @@ end
 --- `data` as a TFRecord.
 ---@param data string
 ---@return string
-function experiments.record(data)
+function tfrecord.frame(data)
   local record = library.new("char[?]", #data + FRAME_BYTES)
   C.ddprt_tfrecord_frame(record, data, #data)
   return ffi.string(record, #data + FRAME_BYTES)
 end
 
-return experiments
+return tfrecord

@@ -1,6 +1,6 @@
 /* For the bindings: TensorBoard's records. */
-#ifndef DDPRT_INTERNAL_EXPERIMENTS_H
-#define DDPRT_INTERNAL_EXPERIMENTS_H
+#ifndef DDPRT_INTERNAL_TFRECORD_H
+#define DDPRT_INTERNAL_TFRECORD_H
 
 #include <ddprt.h>
 
