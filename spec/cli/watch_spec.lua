@@ -154,6 +154,19 @@ describe("--watch", function()
     assert.are.same({ 2, 2, last.step - 1 }, { last.versions, last.p, last.calls })
   end)
 
+  it("switches a declared hook inside a wrapper to a plain function, and then to a built-in", function()
+    local declared = "return ddprt.hook { name = 'mine', make = function() %s end }()"
+    local body = ([[
+      edit(function() save("h.lua", %q) end)
+      edit(function() save("h.lua", "return ddprt.hooks.noop()") end)
+      for _ = 1, 3 do step() end
+    ]]):format(HOOK:format(2))
+    local files = { ["h.lua"] = declared:format(HOOK:format(1)) }
+    local _, lines = run(1, files, script('hook = ddprt.hooks.warmup(0, dofile "h.lua")', body))
+    assert.are.same({ { "h.lua", 2 }, { "h.lua" } }, history(lines, "versions"))
+    assert.are.equal(1, lines[1].versions)
+  end)
+
   it("carries a built-in's state over to other options in `train`, and stops at the new code's word", function()
     local hook = process.file("h.lua", "return ddprt.hooks.powersgd { rank = 1 }")
     local job = jobs.small(([[steps = 1e6, policy = { on_step = function(run, state)

@@ -65,7 +65,7 @@ local function set_difference(saved, own)
       return "it is normalised with other statistics"
     end
   end
-  local before, now = saved.transform, own.transform
+  local before, now = assert(saved.transform), assert(own.transform)
   if before.source and before.source ~= now.source or (before.text == "nil") ~= (now.text == "nil") then
     return "its transform, or a value that the transform refers to, is another"
   end

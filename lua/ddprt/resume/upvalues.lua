@@ -35,6 +35,7 @@ local OF_LOOP = "the loop's own; keep it in the job's `state` if later steps dep
 ---@param forward function
 function Upvalues:note_step(forward)
   if self.loop then return end
+  ---@type table<any, any>
   local left_out = setmetatable({}, { __index = self.graph.by_object })
   for _, own in pairs(self.parts.random_state.generators or {}) do
     left_out[own] = true

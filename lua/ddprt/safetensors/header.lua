@@ -31,7 +31,8 @@ end
 ---@param least_nbytes integer? to pad it to
 ---@return string
 function header.encode(path, entries, metadata, least_nbytes)
-  local fields, names, offset = { __metadata__ = metadata }, {}, 0
+  local fields = { __metadata__ = metadata } ---@type table<string, any>
+  local names, offset = {}, 0
   if metadata and next(metadata) then names[1] = "__metadata__" end
   for _, entry in ipairs(entries) do
     local stop = offset + header.nbytes_of(entry.dtype, entry.shape)

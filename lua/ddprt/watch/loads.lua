@@ -116,9 +116,8 @@ end
 ---@param value any
 ---@return "hook"|"policy"|nil
 local function role_of(value)
-  local role = type(value) == "function" and "hook" or (declare.made(value) or {}).role
-  if role then return (role == "hook" or role == "policy") and role or nil end
-  return not declare.is_constructor(value) and pcall(declare.as_policy, "", value) and "policy" or nil
+  if declare.is_constructor(value) then return nil end
+  return pcall(declare.as_hook, "", value) and "hook" or pcall(declare.as_policy, "", value) and "policy" or nil
 end
 
 ---@param load ddprt.Load
