@@ -2,7 +2,7 @@
 #include "error.h"
 
 ddprt_status ddprt_hook_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer) {
-    return ddprt_comm_allreduce(work, comm, buffer, DDPRT_MEAN);
+    return ddprt_comm_allreduce(work, comm, NULL, buffer, DDPRT_MEAN);
 }
 
 ddprt_status ddprt_hook_fp16(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer) {

@@ -10,33 +10,10 @@
 #include "job/watchdog.h"
 #include "tensor/tensor.h"
 
-static bool compares_calls = true;
-static ddprt_label next_label;
-static ddprt_tensor *carried_flag;
 static ddprt_traffic traffic;
 
-void ddprt_job_set_checked(bool compare_calls) {
-    compares_calls = compare_calls;
-}
-
-void ddprt_job_set_subject(const char *subject, bool is_overhead) {
-    next_label = (ddprt_label){.is_overhead = is_overhead};
-    snprintf(next_label.subject, sizeof next_label.subject, "%s", subject);
-    for (; *subject; subject++)
-        next_label.details = ddprt_hash_in(next_label.details, (unsigned char)*subject);
-}
-
-const ddprt_traffic *ddprt_job_traffic(void) {
+const ddprt_traffic *ddprt_comm_traffic(const ddprt_comm *comm) {
     return &traffic;
-}
-
-ddprt_status ddprt_job_carry_flag(ddprt_tensor *flag) {
-    ddprt_tensor_free(carried_flag);
-    carried_flag = NULL;
-    if (!flag)
-        return DDPRT_OK;
-    DDPRT_TRY(ddprt_tensor_expect_flag(flag));
-    return ddprt_tensor_view(&carried_flag, flag, NULL);
 }
 
 int ddprt_comm_rank(const ddprt_comm *comm) {
@@ -146,11 +123,12 @@ static ddprt_device *device_of_data(const ddprt_work *work) {
 }
 
 /* Fetching a device's flag for a collective on the host means waiting for the device, so the runtime's own do not. */
-static ddprt_status hold_flag(ddprt_work *work, bool is_overhead) {
-    if (!carried_flag || work->call.kind == DDPRT_CALL_SENDRECV ||
-        (is_overhead && device_with_link(carried_flag) && !device_of_data(work)))
+static ddprt_status hold_flag(ddprt_work *work, const ddprt_call_info *info) {
+    if (!info->flag || work->call.kind == DDPRT_CALL_SENDRECV ||
+        (info->is_overhead && device_with_link(info->flag) && !device_of_data(work)))
         return DDPRT_OK;
-    return ddprt_tensor_view(&work->flag, carried_flag, NULL);
+    DDPRT_TRY(ddprt_tensor_expect_flag(info->flag));
+    return ddprt_tensor_view(&work->flag, info->flag, NULL);
 }
 
 /* The link's stream will wait for what the caller's lane holds now, and for nothing that it is given later. */
@@ -166,9 +144,14 @@ static ddprt_status mark_lane(ddprt_work *work) {
     return work->call.link->mark(&work->ready, ddprt_device_stream(work->device));
 }
 
-static void label_work(ddprt_work *work, const ddprt_label *announced) {
+static void label_work(ddprt_work *work, const ddprt_call_info *info) {
     const ddprt_call *call = &work->call;
-    work->label = *announced;
+    const char *subject = info->subject ? info->subject : "";
+    work->label.is_overhead = info->is_overhead;
+    snprintf(work->label.subject, sizeof work->label.subject, "%s", subject);
+    for (; *subject; subject++)
+        work->label.details = ddprt_hash_in(work->label.details, (unsigned char)*subject);
+    ddprt_job_set_site(info->site);
     work->label.call = *call;
     work->label.device = device_of_data(work) ? ddprt_device_name(device_of_data(work)) : NULL;
     if (work->sent)
@@ -176,13 +159,15 @@ static void label_work(ddprt_work *work, const ddprt_label *announced) {
     if (work->received)
         work->label.received_shape = work->received->shape;
     work->label.position = *ddprt_watchdog_position();
+    work->label.position.step = info->step;
+    work->label.position.bucket = info->bucket;
     work->call.label = &work->label;
     const size_t *agreed = call->kind == DDPRT_CALL_ALLGATHER        ? call->received_counts
                            : call->kind == DDPRT_CALL_REDUCE_SCATTER ? call->sent_counts
                                                                      : NULL;
     for (int rank = 0; agreed && rank < call->comm->size; rank++)
         work->label.details = ddprt_hash_in(work->label.details + 1, agreed[rank]);
-    work->compared = compares_calls || (!work->sent && !work->received); /* a barrier is nothing but the check */
+    work->compared = !info->is_unchecked || (!work->sent && !work->received); /* a barrier is nothing but the check */
 }
 
 static uint64_t nbytes_on_link(const ddprt_call *call, uint64_t payload) {
@@ -207,9 +192,10 @@ static void count_traffic(const ddprt_call *call, bool overhead) {
 }
 
 /* Makes the work, but does not queue it. */
-static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *received, const ddprt_tensor *sent) {
-    ddprt_label announced = next_label;
-    next_label = (ddprt_label){0};
+static ddprt_status prepare(ddprt_work **work, const ddprt_call_info *info, ddprt_call call, ddprt_tensor *received,
+                            const ddprt_tensor *sent) {
+    static const ddprt_call_info none;
+    info = info ? info : &none;
     DDPRT_TRY(expect_buffers(&call, received, sent));
     choose_wire(&call, received, sent);
     int size = call.comm->size;
@@ -217,12 +203,12 @@ static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *re
     if (!made)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     made->call = call;
-    made->call.finite_count = carried_flag && call.kind == DDPRT_CALL_ALLREDUCE ? &made->finite_count : NULL;
+    made->call.finite_count = info->flag && call.kind == DDPRT_CALL_ALLREDUCE ? &made->finite_count : NULL;
     made->call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
     made->call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
     ddprt_status status = hold_tensors(made, received, sent);
     if (status == DDPRT_OK)
-        status = hold_flag(made, announced.is_overhead);
+        status = hold_flag(made, info);
     made->done = size == 1 || (call.kind == DDPRT_CALL_SENDRECV && call.to == call.comm->rank);
     if (status == DDPRT_OK && made->done && received && received != sent)
         status = ddprt_tensor_transfer(received, sent);
@@ -236,14 +222,15 @@ static ddprt_status prepare(ddprt_work **work, ddprt_call call, ddprt_tensor *re
         free(made);
         return status;
     }
-    label_work(made, &announced);
-    count_traffic(&made->call, announced.is_overhead);
+    label_work(made, info);
+    count_traffic(&made->call, info->is_overhead);
     *work = made;
     return DDPRT_OK;
 }
 
-static ddprt_status submit(ddprt_work **work, ddprt_call call, ddprt_tensor *received, const ddprt_tensor *sent) {
-    DDPRT_TRY(prepare(work, call, received, sent));
+static ddprt_status submit(ddprt_work **work, const ddprt_call_info *info, ddprt_call call, ddprt_tensor *received,
+                           const ddprt_tensor *sent) {
+    DDPRT_TRY(prepare(work, info, call, received, sent));
     ddprt_queue_add(*work);
     return DDPRT_OK;
 }
@@ -257,75 +244,83 @@ static ddprt_status run_to_end(ddprt_work *work) {
 
 ddprt_status ddprt_comm_leave(ddprt_comm *world) {
     ddprt_work *work;
-    DDPRT_TRY(prepare(&work, (ddprt_call){.kind = DDPRT_CALL_LEAVE, .comm = world}, NULL, NULL));
+    DDPRT_TRY(prepare(&work, NULL, (ddprt_call){.kind = DDPRT_CALL_LEAVE, .comm = world}, NULL, NULL));
     return run_to_end(work);
 }
 
-ddprt_status ddprt_comm_split(ddprt_comm **part, ddprt_comm *comm, int color, int key) {
-    ddprt_work *work;
+ddprt_status ddprt_comm_split(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, int color, int key) {
     ddprt_comm *made = calloc(1, sizeof *made);
-    ddprt_status status = made ? prepare(&work, (ddprt_call){.kind = DDPRT_CALL_SPLIT, .comm = comm}, NULL, NULL)
+    ddprt_status status = made ? prepare(work, info, (ddprt_call){.kind = DDPRT_CALL_SPLIT, .comm = comm}, NULL, NULL)
                                : ddprt_fail(DDPRT_ENOMEM, "out of memory");
-    if (status == DDPRT_OK) {
-        made->size = 1;
-        work->color = color;
-        work->key = key;
-        work->part = made;
-        status = run_to_end(work);
-    }
-    *part = status == DDPRT_OK && color >= 0 ? made : NULL;
-    if (!*part)
+    if (status != DDPRT_OK) {
         free(made);
-    return status;
+        return status;
+    }
+    made->size = 1;
+    (*work)->color = color;
+    (*work)->key = key;
+    (*work)->part = made;
+    ddprt_queue_add(*work);
+    return DDPRT_OK;
 }
 
-ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm) {
-    return submit(work, (ddprt_call){.kind = DDPRT_CALL_BARRIER, .comm = comm}, NULL, NULL);
+ddprt_comm *ddprt_work_group(const ddprt_work *work) {
+    return work->done && work->color >= 0 ? work->part : NULL;
 }
 
-ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op) {
+ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info) {
+    return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_BARRIER, .comm = comm}, NULL, NULL);
+}
+
+ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                                  ddprt_reduction op) {
     DDPRT_TRY(expect_reduction(x, op));
-    return submit(work, (ddprt_call){.kind = DDPRT_CALL_ALLREDUCE, .comm = comm, .op = op}, x, x);
+    return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_ALLREDUCE, .comm = comm, .op = op}, x, x);
 }
 
-ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op, int root) {
+ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                               ddprt_reduction op, int root) {
     DDPRT_TRY(expect_reduction(x, op));
     DDPRT_TRY(expect_rank(comm, root));
-    return submit(work, (ddprt_call){.kind = DDPRT_CALL_REDUCE, .comm = comm, .op = op, .root = root}, x, x);
+    return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_REDUCE, .comm = comm, .op = op, .root = root}, x, x);
 }
 
-ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, int root) {
+ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                                  int root) {
     DDPRT_TRY(expect_rank(comm, root));
-    return submit(work, (ddprt_call){.kind = DDPRT_CALL_BROADCAST, .comm = comm, .root = root}, x, x);
+    return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_BROADCAST, .comm = comm, .root = root}, x, x);
 }
 
-ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *all, const ddprt_tensor *mine,
-                                  const size_t *counts) {
+ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *all,
+                                  const ddprt_tensor *mine, const size_t *counts) {
     DDPRT_TRY(expect_shares(comm, counts, all, mine));
-    return submit(work, (ddprt_call){.kind = DDPRT_CALL_ALLGATHER, .comm = comm, .received_counts = counts}, all, mine);
+    return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_ALLGATHER, .comm = comm, .received_counts = counts}, all,
+                  mine);
 }
 
-ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *mine, const ddprt_tensor *all,
-                                       const size_t *counts, ddprt_reduction op) {
+ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                       ddprt_tensor *mine, const ddprt_tensor *all, const size_t *counts,
+                                       ddprt_reduction op) {
     DDPRT_TRY(expect_reduction(all, op));
     DDPRT_TRY(expect_shares(comm, counts, all, mine));
     ddprt_call call = {.kind = DDPRT_CALL_REDUCE_SCATTER, .comm = comm, .op = op, .sent_counts = counts};
-    return submit(work, call, mine, all);
+    return submit(work, info, call, mine, all);
 }
 
-ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received,
-                                 const size_t *received_counts, const ddprt_tensor *sent, const size_t *sent_counts) {
+ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                 ddprt_tensor *received, const size_t *received_counts, const ddprt_tensor *sent,
+                                 const size_t *sent_counts) {
     DDPRT_TRY(expect_shares(comm, received_counts, received, NULL));
     DDPRT_TRY(expect_shares(comm, sent_counts, sent, NULL));
     if (received == sent || received_counts[comm->rank] != sent_counts[comm->rank])
         return ddprt_fail(DDPRT_EINVAL, "it needs two tensors, with equal shares for this rank");
     ddprt_call call = {
         .kind = DDPRT_CALL_ALLTOALL, .comm = comm, .sent_counts = sent_counts, .received_counts = received_counts};
-    return submit(work, call, received, sent);
+    return submit(work, info, call, received, sent);
 }
 
-ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received, int from,
-                                 const ddprt_tensor *sent, int to) {
+ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                 ddprt_tensor *received, int from, const ddprt_tensor *sent, int to) {
     if (received == sent)
         return ddprt_fail(DDPRT_EINVAL, "the tensors to send and to receive must be two different ones");
     ddprt_call call = {.kind = DDPRT_CALL_SENDRECV,
@@ -342,5 +337,5 @@ ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, ddprt_tens
         DDPRT_TRY(ddprt_tensor_expect_dtype(received, sent->dtype, "the tensor to receive"));
         DDPRT_TRY(ddprt_tensor_match(sent, received, "the one to receive"));
     }
-    return submit(work, call, received, sent);
+    return submit(work, info, call, received, sent);
 }

@@ -183,7 +183,7 @@ static void run_until_done(ddprt_work *work) {
     if (queued.first || has_unfinished)
         pthread_cond_signal(&has_work);
     pthread_mutex_unlock(&lock);
-    ddprt_timeline_add("waiting", ddprt_watchdog_position()->bucket, started);
+    ddprt_timeline_add("waiting", ddprt_watchdog_position()->step, ddprt_watchdog_position()->bucket, started);
 }
 
 static void let_go(ddprt_tensor **tensor) {
@@ -199,11 +199,11 @@ static ddprt_status follow(ddprt_work *work) {
     ddprt_flight *flight = work->call.flight;
     if (!flight || flight->has_landed)
         return DDPRT_OK;
-    DDPRT_TRY(flight->link->hold_lane(ddprt_device_stream(work->device), flight->end));
+    DDPRT_TRY(flight->link->wait_event(ddprt_device_stream(work->device), flight->end));
     ddprt_tensor *tensors[] = {work->sent, work->received, work->flag};
     for (int i = 0; i < 3; i++)
         if (tensors[i] && tensors[i]->device == work->device && tensors[i]->storage->block)
-            tensors[i]->storage->block->lanes |= 1U << work->device->lane;
+            tensors[i]->storage->block->streams |= 1U << work->device->current;
     work->is_followed = true;
     return DDPRT_OK;
 }

@@ -6,9 +6,8 @@
 #include <string.h>
 
 #include "error.h"
-#include "job/watchdog.h"
 
-/* Each bucket has a track for the program's spans, and then lanes for collectives, which may overlap and not nest. */
+/* Each bucket has a track for the program's spans, and then more for collectives, which may overlap and not nest. */
 enum { TRACKS = 64, MOST_NAME_NBYTES = 128, MOST_EVENT_NBYTES = 1024 + 6 * (MOST_NAME_NBYTES + DDPRT_SITE_NBYTES) };
 
 typedef struct {
@@ -135,11 +134,11 @@ static bool begin_span(const char *name, int bucket, int64_t step, double starte
     return true;
 }
 
-void ddprt_timeline_add(const char *name, int bucket, double started) {
+void ddprt_timeline_add(const char *name, int64_t step, int bucket, double started) {
     if (!is_open || bucket < 0)
         return;
     pthread_mutex_lock(&lock);
-    if (is_open && begin_span(name, bucket, ddprt_watchdog_position()->step, started, false))
+    if (is_open && begin_span(name, bucket, step, started, false))
         put("}}");
     pthread_mutex_unlock(&lock);
 }

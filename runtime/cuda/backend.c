@@ -1,4 +1,4 @@
-/* The CUDA device: one GPU, and a stream for each lane. */
+/* The CUDA device: one GPU, and its two streams. */
 #include <string.h>
 
 #include "blas.h"
@@ -8,17 +8,17 @@
 #include "staging.h"
 
 typedef struct {
-    ddprt_cuda_queue queue; /* first, so that a stream's `native` is its lane too */
+    ddprt_cuda_queue queue; /* first, so that a stream's `native` points to this struct too */
     cudaEvent_t reached;    /* a wait keeps the record that it saw, so one event serves every `order` */
     ddprt_staging staging;
     void *blas_workspace;
     ddprt_fault *fault;
-} cuda_lane;
+} stream_state;
 
 static int gpu;
-static cuda_lane lanes[DDPRT_LANE_COUNT];
+static stream_state states[DDPRT_STREAM_COUNT];
 
-static cuda_lane *lane_of(ddprt_stream *stream) {
+static stream_state *state_of(ddprt_stream *stream) {
     return stream->native;
 }
 
@@ -48,9 +48,9 @@ static void release(void *data, size_t nbytes) {
 
 static ddprt_status check(void) {
     ddprt_cuda_halt_if_aborted();
-    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++) {
-        cudaError_t failure = lanes[lane].queue.failure;
-        lanes[lane].queue.failure = cudaSuccess;
+    for (int id = 0; id < DDPRT_STREAM_COUNT; id++) {
+        cudaError_t failure = states[id].queue.failure;
+        states[id].queue.failure = cudaSuccess;
         DDPRT_CUDA_TRY(failure, "a kernel");
     }
     cudaError_t error = cudaGetLastError();
@@ -58,12 +58,12 @@ static ddprt_status check(void) {
 }
 
 static ddprt_status synchronize(ddprt_stream *stream) {
-    DDPRT_CUDA_TRY(cudaStreamSynchronize(lane_of(stream)->queue.stream), "queued work");
+    DDPRT_CUDA_TRY(cudaStreamSynchronize(state_of(stream)->queue.stream), "queued work");
     return check();
 }
 
 static bool is_idle(ddprt_stream *stream) {
-    ddprt_cuda_queue *queue = &lane_of(stream)->queue;
+    ddprt_cuda_queue *queue = &state_of(stream)->queue;
     cudaError_t state = cudaStreamQuery(queue->stream);
     if (state == cudaErrorNotReady)
         return false;
@@ -73,55 +73,55 @@ static bool is_idle(ddprt_stream *stream) {
 }
 
 static ddprt_status upload(void *data, const void *host, size_t nbytes, ddprt_stream *stream) {
-    cuda_lane *lane = lane_of(stream);
-    return ddprt_staging_upload(data, host, nbytes, &lane->staging, lane->queue.stream);
+    stream_state *state = state_of(stream);
+    return ddprt_staging_upload(data, host, nbytes, &state->staging, state->queue.stream);
 }
 
 static ddprt_status download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
     /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So wait out here. */
     DDPRT_TRY(synchronize(stream));
-    DDPRT_CUDA_TRY(cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, lane_of(stream)->queue.stream),
+    DDPRT_CUDA_TRY(cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, state_of(stream)->queue.stream),
                    "a download");
     return synchronize(stream);
 }
 
 static ddprt_status order(ddprt_stream *later, ddprt_stream *earlier) {
-    cuda_lane *first = lane_of(earlier);
+    stream_state *first = state_of(earlier);
     DDPRT_CUDA_TRY(cudaEventRecord(first->reached, first->queue.stream), "ordering two streams");
-    DDPRT_CUDA_TRY(cudaStreamWaitEvent(lane_of(later)->queue.stream, first->reached, 0), "ordering two streams");
+    DDPRT_CUDA_TRY(cudaStreamWaitEvent(state_of(later)->queue.stream, first->reached, 0), "ordering two streams");
     return DDPRT_OK;
 }
 
-static ddprt_status open_lane(ddprt_stream *stream, cuda_lane *lane, int priority) {
-    ddprt_cuda_queue *queue = &lane->queue;
+static ddprt_status open_stream(ddprt_stream *stream, stream_state *state, int priority) {
+    ddprt_cuda_queue *queue = &state->queue;
     DDPRT_CUDA_TRY(cudaDeviceGetAttribute(&queue->multiprocessors, cudaDevAttrMultiProcessorCount, gpu),
                    "counting multiprocessors");
     DDPRT_CUDA_TRY(cudaStreamCreateWithPriority(&queue->stream, cudaStreamNonBlocking, priority), "creating a stream");
-    DDPRT_CUDA_TRY(cudaEventCreateWithFlags(&lane->reached, cudaEventDisableTiming), "creating an event");
+    DDPRT_CUDA_TRY(cudaEventCreateWithFlags(&state->reached, cudaEventDisableTiming), "creating an event");
 
     /* With unified addressing, which 64-bit Linux always has, kernels reach mapped memory at the host's address. */
     void *fault = NULL;
     DDPRT_CUDA_TRY(cudaHostAlloc(&fault, sizeof(ddprt_fault), cudaHostAllocMapped), "mapping host memory");
-    lane->fault = memset(fault, 0, sizeof(ddprt_fault));
-    stream->native = lane;
-    stream->fault = lane->fault;
+    state->fault = memset(fault, 0, sizeof(ddprt_fault));
+    stream->native = state;
+    stream->fault = state->fault;
 
     ddprt_cuda_probe(stream);
     DDPRT_TRY(synchronize(stream));
-    DDPRT_TRY(ddprt_staging_open(&lane->staging));
-    return ddprt_cuda_blas_open(queue, &lane->blas_workspace);
+    DDPRT_TRY(ddprt_staging_open(&state->staging));
+    return ddprt_cuda_blas_open(queue, &state->blas_workspace);
 }
 
-static void close_lane(cuda_lane *lane) {
-    ddprt_cuda_blas_close(&lane->queue, lane->blas_workspace);
-    ddprt_staging_close(&lane->staging);
-    if (lane->fault)
-        cudaFreeHost(lane->fault);
-    if (lane->reached)
-        cudaEventDestroy(lane->reached);
-    if (lane->queue.stream)
-        cudaStreamDestroy(lane->queue.stream);
-    memset(lane, 0, sizeof *lane);
+static void close_stream(stream_state *state) {
+    ddprt_cuda_blas_close(&state->queue, state->blas_workspace);
+    ddprt_staging_close(&state->staging);
+    if (state->fault)
+        cudaFreeHost(state->fault);
+    if (state->reached)
+        cudaEventDestroy(state->reached);
+    if (state->queue.stream)
+        cudaStreamDestroy(state->queue.stream);
+    memset(state, 0, sizeof *state);
 }
 
 static ddprt_status choose_gpu(int local_rank) {
@@ -142,13 +142,13 @@ ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
 
     /* Hooks go first: other ranks wait for what they send, and backward can fill the gaps. */
     ddprt_status status = DDPRT_OK;
-    for (int lane = 0; lane < DDPRT_LANE_COUNT && status == DDPRT_OK; lane++)
-        status = open_lane(&backend->streams[lane], &lanes[lane], lane == DDPRT_LANE_HOOKS ? highest : lowest);
+    for (int id = 0; id < DDPRT_STREAM_COUNT && status == DDPRT_OK; id++)
+        status = open_stream(&backend->streams[id], &states[id], id == DDPRT_STREAM_HOOKS ? highest : lowest);
     if (status == DDPRT_OK)
         status = ddprt_cuda_link_open(&backend->link, gpu, highest);
     if (status != DDPRT_OK) {
-        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
-            close_lane(&lanes[lane]);
+        for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
+            close_stream(&states[id]);
         return status;
     }
 

@@ -51,7 +51,7 @@ static ddprt_status follow(ddprt_mark *event) {
     return ddprt_cuda_status(cudaStreamWaitEvent(queue.stream, (cudaEvent_t)event, 0), "ordering two streams");
 }
 
-static ddprt_status hold_lane(ddprt_stream *lane, ddprt_mark *event) {
+static ddprt_status wait_event(ddprt_stream *lane, ddprt_mark *event) {
     return ddprt_cuda_status(cudaStreamWaitEvent(stream_of(lane), (cudaEvent_t)event, 0), "ordering two streams");
 }
 
@@ -76,7 +76,7 @@ ddprt_status ddprt_cuda_link_open(const ddprt_link **link, int gpu, int priority
                                  .forget = forget,
                                  .is_reached = is_reached,
                                  .follow = follow,
-                                 .hold_lane = hold_lane,
+                                 .wait_event = wait_event,
                                  .allocate_pinned = allocate_pinned,
                                  .free_pinned = free_pinned,
                                  .copy = copy};

@@ -50,17 +50,17 @@ static ddprt_status allocate(ddprt_block **block, ddprt_allocator *allocator, dd
     return DDPRT_OK;
 }
 
-/* Prefers a block that no other lane has used, since taking another makes this lane wait. */
-static ddprt_status reuse(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, ddprt_lane lane,
+/* Prefers a block that no other stream has used, since taking another makes this stream wait. */
+static ddprt_status reuse(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, ddprt_stream_id id,
                           int size_class) {
     ddprt_block **link = &allocator->idle[size_class];
-    while (!backend->is_host && *link && (*link)->lanes != 1U << lane)
+    while (!backend->is_host && *link && (*link)->streams != 1U << id)
         link = &(*link)->next;
     if (!*link)
         link = &allocator->idle[size_class];
-    for (unsigned other = 0; other < DDPRT_LANE_COUNT; other++)
-        if (other != lane && ((*link)->lanes >> other & 1))
-            DDPRT_TRY(backend->order(&backend->streams[lane], &backend->streams[other]));
+    for (unsigned other = 0; other < DDPRT_STREAM_COUNT; other++)
+        if (other != id && ((*link)->streams >> other & 1))
+            DDPRT_TRY(backend->order(&backend->streams[id], &backend->streams[other]));
     *block = *link;
     *link = (*block)->next;
     allocator->idle_nbytes -= (*block)->nbytes;
@@ -78,14 +78,14 @@ void *ddprt_block_expose(ddprt_block *block, size_t nbytes) {
 }
 
 ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
-                                  ddprt_lane lane, size_t nbytes) {
+                                  ddprt_stream_id id, size_t nbytes) {
     size_t wanted = nbytes;
     int size_class = size_class_of(&nbytes);
     if (DDPRT_CHECKS_ADDRESSES && backend->is_host)
         release_idle(allocator, backend); /* a block that is used again would hide a stale pointer to it */
-    DDPRT_TRY(allocator->idle[size_class] ? reuse(block, allocator, backend, lane, size_class)
+    DDPRT_TRY(allocator->idle[size_class] ? reuse(block, allocator, backend, id, size_class)
                                           : allocate(block, allocator, backend, nbytes, size_class));
-    (*block)->lanes = 1U << lane;
+    (*block)->streams = 1U << id;
     (*block)->is_host = backend->is_host;
     ddprt_block_expose(*block, wanted);
     allocator->used_nbytes += nbytes;

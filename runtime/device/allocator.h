@@ -14,7 +14,7 @@ enum { DDPRT_CHECKS_ADDRESSES = 0 };
 typedef struct ddprt_block {
     void *data;
     size_t nbytes;
-    unsigned lanes; /* a bit for each lane whose queued work may use it */
+    unsigned streams; /* a bit for each stream whose queued work may use it */
     int size_class;
     bool is_host;
     struct ddprt_block *next;
@@ -30,9 +30,9 @@ typedef struct {
 /* Returns the block's data, of which AddressSanitizer will let only the first `nbytes` be used. */
 void *ddprt_block_expose(ddprt_block *block, size_t nbytes);
 
-/* The block is safe to use on `lane` at once. */
+/* The block is safe to use on the stream `id` at once. */
 ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
-                                  ddprt_lane lane, size_t nbytes);
+                                  ddprt_stream_id id, size_t nbytes);
 void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block);
 
 #endif

@@ -6,7 +6,7 @@
 
 #include "kernels.h"
 
-enum { DDPRT_LANE_COUNT = 2 };
+enum { DDPRT_STREAM_COUNT = 2 };
 
 typedef struct {
     const char *name;
@@ -14,7 +14,7 @@ typedef struct {
     const ddprt_kernels *kernels;
     const struct ddprt_link *link; /* NULL if it is the host */
     /* The device sets `native` and `fault`, which both the host and kernels can address. The runtime sets `scratch`. */
-    ddprt_stream streams[DDPRT_LANE_COUNT];
+    ddprt_stream streams[DDPRT_STREAM_COUNT];
 
     /* Uncached memory, aligned to 256. Freeing waits for the work that may still use it. */
     ddprt_status (*allocate)(void **data, size_t nbytes);

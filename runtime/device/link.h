@@ -27,7 +27,7 @@ typedef struct ddprt_link {
     ddprt_status (*is_reached)(bool *reached, ddprt_mark *mark);
     /* What the link's stream, or the lane, is given from now on waits for the mark. */
     ddprt_status (*follow)(ddprt_mark *mark);
-    ddprt_status (*hold_lane)(ddprt_stream *lane, ddprt_mark *mark);
+    ddprt_status (*wait_event)(ddprt_stream *lane, ddprt_mark *mark);
 
     ddprt_status (*allocate_pinned)(void **data, size_t nbytes);
     void (*free_pinned)(void *data, size_t nbytes);

@@ -19,22 +19,22 @@ void ddprt_device_set_local_rank(int local_rank) {
     rank_on_host = local_rank;
 }
 
-static void *grow_scratch(ddprt_device *device, ddprt_lane lane, size_t nbytes) {
-    ddprt_block **block = &device->scratch[lane];
+static void *grow_scratch(ddprt_device *device, ddprt_stream_id id, size_t nbytes) {
+    ddprt_block **block = &device->scratch[id];
     if (*block && (*block)->nbytes >= nbytes)
         return ddprt_block_expose(*block, nbytes);
     if (*block)
         ddprt_allocator_give(&device->allocator, *block);
     *block = NULL;
-    device->scratch_status = ddprt_allocator_take(block, &device->allocator, &device->backend, lane, nbytes);
+    device->scratch_status = ddprt_allocator_take(block, &device->allocator, &device->backend, id, nbytes);
     return *block ? (*block)->data : NULL;
 }
 
 static void *scratch(ddprt_stream *stream, size_t nbytes) {
     for (ddprt_device *device = devices; device < devices + DEVICE_COUNT; device++)
-        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
-            if (stream == &device->backend.streams[lane])
-                return grow_scratch(device, lane, nbytes);
+        for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
+            if (stream == &device->backend.streams[id])
+                return grow_scratch(device, id, nbytes);
     return NULL;
 }
 
@@ -75,8 +75,8 @@ ddprt_status ddprt_device_open(ddprt_device **device, const char *name) {
             found->backend.name = NULL;
             return status;
         }
-        for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
-            found->backend.streams[lane].scratch = scratch;
+        for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
+            found->backend.streams[id].scratch = scratch;
     }
     *device = found;
     return DDPRT_OK;
@@ -109,8 +109,8 @@ ddprt_status ddprt_device_check(ddprt_device *device) {
     device->scratch_status = DDPRT_OK;
     DDPRT_TRY(status);
     DDPRT_TRY(device->backend.check());
-    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++) {
-        ddprt_stream *stream = &device->backend.streams[lane];
+    for (int id = 0; id < DDPRT_STREAM_COUNT; id++) {
+        ddprt_stream *stream = &device->backend.streams[id];
         if (__atomic_load_n(&stream->fault->kind, __ATOMIC_ACQUIRE) == DDPRT_FAULT_NONE)
             continue;
         DDPRT_TRY(device->backend.synchronize(stream)); /* the kernel may still be writing the details */
@@ -125,21 +125,21 @@ const char *ddprt_device_name(const ddprt_device *device) {
     return device->backend.name;
 }
 
-void ddprt_device_use_lane(ddprt_device *device, ddprt_lane lane) {
-    device->lane = lane;
+void ddprt_device_use_stream(ddprt_device *device, ddprt_stream_id id) {
+    device->current = id;
 }
 
-ddprt_status ddprt_device_order(ddprt_device *device, ddprt_lane later, ddprt_lane earlier) {
+ddprt_status ddprt_device_order(ddprt_device *device, ddprt_stream_id later, ddprt_stream_id earlier) {
     return device->backend.order(&device->backend.streams[later], &device->backend.streams[earlier]);
 }
 
-bool ddprt_device_lane_is_idle(ddprt_device *device, ddprt_lane lane) {
-    return device->backend.is_idle(&device->backend.streams[lane]);
+bool ddprt_device_stream_is_idle(ddprt_device *device, ddprt_stream_id id) {
+    return device->backend.is_idle(&device->backend.streams[id]);
 }
 
 ddprt_status ddprt_device_wait(ddprt_device *device) {
-    for (int lane = 0; lane < DDPRT_LANE_COUNT; lane++)
-        DDPRT_TRY(device->backend.synchronize(&device->backend.streams[lane]));
+    for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
+        DDPRT_TRY(device->backend.synchronize(&device->backend.streams[id]));
     return DDPRT_OK;
 }
 

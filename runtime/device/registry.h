@@ -7,16 +7,16 @@
 struct ddprt_device {
     ddprt_backend backend;
     ddprt_allocator allocator;
-    ddprt_lane lane;
-    ddprt_block *scratch[DDPRT_LANE_COUNT];
+    ddprt_stream_id current;
+    ddprt_block *scratch[DDPRT_STREAM_COUNT];
     ddprt_status scratch_status;
 };
 
 static inline ddprt_stream *ddprt_device_stream(ddprt_device *device) {
-    return &device->backend.streams[device->lane];
+    return &device->backend.streams[device->current];
 }
 
-/* Waits for all lanes, and leaves their kernels' faults for the next check. */
+/* Waits for all streams, and leaves their kernels' faults for the next check. */
 ddprt_status ddprt_device_wait(ddprt_device *device);
 /* Reports, once, whatever has gone wrong in the kernels so far. It does not wait. */
 ddprt_status ddprt_device_check(ddprt_device *device);

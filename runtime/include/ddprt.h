@@ -1,7 +1,7 @@
 /* libddprt: tensors, collectives and gradient buckets for data-parallel training.
  *
- * This header is the whole public C interface, and its functions have the symbol version DDPRT_0. The library's other
- * symbols, of version DDPRT_INTERNAL, are for its own Lua bindings and CUDA module, and may change in any release.
+ * This header and ddprt_transport.h are the whole public C interface, and their functions have the symbol version
+ * DDPRT_0. Symbols of version DDPRT_INTERNAL are for ddprt's own bindings and modules, and may change in any release.
  *
  * Call it from one thread. Results come first in an argument list. A function that can fail returns a status and
  * leaves its message in ddprt_last_error(). `count` is elements and `nbytes` is bytes; everything counts from 0.
@@ -37,16 +37,17 @@ const char *ddprt_dtype_name(ddprt_dtype dtype);
 
 typedef struct ddprt_device ddprt_device;
 
-/* A device runs each lane's work in order, and different lanes side by side. The CPU runs everything at once. */
-typedef enum { DDPRT_LANE_COMPUTE, DDPRT_LANE_HOOKS } ddprt_lane;
+/* A device runs each stream's work in order, and different streams side by side. The CPU runs everything at once. */
+typedef enum { DDPRT_STREAM_COMPUTE, DDPRT_STREAM_HOOKS } ddprt_stream_id;
 
 /* `name` is "cpu" or "cuda". Devices live as long as the process. */
 ddprt_status ddprt_device_open(ddprt_device **device, const char *name);
 const char *ddprt_device_name(const ddprt_device *device);
-void ddprt_device_use_lane(ddprt_device *device, ddprt_lane lane);
+/* Sets the current stream, on which later operations are queued. */
+void ddprt_device_use_stream(ddprt_device *device, ddprt_stream_id stream);
 /* Work queued on `later` from now on waits for what `earlier` holds now. */
-ddprt_status ddprt_device_order(ddprt_device *device, ddprt_lane later, ddprt_lane earlier);
-bool ddprt_device_lane_is_idle(ddprt_device *device, ddprt_lane lane);
+ddprt_status ddprt_device_order(ddprt_device *device, ddprt_stream_id later, ddprt_stream_id earlier);
+bool ddprt_device_stream_is_idle(ddprt_device *device, ddprt_stream_id stream);
 ddprt_status ddprt_device_synchronize(ddprt_device *device);
 /* Bytes that live tensors hold, on all devices. */
 size_t ddprt_memory_in_use(void);
@@ -214,52 +215,85 @@ ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *b
 ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,
                                    const ddprt_quantizer *quantizer);
 
-/* ---- The job ---- */
+/* ---- An MPI job: these load the module libddprt_mpi.so ---- */
 
 typedef struct ddprt_comm ddprt_comm;
 
-/* Joins the ranks that mpirun or srun started, or is the only one. The job is left when the process exits. */
+/* Joins the ranks that mpirun or srun started, or is the only one. The job then manages the process: it sets the thread
+ * count, leaves when the process exits, and ends all ranks with one message if a collective fails or times out.
+ * A program that wants none of that makes its communicator with ddprt_comm_new, in ddprt_transport.h. */
 ddprt_status ddprt_world(ddprt_comm **world);
 ddprt_status ddprt_job_set_timeout(double seconds);
-void ddprt_job_set_checked(bool compare_calls);
-/* Ends every rank. One of them prints `message`, once for all the ranks that gave it. */
+/* Ends every rank. One of them prints `message`, once for all the ranks that gave it. If the module cannot be loaded,
+ * it prints the message and returns. */
 void ddprt_job_abort(const char *message);
 
 /* ---- Collectives ----
  *
- * Every rank of `comm` makes the same calls in the same order; a mismatch or a timeout ends the job. A call queues
- * its work, which keeps its tensors alive; the caller frees `*work`. Using one of the tensors waits for the work.
- * Tensors are contiguous. Every rank gets the same bits. Sums are made in f32 or wider, in rank order except where
- * NCCL sums f32. On a device, waiting for work orders the current lane after it, and need not wait for the device. */
+ * Every rank of `comm` makes the same calls in the same order. A call queues its work, which keeps its tensors alive;
+ * the caller frees `*work`. Using one of the tensors waits for the work. Tensors are contiguous. Every rank gets the
+ * same bits. In an MPI job sums are made in f32 or wider, in rank order except where NCCL sums f32. On a device,
+ * waiting for work orders the current stream after it, and need not wait for the device.
+ *
+ * A root communicator and its splits share one queue. After a mismatch, a timeout or a transport's error, all of
+ * their unfinished and later collectives fail with that message. */
 
 typedef struct ddprt_work ddprt_work;
 typedef enum { DDPRT_SUM, DDPRT_MEAN, DDPRT_PRODUCT, DDPRT_MIN, DDPRT_MAX } ddprt_reduction;
 
+/* What goes with a collective. Zeros mean "none", and so does NULL for the whole or for a pointer. It is copied. */
+typedef struct {
+    const char *site;    /* the caller's "file:line", for messages */
+    const char *subject; /* names the call in messages; the ranks must agree on it, and on the step and the bucket */
+    int64_t step;
+    int bucket;         /* from 1 */
+    ddprt_tensor *flag; /* one i32, which becomes 1 on every rank if it is 1 on any; a sendrecv leaves it alone */
+    bool is_overhead;   /* it is bookkeeping, and does not count as payload */
+    bool is_unchecked;  /* the ranks do not compare this call, which saves a round trip */
+} ddprt_call_info;
+
+/* This rank's totals over a root communicator and its splits. */
+typedef struct {
+    uint64_t payload_nbytes;    /* of the tensors handed over to be sent */
+    uint64_t collectives;       /* overhead included */
+    uint64_t world_collectives; /* those of all the root's ranks, overhead left out */
+    uint64_t link_nbytes;       /* what the payloads take on this rank's link, by each collective's pattern */
+} ddprt_traffic;
+
 int ddprt_comm_rank(const ddprt_comm *comm);
 int ddprt_comm_size(const ddprt_comm *comm);
-/* Every rank of `comm` calls it, and waits. Members are ordered by `key`. A negative `color` gives NULL. */
-ddprt_status ddprt_comm_split(ddprt_comm **part, ddprt_comm *comm, int color, int key);
+const ddprt_traffic *ddprt_comm_traffic(const ddprt_comm *comm);
 /* The same ranks, but f32 travels as `wire`: f16, scaled by a power of two that fits it; bf16; or f32 again. Results
  * are rounded to it too. With one rank nothing travels, so nothing is rounded. A split of it is plain. */
 ddprt_status ddprt_comm_with_wire(ddprt_comm **narrowed, ddprt_comm *comm, ddprt_dtype wire);
 
-ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm);
-ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op);
-ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op, int root);
-ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, int root);
-/* `counts` has an entry a rank: its share of `all`. */
-ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *all, const ddprt_tensor *mine,
-                                  const size_t *counts);
-ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *mine, const ddprt_tensor *all,
-                                       const size_t *counts, ddprt_reduction op);
-/* What one rank sends another must be as many as that one receives from it. */
-ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received,
-                                 const size_t *received_counts, const ddprt_tensor *sent, const size_t *sent_counts);
-/* Either tensor may be NULL. It involves only the ranks named, and does not hold up later calls. */
-ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received, int from,
-                                 const ddprt_tensor *sent, int to);
+/* Groups the ranks of one `color`, ordered by `key`. Once the work is done, ddprt_work_group gives this rank's group,
+ * which lives as long as the root, or NULL for a negative `color`. */
+ddprt_status ddprt_comm_split(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, int color, int key);
+ddprt_comm *ddprt_work_group(const ddprt_work *work);
 
-/* Whether waiting would return at once. Asking sets the work going in the background. */
+ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info);
+ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                                  ddprt_reduction op);
+ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                               ddprt_reduction op, int root);
+ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                                  int root);
+/* `counts` has an entry a rank: its share of `all`. */
+ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *all,
+                                  const ddprt_tensor *mine, const size_t *counts);
+ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                       ddprt_tensor *mine, const ddprt_tensor *all, const size_t *counts,
+                                       ddprt_reduction op);
+/* What one rank sends another must be as many as that one receives from it. */
+ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                 ddprt_tensor *received, const size_t *received_counts, const ddprt_tensor *sent,
+                                 const size_t *sent_counts);
+/* Either tensor may be NULL. It involves only the ranks named, and does not hold up later calls. */
+ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                 ddprt_tensor *received, int from, const ddprt_tensor *sent, int to);
+
+/* Whether waiting would return at once, with success or a failure. It moves the queue on, and never blocks. */
 bool ddprt_work_poll(ddprt_work *work);
 ddprt_status ddprt_work_wait(ddprt_work *work);
 void ddprt_work_free(ddprt_work *work); /* the work still completes */
@@ -279,7 +313,7 @@ ddprt_status ddprt_bucket_gradient(ddprt_tensor **view, const ddprt_bucket *buck
 ddprt_status ddprt_bucket_weight(ddprt_tensor **view, const ddprt_bucket *bucket, int64_t parameter);
 
 /* If `buffer` holds an inf or a NaN, zeroes all of it and raises `flag` (one i32). */
-ddprt_status ddprt_screen(ddprt_tensor *buffer, ddprt_tensor *flag);
+ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag);
 /* The default hook: leaves the ranks' mean in `buffer`. */
 ddprt_status ddprt_hook_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *buffer);
 /* The same, with an f32 buffer travelling in 16 bits. */

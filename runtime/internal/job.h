@@ -27,7 +27,7 @@ const char *ddprt_job_host_of(int rank);
 /* "nccl" or "staged": how all ranks' collectives of device memory travel. NULL before the first. */
 const char *ddprt_job_device_transport(void);
 
-/* What the next collectives are part of, to compare across ranks and to quote in messages. 0 is "none". */
+/* Where the program is, for the watchdog's message. 0 is "none". */
 void ddprt_job_set_position(int64_t step, int bucket);
 void ddprt_job_set_site(const char *file_and_line);
 /* Says what this rank runs, which must end within the timeout. NULL says that it has. */
@@ -35,21 +35,8 @@ void ddprt_job_watch(const char *activity);
 
 /* ---- What goes with collectives ---- */
 
-/* Collectives carry `flag` (one i32) until it is set to NULL, and raise it on all their ranks if it is up on any. */
-ddprt_status ddprt_job_carry_flag(ddprt_tensor *flag);
-/* Whether such an all-reduce has ended, and saw in passing that its result is finite. It may not have looked. */
+/* Whether an all-reduce with a flag has ended, and saw in passing that its result is finite. It may not have looked. */
 bool ddprt_work_is_known_finite(const ddprt_work *work);
-/* Says what the next collective is about, which the ranks must agree on too. Overhead is not counted as payload. */
-void ddprt_job_set_subject(const char *subject, bool is_overhead);
-
-typedef struct {
-    uint64_t payload_nbytes;    /* of the tensors handed over to be sent */
-    uint64_t collectives;       /* overhead included */
-    uint64_t world_collectives; /* those of all the job's ranks, overhead left out */
-    uint64_t link_nbytes;       /* what the payloads take on this rank's link, by each collective's pattern */
-} ddprt_traffic;
-
-const ddprt_traffic *ddprt_job_traffic(void);
 
 /* ---- Signals ---- */
 

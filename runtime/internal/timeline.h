@@ -12,7 +12,7 @@ ddprt_status ddprt_timeline_open(int rank, double origin, size_t most_nbytes);
 /* Returns how many spans were dropped. */
 size_t ddprt_timeline_close(void);
 /* Adds a span that ends now, to a bucket's track or with 0 to the step's. Those of a track must nest. */
-void ddprt_timeline_add(const char *name, int bucket, double started);
+void ddprt_timeline_add(const char *name, int64_t step, int bucket, double started);
 /* The text so far is whole JSON objects, each after a comma. */
 size_t ddprt_timeline_nbytes(void);
 /* Moves its first `nbytes`, which an earlier ddprt_timeline_nbytes gave, to `text`. */

@@ -6,7 +6,8 @@
 
 #pragma GCC visibility push(default)
 
-/* Makes products on the current lane round their factors to f16 or bf16, or not at f32. Returns the setting before. */
+/* Makes products on the current stream round their factors to f16 or bf16, or not at f32. Returns the setting before.
+ */
 ddprt_dtype ddprt_device_swap_precision(ddprt_device *device, ddprt_dtype precision);
 
 typedef struct {

@@ -134,9 +134,6 @@ static void leave(int exit_code, void *unused) {
     fflush(NULL);
     ddprt_job_watch(NULL);
     ddprt_job_set_position(0, 0);
-    ddprt_job_set_site(NULL);
-    ddprt_job_set_subject("", false);
-    ddprt_job_carry_flag(NULL);
     /* Its own sends and receives first: once all have left, nobody would hear an alarm about those. */
     if (ddprt_queue_wait_for_all() != DDPRT_OK)
         ddprt_job_abort(ddprt_last_error());

@@ -28,7 +28,7 @@ ddprt_status ddprt_tensor_new(ddprt_tensor **tensor, ddprt_device *device, ddprt
                               const ddprt_shape *shape) {
     DDPRT_TRY(new_handle(tensor, device, dtype, shape));
     ddprt_storage *storage = (*tensor)->storage;
-    ddprt_status status = ddprt_allocator_take(&storage->block, &device->allocator, &device->backend, device->lane,
+    ddprt_status status = ddprt_allocator_take(&storage->block, &device->allocator, &device->backend, device->current,
                                                (*tensor)->count * ddprt_dtype_nbytes(dtype));
     if (status == DDPRT_OK)
         (*tensor)->data = storage->data = storage->block->data;
@@ -121,7 +121,7 @@ ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
     if (storage->collectives)
         DDPRT_TRY(ddprt_queue_wait_for_tensor(tensor, writing));
     if (storage->block)
-        storage->block->lanes |= 1U << tensor->device->lane;
+        storage->block->streams |= 1U << tensor->device->current;
     if (!writing)
         return DDPRT_OK;
     size_t offset = tensor->data - storage->data;

@@ -47,7 +47,7 @@ ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, d
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_screen(ddprt_tensor *buffer, ddprt_tensor *flag) {
+ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag) {
     DDPRT_TRY(ddprt_tensor_expect_float(buffer, "the buffer"));
     DDPRT_TRY(ddprt_tensor_expect_flag(flag));
     if (flag->device != buffer->device)

@@ -90,26 +90,35 @@ end
 ---@field text string what the call is known by in messages; the ranks must agree on it
 ---@field is_overhead boolean? it is the runtime's own, and no payload
 
---- Gives the next collective its place in the queue and in messages.
----@param subject ddprt.Subject?
-function collective.announce(subject)
-  if suspend.settle then suspend.settle() end
-  C.ddprt_job_set_site(blame.site())
-  C.ddprt_job_set_subject(subject and subject.text or "", subject and subject.is_overhead or false)
-end
+local info = library.new "ddprt_call_info"
 
---- Calls a C function whose first argument is the place for its work.
+--- Queues a collective through one of the ddprt_comm_* functions.
 ---@param what string
 ---@param subject ddprt.Subject?
----@param start fun(slot: any, ...: any): integer
+---@param start fun(slot: any, comm: any, info: any, ...: any): integer
+---@param comm ffi.cdata*
 ---@param ... any
 ---@return ddprt.Handle
-function collective.start(what, subject, start, ...)
-  collective.announce(subject)
+function collective.start(what, subject, start, comm, ...)
+  if suspend.settle then suspend.settle() end
+  local site = blame.site() -- the local keeps the string alive while `info` points to it
   local started = collective.seconds and job.seconds()
-  try(what, start(slot, ...))
+  info.site, info.step, info.bucket, info.flag, info.is_unchecked =
+    site, job.step, job.bucket, job.flag, not job.is_checked
+  info.subject, info.is_overhead = subject and subject.text, subject and subject.is_overhead or false
+  try(what, start(slot, comm, info, ...))
   if started then collective.seconds = collective.seconds + job.seconds() - started end
   return setmetatable({ _work = ffi.gc(slot[0], C.ddprt_work_free), _is_allreduce = what == "allreduce" }, Handle)
+end
+
+--- Waits for a split, and returns this rank's group.
+---@param handle ddprt.Handle
+---@return ffi.cdata*?
+function collective.group_of(handle)
+  local work = handle._work
+  handle:wait()
+  local group = C.ddprt_work_group(work)
+  return group ~= nil and group or nil
 end
 
 --- Returns `finish(result)` once the work is done; with `async`, returns the handle now.

@@ -10,9 +10,7 @@ local values = require "ddprt.ffi.values"
 ---@class ddprt.Comm
 local Comm = communicator.methods
 
-local C, try = library.C, library.try
-
-local part_slot = library.new "ddprt_comm *[1]"
+local C = library.C
 
 --- The world's ranks that are in this rank's part, ordered by their keys.
 ---@param whole ddprt.Comm
@@ -45,12 +43,12 @@ local function split(self, what, color, key)
   local plan = values.to_bytes(communicator.overhead_allreduce(self, what, table_of_choices, "sum"))
   local choices = table_of_choices:totable()
   if self._parts[plan] == nil then
-    collective.announce { text = what, is_overhead = true }
-    try(what, C.ddprt_comm_split(part_slot, self._handle, color, key))
-    self._parts[plan] = part_slot[0] ~= nil and communicator.wrap(part_slot[0], members_of_part(self, choices))
+    local subject = { text = what, is_overhead = true }
+    local group = collective.group_of(collective.start(what, subject, C.ddprt_comm_split, self._handle, color, key))
+    self._parts[plan] = group and communicator.wrap(group, members_of_part(self, choices)) or false
   end
   local part = self._parts[plan] or nil
-  return part and self._wire and communicator.with_wire(part, self._wire) or part, choices
+  return part and self.wire and part:with_wire(self.wire) or part, choices
 end
 
 --- Returns the communicator of the ranks that gave the same `color`, in their order here; nil for nil.

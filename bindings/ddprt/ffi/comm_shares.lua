@@ -55,16 +55,42 @@ local function equal_shapes(what, t)
   return { text = ("%s of %s %s"):format(what, #shape == 1 and shape[1] or tensor.show_shape(shape), t:dtype()) }
 end
 
-local GATHER = { async = collective.options.async, exact = collective.options.exact, equal = { kind = check.boolean } }
+--- The shapes of `t` cut along its first dimension into a block a rank; the first ranks get any extra rows.
+---@param what string
+---@param self ddprt.Comm
+---@param t ddprt.Tensor
+---@return integer[][]
+local function blocks_of(what, self, t)
+  local shapes = {}
+  for index = 1, self.size do
+    local shape = t:shape()
+    if #shape == 0 then blame.raise("%s: the tensor has no dimension to split", what) end
+    shape[1] = math.floor(shape[1] / self.size) + (index <= shape[1] % self.size and 1 or 0)
+    shapes[index] = shape
+  end
+  return shapes
+end
+
+local GATHER = {
+  async = collective.options.async,
+  exact = collective.options.exact,
+  equal = { kind = check.boolean },
+  out = { kind = tensor.kind },
+}
 
 --- Returns a list of every rank's tensor, rank 0's first. They may differ in shape, and be empty. `equal` promises that
---- they do not, which saves a round trip.
+--- they do not, which saves a round trip. With `out` it undoes reduce_scatter: the tensors fill its blocks.
 ---@param t ddprt.Tensor
----@param options? { async: boolean?, exact: boolean?, equal: boolean? }
+---@param options? { async: boolean?, exact: boolean?, equal: boolean?, out: ddprt.Tensor? }
 ---@return any
 function Comm:allgather(t, options)
   begin("allgather", self, t)
   local chosen, shapes = check.options("allgather", options, GATHER), {}
+  if chosen.out then
+    local counts, route = flat.counts_of(blocks_of("allgather", self, chosen.out)), communicator.route(self, options)
+    local handle = start("allgather", nil, C.ddprt_comm_allgather, route, chosen.out, flat.contiguous(t), counts)
+    return deliver(handle, chosen.async, chosen.out)
+  end
   for index = 1, self.size do
     shapes[index] = shapes[1] or t:shape()
   end
@@ -84,22 +110,6 @@ function Comm:allgather(t, options)
   local parts = flat.split(all, shapes)
   all:close()
   return deliver(handle, chosen.async, parts)
-end
-
---- The shapes of `t` cut along its first dimension into a block a rank; the first ranks get any extra rows.
----@param what string
----@param self ddprt.Comm
----@param t ddprt.Tensor
----@return integer[][]
-local function blocks_of(what, self, t)
-  local shapes = {}
-  for index = 1, self.size do
-    local shape = t:shape()
-    if #shape == 0 then blame.raise("%s: the tensor has no dimension to split", what) end
-    shape[1] = math.floor(shape[1] / self.size) + (index <= shape[1] % self.size and 1 or 0)
-    shapes[index] = shape
-  end
-  return shapes
 end
 
 --- Reduces `t`, and returns a new tensor of this rank's block of the result's first dimension.

@@ -14,7 +14,8 @@ local C = library.C
 ---@field size integer
 ---@field _handle ffi.cdata*
 ---@field _plain ffi.cdata* the handle on which nothing is narrowed
----@field _wire "f16"|"bf16"|false what f32 travels as
+---@field wire "f16"|"bf16"|false what f32 travels as
+---@field _wire "f16"|"bf16"|false
 ---@field _members integer[] its ranks in the world
 ---@field _parts table<string, ddprt.Comm|false>
 local Comm = {}
@@ -31,21 +32,26 @@ local REDUCTIONS, REDUCTION = library.constants(REDUCTION_NAMES), check.one_of(R
 function communicator.wrap(handle, members)
   local fields = { _handle = handle, rank = C.ddprt_comm_rank(handle), size = C.ddprt_comm_size(handle), _parts = {} }
   fields._plain, fields._wire, fields._members = handle, false, members
+  fields.wire = false
   return setmetatable(fields, Comm)
 end
 
 local wire_slot = library.new "ddprt_comm *[1]"
 
 --- The same ranks, with f32 travelling as `wire`.
----@param self ddprt.Comm
 ---@param wire "f16"|"bf16"
 ---@return ddprt.Comm
-function communicator.with_wire(self, wire)
+function Comm:with_wire(wire)
+  check.self(self, Comm, "with_wire")
+  check.value("with_wire: the dtype", wire, check.one_of { "f16", "bf16" })
   library.try(wire, C.ddprt_comm_with_wire(wire_slot, self._plain, wire == "f16" and C.DDPRT_F16 or C.DDPRT_BF16))
   local narrowed = communicator.wrap(wire_slot[0], self._members)
   narrowed._plain, narrowed._wire, narrowed._parts = self._plain, wire, self._parts
+  narrowed.wire = wire
   return narrowed
 end
+
+communicator.with_wire = Comm.with_wire
 
 --- What a call with these options, which have been checked, goes through.
 ---@param self ddprt.Comm

@@ -28,18 +28,18 @@ function device.open(name)
   return handles[name]
 end
 
---- Sends the default device's work to the hooks' lane, or back to the one that backward uses.
+--- Sends the default device's work to the hooks' stream, or back to the one that backward uses.
 ---@param in_hooks boolean
 function device.use_hook_lane(in_hooks)
-  C.ddprt_device_use_lane(device.open(), in_hooks and C.DDPRT_LANE_HOOKS or C.DDPRT_LANE_COMPUTE)
+  C.ddprt_device_use_stream(device.open(), in_hooks and C.DDPRT_STREAM_HOOKS or C.DDPRT_STREAM_COMPUTE)
 end
 
 function device.order_hooks_after_compute()
-  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_LANE_HOOKS, C.DDPRT_LANE_COMPUTE))
+  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_STREAM_HOOKS, C.DDPRT_STREAM_COMPUTE))
 end
 
 function device.order_compute_after_hooks()
-  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_LANE_COMPUTE, C.DDPRT_LANE_HOOKS))
+  try(nil, C.ddprt_device_order(device.open(), C.DDPRT_STREAM_COMPUTE, C.DDPRT_STREAM_HOOKS))
 end
 
 function device.synchronize()
@@ -49,7 +49,7 @@ end
 ---@param handle ffi.cdata*
 ---@return boolean
 local function hooks_are_idle(handle)
-  return C.ddprt_device_lane_is_idle(handle, C.DDPRT_LANE_HOOKS)
+  return C.ddprt_device_stream_is_idle(handle, C.DDPRT_STREAM_HOOKS)
 end
 
 --- Comes before reading a device's memory, so that in a hook the wait holds up the hook alone.

@@ -10,6 +10,13 @@ local job = {}
 --- Where the run is. 0 is "none".
 job.step, job.bucket = 0, 0
 
+--- Whether the ranks compare their collectives.
+job.is_checked = true
+
+--- The flag that collectives carry.
+---@type ddprt.Tensor?
+job.flag = nil
+
 --- How many times `--max-restarts` has started the ranks again.
 job.restarts = 0
 
@@ -130,7 +137,7 @@ end
 
 ---@param checked boolean
 function job.set_checked(checked)
-  C.ddprt_job_set_checked(checked)
+  job.is_checked = checked
 end
 
 ---@param step integer
@@ -149,10 +156,8 @@ end
 --- Has collectives carry a flag round, until it is set to nil.
 ---@param flag ddprt.Tensor?
 function job.carry_flag(flag)
-  try(nil, C.ddprt_job_carry_flag(flag))
+  job.flag = flag
 end
-
-local traffic = C.ddprt_job_traffic()
 
 --- So far: the bytes that this rank has handed to collectives, how many collectives it has made, the runtime's own
 --- included, and how many of all ranks, the runtime's own left out.
@@ -161,6 +166,7 @@ local traffic = C.ddprt_job_traffic()
 ---@return integer world_collectives
 ---@return integer link_bytes
 function job.traffic()
+  local traffic = C.ddprt_comm_traffic(job.world())
   return integer(traffic.payload_nbytes),
     integer(traffic.collectives),
     integer(traffic.world_collectives),

@@ -56,7 +56,7 @@ end
 ---@param buffer ddprt.Tensor
 ---@param flag ddprt.Tensor
 function training.screen(buffer, flag)
-  try(nil, C.ddprt_screen(buffer, flag))
+  try(nil, C.ddprt_check_finite(buffer, flag))
 end
 
 local settings = library.new "ddprt_sgd"
