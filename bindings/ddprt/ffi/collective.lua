@@ -92,21 +92,27 @@ end
 
 local info = library.new "ddprt_call_info"
 
---- Queues a collective through one of the ddprt_comm_* functions.
+---@type table<string, fun(slot: any, comm: any, info: any, ...: any): integer>
+local STARTERS = {}
+for kind in ("allreduce reduce broadcast allgather reduce_scatter alltoall sendrecv barrier split"):gmatch "%S+" do
+  STARTERS[kind] = C["ddprt_comm_" .. kind]
+end
+
+--- Queues a collective.
 ---@param what string
 ---@param subject ddprt.Subject?
----@param start fun(slot: any, comm: any, info: any, ...: any): integer
+---@param kind string names the C function, which takes `...` after the info
 ---@param comm ffi.cdata*
 ---@param ... any
 ---@return ddprt.Handle
-function collective.start(what, subject, start, comm, ...)
+function collective.start(what, subject, kind, comm, ...)
   if suspend.settle then suspend.settle() end
   local site = blame.site() -- the local keeps the string alive while `info` points to it
   local started = collective.seconds and job.seconds()
   info.site, info.step, info.bucket, info.flag, info.is_unchecked =
     site, job.step, job.bucket, job.flag, not job.is_checked
   info.subject, info.is_overhead = subject and subject.text, subject and subject.is_overhead or false
-  try(what, start(slot, comm, info, ...))
+  try(what, STARTERS[kind](slot, comm, info, ...))
   if started then collective.seconds = collective.seconds + job.seconds() - started end
   return setmetatable({ _work = ffi.gc(slot[0], C.ddprt_work_free), _is_allreduce = what == "allreduce" }, Handle)
 end

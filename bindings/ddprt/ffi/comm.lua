@@ -53,11 +53,7 @@ end
 ---@param t ddprt.Tensor
 ---@return ddprt.Tensor
 function comm.overhead_broadcast(self, purpose, t)
-  return deliver(
-    start(purpose, { text = purpose, is_overhead = true }, C.ddprt_comm_broadcast, self._plain, t, 0),
-    false,
-    t
-  )
+  return deliver(start(purpose, { text = purpose, is_overhead = true }, "broadcast", self._plain, t, 0), false, t)
 end
 
 --- Replaces `t` on every rank with the reduction of all ranks'.
@@ -67,11 +63,7 @@ end
 ---@return any t
 function Comm:allreduce(t, op, options)
   local async = begin("allreduce", self, t, options)
-  return deliver(
-    start("allreduce", nil, C.ddprt_comm_allreduce, route(self, options), t, reduction("allreduce", op)),
-    async,
-    t
-  )
+  return deliver(start("allreduce", nil, "allreduce", route(self, options), t, reduction("allreduce", op)), async, t)
 end
 
 --- Replaces `t` on `root` alone.
@@ -83,7 +75,7 @@ end
 function Comm:reduce(t, op, root, options)
   local async, number = begin("reduce", self, t, options), reduction("reduce", op)
   check.value("reduce: the root", root, RANK)
-  return deliver(start("reduce", nil, C.ddprt_comm_reduce, route(self, options), t, number, root), async, t)
+  return deliver(start("reduce", nil, "reduce", route(self, options), t, number, root), async, t)
 end
 
 ---@param t ddprt.Tensor
@@ -93,7 +85,7 @@ end
 function Comm:broadcast(t, root, options)
   local async = begin("broadcast", self, t, options)
   check.value("broadcast: the root", root, RANK)
-  return deliver(start("broadcast", nil, C.ddprt_comm_broadcast, route(self, options), t, root), async, t)
+  return deliver(start("broadcast", nil, "broadcast", route(self, options), t, root), async, t)
 end
 
 --- Is done when rank `to` has received it. Where all ranks send first, use `async` or `sendrecv`.
@@ -104,11 +96,7 @@ end
 function Comm:send(t, to, options)
   local async = begin("send", self, t, options)
   check.value("send: the receiver", to, RANK)
-  return deliver(
-    start("send", nil, C.ddprt_comm_sendrecv, route(self, options), nil, 0, flat.contiguous(t), to),
-    async,
-    t
-  )
+  return deliver(start("send", nil, "sendrecv", route(self, options), nil, 0, flat.contiguous(t), to), async, t)
 end
 
 --- Fills `t`, which must have the dtype and shape of what is sent; either may be flat.
@@ -119,7 +107,7 @@ end
 function Comm:recv(t, from, options)
   local async = begin("recv", self, t, options)
   check.value("recv: the sender", from, RANK)
-  return deliver(start("recv", nil, C.ddprt_comm_sendrecv, route(self, options), t, from, nil, 0), async, t)
+  return deliver(start("recv", nil, "sendrecv", route(self, options), t, from, nil, 0), async, t)
 end
 
 --- Sends `sent` to rank `to` while it fills `received`, which may be the same tensor, from rank `from`.
@@ -135,11 +123,7 @@ function Comm:sendrecv(sent, to, received, from, options)
   check.value("sendrecv: what it fills", received, tensor.kind)
   check.value("sendrecv: the sender", from, RANK)
   sent = rawequal(sent, received) and sent:clone() or flat.contiguous(sent)
-  return deliver(
-    start("sendrecv", nil, C.ddprt_comm_sendrecv, route(self, options), received, from, sent, to),
-    async,
-    received
-  )
+  return deliver(start("sendrecv", nil, "sendrecv", route(self, options), received, from, sent, to), async, received)
 end
 
 ---@param options ddprt.CollectiveOptions?
@@ -147,7 +131,7 @@ end
 function Comm:barrier(options)
   check.self(self, Comm, "barrier")
   local async = check.options("barrier", options, collective.options).async
-  return deliver(start("barrier", nil, C.ddprt_comm_barrier, route(self, options)), async)
+  return deliver(start("barrier", nil, "barrier", route(self, options)), async)
 end
 
 --- Returns a new table of the ranks' mean of each entry, a number or a tensor, for the price of one collective.
@@ -170,7 +154,7 @@ function Comm:reduce_dict(entries, options)
   end
   local whole, shapes = flat.join(parts, dtype, on)
   local subject = { text = ("reduce_dict of {%s} as %s"):format(table.concat(described, ", "), dtype) }
-  local handle = start("reduce_dict", subject, C.ddprt_comm_allreduce, route(self, options), whole, C.DDPRT_MEAN)
+  local handle = start("reduce_dict", subject, "allreduce", route(self, options), whole, C.DDPRT_MEAN)
   return deliver(handle, async, {}, function(means)
     for index, mean in ipairs(flat.split(whole, shapes)) do
       local part = parts[index]

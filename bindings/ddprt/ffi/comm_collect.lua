@@ -16,7 +16,6 @@ return function(comm, purpose, mine, lengths)
     received[index - 1], total = length, total + length
   end
   local all, subject = tensor.empty(total, "u8", "cpu"), { text = purpose, is_overhead = true }
-  local handle =
-    collective.start(purpose, subject, library.C.ddprt_comm_alltoall, comm._plain, all, received, mine, sent)
+  local handle = collective.start(purpose, subject, "alltoall", comm._plain, all, received, mine, sent)
   return collective.deliver(handle, true, all)
 end

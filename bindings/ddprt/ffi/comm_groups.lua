@@ -3,14 +3,11 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
-local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
 ---@class ddprt.Comm
 local Comm = communicator.methods
-
-local C = library.C
 
 --- The world's ranks that are in this rank's part, ordered by their keys.
 ---@param whole ddprt.Comm
@@ -44,7 +41,7 @@ local function split(self, what, color, key)
   local choices = table_of_choices:totable()
   if self._parts[plan] == nil then
     local subject = { text = what, is_overhead = true }
-    local group = collective.group_of(collective.start(what, subject, C.ddprt_comm_split, self._handle, color, key))
+    local group = collective.group_of(collective.start(what, subject, "split", self._handle, color, key))
     self._parts[plan] = group and communicator.wrap(group, members_of_part(self, choices)) or false
   end
   local part = self._parts[plan] or nil

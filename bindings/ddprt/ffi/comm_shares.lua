@@ -29,16 +29,7 @@ local function trade_shapes(self, subject, shapes)
       fields[(index - 1) * width + dim] = size
     end
   end
-  start(
-    subject,
-    { text = subject, is_overhead = true },
-    C.ddprt_comm_alltoall,
-    self._handle,
-    heard,
-    counts,
-    told,
-    counts
-  ):wait()
+  start(subject, { text = subject, is_overhead = true }, "alltoall", self._handle, heard, counts, told, counts):wait()
   local result = heard:totable()
   for index, row in ipairs(result) do
     result[index] = { unpack(row, 2, row[1] + 1) }
@@ -88,7 +79,7 @@ function Comm:allgather(t, options)
   local chosen, shapes = check.options("allgather", options, GATHER), {}
   if chosen.out then
     local counts, route = flat.counts_of(blocks_of("allgather", self, chosen.out)), communicator.route(self, options)
-    local handle = start("allgather", nil, C.ddprt_comm_allgather, route, chosen.out, flat.contiguous(t), counts)
+    local handle = start("allgather", nil, "allgather", route, chosen.out, flat.contiguous(t), counts)
     return deliver(handle, chosen.async, chosen.out)
   end
   for index = 1, self.size do
@@ -98,15 +89,8 @@ function Comm:allgather(t, options)
   local counts, total = flat.counts_of(shapes)
   local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
   local subject = chosen.equal and equal_shapes("allgather", t) or nil
-  local handle = start(
-    "allgather",
-    subject,
-    C.ddprt_comm_allgather,
-    communicator.route(self, options),
-    all,
-    flat.contiguous(t),
-    counts
-  )
+  local handle =
+    start("allgather", subject, "allgather", communicator.route(self, options), all, flat.contiguous(t), counts)
   local parts = flat.split(all, shapes)
   all:close()
   return deliver(handle, chosen.async, parts)
@@ -124,7 +108,7 @@ function Comm:reduce_scatter(t, op, options)
   local handle = start(
     "reduce_scatter",
     nil,
-    C.ddprt_comm_reduce_scatter,
+    "reduce_scatter",
     communicator.route(self, options),
     mine,
     flat.contiguous(t),
@@ -153,7 +137,7 @@ local function alltoall_of_list(self, parts, options)
   local handle = start(
     "alltoall",
     nil,
-    C.ddprt_comm_alltoall,
+    "alltoall",
     communicator.route(self, options),
     received,
     counts,
@@ -180,7 +164,7 @@ function Comm:alltoall(t, options)
     start(
       "alltoall",
       subject,
-      C.ddprt_comm_alltoall,
+      "alltoall",
       communicator.route(self, options),
       received,
       counts,

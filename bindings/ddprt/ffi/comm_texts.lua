@@ -25,7 +25,7 @@ function texts.allgather(comm, purpose, text)
   if total == 0 then return gathered end
   local all, mine = tensor.empty(total, "u8", "cpu"), values.from_bytes(text)
   local subject, counts = { text = purpose, is_overhead = true }, library.new("size_t[?]", comm.size, lengths)
-  collective.start(purpose, subject, library.C.ddprt_comm_allgather, comm._plain, all, mine, counts):wait()
+  collective.start(purpose, subject, "allgather", comm._plain, all, mine, counts):wait()
   local bytes = tensor.address(all)
   for index, length in ipairs(lengths) do
     gathered[index], bytes = ffi.string(bytes, length), bytes + length

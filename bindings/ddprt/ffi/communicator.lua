@@ -96,11 +96,7 @@ end
 ---@return any
 function communicator.overhead_allreduce(self, purpose, t, op, async)
   local subject = { text = purpose, is_overhead = true }
-  return collective.deliver(
-    collective.start(purpose, subject, C.ddprt_comm_allreduce, self._plain, t, REDUCTIONS[op]),
-    async,
-    t
-  )
+  return collective.deliver(collective.start(purpose, subject, "allreduce", self._plain, t, REDUCTIONS[op]), async, t)
 end
 
 return communicator

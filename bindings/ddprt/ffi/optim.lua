@@ -40,9 +40,7 @@ end
 ---@param shapes integer[][] of every rank's block
 function optim.gather_weights(communicator, weights, mine, shapes)
   local what = "the sharded optimizer's allgather"
-  collective
-    .start(what, nil, C.ddprt_comm_allgather, communicator._plain, weights, mine, (flat.counts_of(shapes)))
-    :wait()
+  collective.start(what, nil, "allgather", communicator._plain, weights, mine, (flat.counts_of(shapes))):wait()
 end
 
 --- Makes `handle` a view of `target`.
