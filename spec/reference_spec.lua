@@ -3,11 +3,11 @@ local process = require "spec.support.process"
 
 --- Runs on a rank. Returns a set of "OWNER: NAME" for all that a user can reach, and the built-ins' options by those.
 local function walk(ddprt, world)
-  local builtin, found, options = require "ddprt.builtin", {}, {}
+  local declare, found, options = require "ddprt.declare", {}, {}
   local function add(owner, names, internal)
     for name, value in pairs(names) do
       if not name:find "^_" and not (internal or {})[name] then found[owner .. ": " .. name] = true end
-      for option in pairs((builtin.declarations[value] or {}).options or {}) do
+      for option in pairs(declare.is_constructor(value) and value.options or {}) do
         table.insert(options, { entry = owner .. ": " .. name, name = option })
       end
     end
@@ -57,8 +57,8 @@ local function walk(ddprt, world)
   add_object("sampler", ddprt.data.sampler(4, 2), { batch_size = true, run_of = true })
   add_object("sharded tensor", ddprt.sharded { 2 })
   add("job", upvalue(require "ddprt.train.job", "KEYS"))
-  add("policy", upvalue(builtin, "POLICY"))
   add_command(require("ddprt.cli.arguments").outline())
+  add("policy", upvalue(declare, "POLICY"))
   return { names = found, options = options }
 end
 

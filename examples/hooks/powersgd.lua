@@ -17,15 +17,14 @@ local function average_matrix(comm, gradient, owed, q)
 end
 
 return function(bucket, state)
-  state.residual = state.residual or ddprt.zeros_like(bucket:buffer())
   state.q = state.q or {}
-  local offset = 0
+  local residual, offset = bucket:residual(), 0
   for index, gradient in ipairs(bucket:gradients()) do
     local count, rows = gradient:numel(), gradient:shape()[1] or 1
     local columns = count / math.max(rows, 1)
     if 2 * RANK * (rows + columns) < count then
       state.q[index] = state.q[index] or ddprt.zeros { columns, RANK }
-      local owed = state.residual:narrow(1, offset, count):view(rows, columns)
+      local owed = residual:narrow(1, offset, count):view(rows, columns)
       average_matrix(bucket:comm(), gradient:view(rows, columns), owed, state.q[index])
     else
       bucket:comm():allreduce(gradient, "mean") -- too small or too thin to gain anything

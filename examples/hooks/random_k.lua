@@ -4,12 +4,11 @@ local ddprt = require "ddprt"
 local RATIO = 0.1
 
 return function(bucket, state)
-  local g = bucket:buffer()
+  local g, residual = bucket:buffer(), bucket:residual()
   state.generator = state.generator or ddprt.generator "shared"
-  state.residual = state.residual or ddprt.zeros_like(g)
 
   local positions = state.generator:sample(g:numel(), math.ceil(RATIO * g:numel()))
-  local values = state.residual:add(g):gather(positions)
-  state.residual:scatter(positions, 0)
+  local values = residual:add(g):gather(positions)
+  residual:scatter(positions, 0)
   g:fill(0):scatter(positions, bucket:comm():allreduce(values, "mean"))
 end

@@ -1,10 +1,9 @@
 -- Each rank sends one bit a value and one scale, and keeps what that loses for the next step.
 local ddprt = require "ddprt"
 
-return function(bucket, state)
+return function(bucket)
   local g, comm = bucket:buffer(), bucket:comm()
-  state.residual = state.residual or ddprt.zeros_like(g)
-  local wanted = state.residual:add(g)
+  local wanted = bucket:residual():add(g)
   local scales = comm:allgather(ddprt.tensor { wanted:norm(1) / g:numel() })
   local signs = comm:allgather(wanted:ge(0):pack_bits())
 

@@ -3,10 +3,9 @@ local ddprt = require "ddprt"
 
 local FACTOR = 2
 
-return function(bucket, state)
+return function(bucket)
   local g, comm = bucket:buffer(), bucket:comm()
-  state.residual = state.residual or ddprt.zeros_like(g)
-  local wanted = state.residual:add(g)
+  local wanted = bucket:residual():add(g)
 
   local threshold = FACTOR * wanted:norm() / math.sqrt(g:numel())
   local positions = g:copy(wanted):abs():gt(threshold):nonzero()

@@ -8,6 +8,7 @@ require "ddprt.ffi.selection"
 ---@field [string] any
 local ddprt = {
   version = require("ddprt.ffi.library").version,
+  pairs = require "ddprt.base.pairs",
   tensor = values.tensor,
   zeros = values.zeros,
   zeros_like = values.zeros_like,
@@ -24,7 +25,13 @@ local LAZY = {
   sharded = { "ddprt.sharded", "new" },
   checkpoint = { "ddprt.checkpoint" },
 
-  hook = { "ddprt.hooks.declare" },
+  hook = { "ddprt.declare", "hook" },
+  policy = { "ddprt.declare", "policy" },
+  optimizer = { "ddprt.declare", "optimizer" },
+  schedule = { "ddprt.declare", "schedule" },
+  check = { "ddprt.declare.check" },
+  picks = { "ddprt.declare.selector", "public_picks" },
+  update = { "ddprt.ffi.update" },
   hooks = { "ddprt.hooks" },
   policies = { "ddprt.policies" },
   compress = { "ddprt.compress" },

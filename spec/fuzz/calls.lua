@@ -1,6 +1,7 @@
 --- Every function in the `ddprt` table and every method of the live objects, and how to call each.
 local check = require "ddprt.base.check"
 local ddprt = require "ddprt"
+local declare = require "ddprt.declare"
 local subjects = require "spec.fuzz.subjects"
 
 local function split(text, separator)
@@ -55,8 +56,11 @@ end
 local function walk(add, path, module)
   for _, key in ipairs(check.sorted_keys(module)) do
     local member = module[key]
-    if type(member) == "function" then add(path .. "." .. key, member, without_object, subjects.USES[path]) end
-    if type(member) == "table" then walk(add, path .. "." .. key, member) end
+    if type(member) == "function" or declare.is_constructor(member) then
+      add(path .. "." .. key, member, without_object, subjects.USES[path])
+    elseif type(member) == "table" and path ~= "ddprt.check" then -- its tables are kinds
+      walk(add, path .. "." .. key, member)
+    end
   end
 end
 

@@ -11,7 +11,16 @@ local function walk(ddprt, _, folder)
   local count, accepted, is_reached = 0, {}, {}
 
   -- The tables whose keys are the user's to choose, by function and place.
-  local IS_OPEN = { ["module 1"] = true, ["save 2"] = true, ["reduce_dict 1"] = true, ["check_stability 2"] = true }
+  local IS_OPEN = {
+    ["module 1"] = true,
+    ["save 2"] = true,
+    ["reduce_dict 1"] = true,
+    ["check_stability 2"] = true,
+    ["pairs 1"] = true,
+    ["either 1"] = true,
+    ["either 2"] = true,
+    ["value 3"] = true,
+  }
 
   calls.each(function(name, called, with)
     local short, is_method = name:match "[%w_]+$", name:find ":"
@@ -79,8 +88,12 @@ describe("a public function #cpu", function()
     local found = process.ranks(1, walk, { argument = process.folder() })[1]
     assert.is_true(found.count > 300)
     assert.equal("", table.concat(found.accepted, "\n"))
-    -- A rank cannot send to itself.
-    assert.equal("recv send", table.concat(found.unreached, " "), "give these a valid call in spec/fuzz/subjects.lua")
+    -- A rank cannot send to itself, and `fail` always raises.
+    assert.equal(
+      "ddprt.check.fail recv send",
+      table.concat(found.unreached, " "),
+      "give these a valid call in spec/fuzz/subjects.lua"
+    )
   end)
 
   local function run(line)

@@ -182,7 +182,20 @@ ddprt.data.sampler: 16 | 2 | {}
 skew: set() | alpha = 0.5
 ddprt.data.split normalize evaluate: set()
 generator: "shared" | 1
-ddprt.hook: name = "h"; make = function() return nothing end
+ddprt.hook ddprt.policy ddprt.optimizer ddprt.schedule: name = "h"; make = function() return nothing end
+ddprt.check.kind ddprt.check.number: "anything" | nothing
+ddprt.check.either: ddprt.check.count | ddprt.check.string
+ddprt.check.value: "it" | 1 | ddprt.check.count
+ddprt.check.options: "it" | size = 2 | size = { default = 1 }
+ddprt.check.hook: "it" | nothing
+ddprt.check.policy: "it" | on_step = nothing
+ddprt.check.show ddprt.check.warn ddprt.check.fail: "x"
+ddprt.pairs: { 1 }
+picks: "bias" | "1.bias" | { 4 }
+ddprt.update.sgd: T(4) | T(4) | 0.1 | {}
+ddprt.update.adam: T(4) | T(4) | 0.1 | mean = T(4); square = T(4); step = 1
+quantize_size: 16 | {}
+with_wire: "f16"
 mean_of: T() | 2
 epochs_at ddprt.seed: 1
 ddprt.hooks.allreduce: {}

@@ -1,6 +1,7 @@
 local devices = require "spec.support.devices"
 local expect = require "spec.support.expect"
 local jobs = require "spec.support.jobs"
+local hosts = require "spec.support.hosts"
 local process = require "spec.support.process"
 
 --- Runs hooks on given gradients, and returns by case what they left and the bytes that they sent.
@@ -177,12 +178,8 @@ devices.describe("examples/reduce_bucket.c", function(device)
       process.expect_success(
         process.execute { "sh", "-c", 'exec "$@" -L"$0" -Wl,-rpath,"$0" -lddprt', process.build, unpack(build) }
       )
-      local result = process.ddprt({
-        "run",
-        process.file("launch.lua", "os.exit(require('ddprt.ffi.job').launch(3, { ... }))"),
-        program,
-        device.device,
-      }, { env = device.env })
+      local options = devices.with({ env = hosts.MPIRUN_ENV }, { env = device.env })
+      local result = process.execute({ "mpirun", "--oversubscribe", "-n", 3, program, device.device }, options)
       for rank = 0, 2 do
         local line = ("rank %d has the means %d and 131072"):format(rank, mean)
         expect.mentions(process.expect_success(result).stdout, line)

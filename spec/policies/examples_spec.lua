@@ -41,13 +41,17 @@ describe("the example", function()
     assert.is_true(lines[6].payload_bytes < lines[5].payload_bytes / 50 and summary.test_accuracy > 0.3)
   end)
 
-  it("policies of the manual learn", function()
-    for _, snippet in ipairs(manual.snippets "docs/policies.md") do
-      learn(snippet, 2)
+  -- The job learns without any communication too, so these count the bytes.
+  it("policies of the manual average all the weights, but only now and then", function()
+    local snippets = manual.snippets "docs/policies.md"
+    assert.is_true(#snippets >= 2)
+    for _, snippet in ipairs(snippets) do
+      local averagings = 0
+      for _, bytes in ipairs(jobs.column(learn(snippet, 2), "payload_bytes")) do
+        assert(bytes == 0 or bytes == 643 * 4, snippet .. " sent " .. bytes)
+        averagings = averagings + bytes / (643 * 4)
+      end
+      assert(averagings >= 120 / 32 and averagings <= 120 / 2, snippet .. " averaged " .. averagings .. " times")
     end
-  end)
-
-  it("of a copied built-in policy runs as it is", function()
-    learn(process.file("copy.lua", process.read "lua/ddprt/policies/freezing.lua"), 2)
   end)
 end)

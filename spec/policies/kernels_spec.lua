@@ -3,7 +3,7 @@ local process = require "spec.support.process"
 
 local function follow(ddprt, _, counts)
   local compress, reference = ddprt.compress, require "spec.policies.reference"
-  local digest = require("ddprt.ffi.freezing").digest
+  local digest = require("ddprt.ffi.changes").digest
   --- A view that is not aligned, and a function that checks the guards round it.
   local function guarded(values, dtype)
     local whole = ddprt.zeros(#values + 10, { dtype = dtype }):fill(7)
@@ -57,7 +57,7 @@ local function follow(ddprt, _, counts)
     assert.are_not.equal(digest(active), digest(other))
   end
   local mask, four = ddprt.tensor({ 1, 0, 1, 1 }, { dtype = "u8" }), ddprt.zeros(4)
-  assert.has_error(function()
+  require("spec.support.expect").refusal("the mask selects 3 elements, but the packed tensor has 2", function()
     compress.apply_change(four, ddprt.zeros(4), ddprt.zeros(2), { mask = mask })
     four:sum()
   end)
@@ -65,13 +65,13 @@ end
 
 local COUNTS = { 1, 7, 8, 9, 63, 65, 1023, 1033, 5003 }
 
-devices.describe("the kernels of freezing", function(device)
+devices.describe("the kernels of changes and freezing", function(device)
   it("follow the reference at every alignment", function()
     process.ranks(1, follow, devices.with(device, { argument = COUNTS }))
   end)
 end)
 
-describe("the kernels of freezing", function()
+describe("the kernels of changes and freezing", function()
   it("follow the reference on every CPU path, with threads", function()
     local paths = process.ranks(1, function()
       return require("ddprt.ffi.device").cpu_paths()

@@ -50,11 +50,11 @@ function simulate.run(case)
     result.trainer:step(function()
       local loss, done = 0, 0
       for _, parameter in ipairs(keys.model) do
-        local slopes = {}
+        local gradients = {}
         for index = 1, parameter:tensor():numel() do
-          slopes[index] = gradient(step, rank, done + index)
+          gradients[index] = gradient(step, rank, done + index)
         end
-        loss, done = (parameter * ddprt.tensor(slopes):view(parameter:shape())):sum() + loss, done + #slopes
+        loss, done = (parameter * ddprt.tensor(gradients):view(parameter:shape())):sum() + loss, done + #gradients
       end
       return loss
     end)

@@ -18,7 +18,7 @@ local TENSORS = check.kind("a list of tensors", function(list)
   return #list > 0
 end)
 
---- The array keeps nothing alive: `list` does, while C runs.
+--- The array does not keep the tensors alive, so the caller must hold `list` while C runs.
 ---@param what string
 ---@param list ddprt.Tensor[]
 ---@return any
@@ -103,18 +103,24 @@ function codecs.sign_decode(buffer, payloads, options)
   return buffer
 end
 
---- The options that an encoder and its decoders must share.
-codecs.QUANTIZED = {
-  bits = {
-    kind = check.kind("2, 4 or 8", function(bits)
-      return bits == 2 or bits == 4 or bits == 8
-    end),
-    default = 8,
-    help = "for each value",
-  },
-  block = { kind = check.whole_between(1, 2 ^ 24), default = 512, help = "values that share a minimum and a maximum" },
-}
-local QUANTIZE = { bits = codecs.QUANTIZED.bits, block = codecs.QUANTIZED.block, generator = { kind = generator.kind } }
+local BITS = check.kind("2, 4 or 8", function(bits)
+  return bits == 2 or bits == 4 or bits == 8
+end)
+local FORMAT = { bits = { kind = BITS, default = 8 }, block = { kind = check.whole_between(1, 2 ^ 24), default = 512 } }
+local QUANTIZE = { bits = FORMAT.bits, block = FORMAT.block, generator = { kind = generator.kind } }
+
+--- The length of the payload for `count` values.
+---@param count integer
+---@param options? { bits: integer?, block: integer? }
+---@return integer
+function codecs.quantize_size(count, options)
+  check.value("quantize_size: the count", count, check.whole)
+  local chosen = check.options("quantize_size", options, FORMAT)
+  local function record(length)
+    return length > 0 and 2 + math.ceil(length * chosen.bits / 32) or 0
+  end
+  return math.floor(count / chosen.block) * record(chosen.block) + record(count % chosen.block)
+end
 
 --- Rounds each value to the nearest of its block's levels; with a generator, at random to one of the two nearest.
 ---@param buffer ddprt.Tensor
@@ -136,7 +142,7 @@ end
 ---@return ddprt.Tensor buffer
 function codecs.quantize_decode(buffer, payloads, options)
   check.value("quantize_decode: the buffer", buffer, tensor.kind)
-  local chosen = check.options("quantize_decode", options, codecs.QUANTIZED)
+  local chosen = check.options("quantize_decode", options, FORMAT)
   local quantizer = library.new("ddprt_quantizer", chosen.bits, chosen.block)
   local array = c_tensors("quantize_decode: the payloads", payloads)
   try("quantize_decode", C.ddprt_quantize_decode(buffer, array, #payloads, quantizer))

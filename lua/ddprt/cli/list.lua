@@ -1,4 +1,3 @@
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local show = require "ddprt.show"
 
@@ -6,18 +5,18 @@ local show = require "ddprt.show"
 local GROUPS =
   { { "hooks", "Hooks (--hook)" }, { "policies", "Policies (--policy)" }, { "optim", "Optimizers (ddprt.optim)" } }
 
---- Made from the declarations that check the options, so it cannot drift from them.
----@param constructors table<string, function>
+--- The constructors that check the options also describe them, so the list cannot drift.
+---@param constructors table<string, ddprt.Constructor>
 ---@return table[]
 local function describe(constructors)
   local described = {}
   for index, name in ipairs(check.sorted_keys(constructors)) do
-    local declaration, options = builtin.declarations[constructors[name]], {}
-    for place, key in ipairs(check.sorted_keys(declaration.options or {})) do
-      local option = declaration.options[key]
-      options[place] = { name = key, default = option.default, expected = option.kind.expected, help = option.help }
+    local constructor, options = constructors[name], {}
+    for position, key in ipairs(check.sorted_keys(constructor.options)) do
+      local option = constructor.options[key]
+      options[position] = { name = key, default = option.default, expected = option.kind.expected, help = option.help }
     end
-    described[index] = { name = name, help = declaration.help, arguments = declaration.arguments, options = options }
+    described[index] = { name = name, help = constructor.help, arguments = constructor.arguments, options = options }
   end
   return described
 end
@@ -40,16 +39,15 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "list",
   declare = function(parser, shared)
-    parser:summary("List the built-in hooks, policies and optimizers."):usage "Usage: ddprt list [--json]"
+    parser:usage "Usage: ddprt list [--json]"
     parser:description "Lists the built-in hooks, policies and optimizers, with their options and defaults."
     shared.json(parser)
   end,
   run = function(flags)
     local all = {}
     for _, group in ipairs(GROUPS) do
-      all[group[1]] = describe(require("ddprt." .. group[1]))
+      all[group[1]] = describe(require("ddprt")[group[1]])
       if not flags.json then print_group(group[2], all[group[1]]) end
     end
     return all

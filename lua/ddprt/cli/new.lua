@@ -64,9 +64,8 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "new",
   declare = function(parser, shared)
-    parser:summary("Write a hook, a policy or a job to start from."):usage "Usage: ddprt new hook|policy|job NAME"
+    parser:usage "Usage: ddprt new hook|policy|job NAME"
     parser:description(DESCRIPTION):epilog(EPILOG)
     shared.choice(parser, "kind", starters, "What to write.")
     parser:argument("name", "The file, with or without .lua. Missing folders are made."):argname "NAME"

@@ -1,7 +1,7 @@
 --- Loading users' Lua files and expressions.
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
+local declare = require "ddprt.declare"
 local globals = require "ddprt.script.globals"
 local loads = require "ddprt.watch.loads"
 local script = require "ddprt.script"
@@ -73,7 +73,7 @@ end
 ---@return ddprt.Hook
 function scripts.hook(text)
   local hook = loads.of_flag("hook", function()
-    return builtin.as_hook("what it returns", evaluate("--hook", text))
+    return declare.as_hook("what it returns", evaluate("--hook", text))
   end)
   blame.fallback = nil
   return hook
@@ -83,7 +83,7 @@ end
 ---@return ddprt.Policy
 function scripts.policy(text)
   local policy = loads.of_flag("policy", function()
-    return builtin.as_policy("the policy", evaluate("--policy", text))
+    return declare.as_policy("the policy", evaluate("--policy", text))
   end)
   blame.fallback = nil
   return policy

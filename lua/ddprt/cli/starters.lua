@@ -9,11 +9,9 @@ local ddprt = require "ddprt"
 local RATIO = ddprt.args.ratio or 0.05 -- try --set ratio=0.01
 
 ---@param bucket ddprt.Bucket
----@param state table this bucket's own, for the whole run
-return function(bucket, state)
+return function(bucket)
   local g, comm = bucket:buffer(), bucket:comm()
-  state.residual = state.residual or ddprt.zeros_like(g)
-  local residual = state.residual ---@type ddprt.Tensor
+  local residual = bucket:residual() -- starts as zeros, and lasts the run
 
   -- Choose what to send. Methods such as add and scatter work in place.
   local values, positions = residual:add(g):topk(math.ceil(RATIO * g:numel()), { magnitude = true })

@@ -1,5 +1,5 @@
---- `ddprt.hook`, `ddprt.policy` and `ddprt.optimizer`. Each returns a constructor, and calling that makes the hook,
---- policy or optimizer. Both are tables that carry their own description. A plain function or table needs neither.
+--- `ddprt.hook`, `ddprt.policy`, `ddprt.optimizer` and `ddprt.schedule`. Each returns a constructor, and calling that
+--- makes the object. Both are tables that carry their own description. A plain function or table needs neither.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local options = require "ddprt.declare.options"
@@ -21,7 +21,10 @@ local declare = {}
 ---@field on_resize? fun(run: ddprt.Run, state: table, differed: any[][]): any[][]?
 ---@field on_extend? fun(run: ddprt.Run, state: table)
 
----@alias ddprt.Role "hook"|"policy"|"optimizer"
+--- Returns a step's learning rate.
+---@alias ddprt.Schedule fun(step: integer, run: ddprt.Run): number
+
+---@alias ddprt.Role "hook"|"policy"|"optimizer"|"schedule"
 
 ---@class ddprt.Declaration
 ---@field name string
@@ -82,10 +85,14 @@ for _, name in ipairs(declare.POLICY_FUNCTIONS) do
   POLICY[name] = { kind = declare.CALLABLE }
 end
 
-local A_ROLE = { hook = "a hook", policy = "a policy", optimizer = "an optimizer" }
+local A_ROLE = { hook = "a hook", policy = "a policy", optimizer = "an optimizer", schedule = "a schedule" }
 local OF_A_BUCKET = check.kind("a function(bucket, state)", declare.CALLABLE.test)
-local KINDS =
-  { hook = OF_A_BUCKET, optimizer = OF_A_BUCKET, policy = check.kind("a table of functions", check.table.test) }
+local KINDS = {
+  hook = OF_A_BUCKET,
+  optimizer = OF_A_BUCKET,
+  policy = check.kind("a table of functions", check.table.test),
+  schedule = check.kind("a function(step, run)", declare.CALLABLE.test),
+}
 
 --- Checks a user's value for a role. A constructor that was not called stands for its defaults.
 ---@param role ddprt.Role
@@ -210,8 +217,8 @@ function Constructor:__call(...)
 
   local class = { _made = made, __index = made, __tostring = describe }
   if self.role == "policy" then return (blame.note_origin(setmetatable(check.options(what, body, POLICY), class))) end
-  function class.__call(_, bucket, state)
-    return body(bucket, state)
+  function class.__call(_, first, second)
+    return body(first, second)
   end
   return (blame.note_origin(setmetatable({}, class)))
 end
@@ -225,8 +232,8 @@ local KEYS = {
   make = { kind = check.callable },
 }
 local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, rollback = BOOLEAN }
-for key, option in pairs(KEYS) do
-  HOOK_KEYS[key] = option
+for _, key in ipairs(check.sorted_keys(KEYS)) do
+  HOOK_KEYS[key] = KEYS[key]
 end
 
 ---@param role ddprt.Role
@@ -258,6 +265,12 @@ end
 ---@return ddprt.Constructor
 function declare.optimizer(declaration)
   return (new_constructor("optimizer", declaration))
+end
+
+---@param declaration ddprt.Declaration
+---@return ddprt.Constructor
+function declare.schedule(declaration)
+  return (new_constructor("schedule", declaration))
 end
 
 return declare

@@ -1,14 +1,15 @@
-local declare = require "ddprt.declare"
+local ddprt = require "ddprt"
 
----@type fun(): ddprt.Hook
-return declare.hook {
+---@param bucket ddprt.Bucket
+local function allreduce(bucket)
+  bucket:sent(bucket:buffer()) -- tells error_feedback, if that is outside, that nothing is dropped
+  bucket:comm():allreduce(bucket:buffer(), "mean")
+end
+
+return ddprt.hook {
   name = "allreduce",
   help = "the exact mean",
   make = function()
-    local function hook(bucket)
-      bucket:sent(bucket:buffer())
-      bucket:comm():allreduce(bucket:buffer(), "mean")
-    end
-    return hook
+    return allreduce
   end,
 }

@@ -1,12 +1,13 @@
-local declare = require "ddprt.declare"
-local low_rank = require "ddprt.hooks.low_rank"
+--- PowerSGD on the whole bucket, padded with zeros to one square matrix. The algorithm is in powersgd.lua.
+local ddprt = require "ddprt"
+local matrices = require "ddprt.hooks.shared.matrices"
+local powersgd = require "ddprt.hooks.powersgd"
 
----@type fun(options?: ddprt.PowerSgdOptions): ddprt.Hook
-return declare.hook {
+return ddprt.hook {
   name = "batched_powersgd",
   help = "a low-rank approximation of the whole bucket as one square matrix, with error feedback",
-  options = low_rank.OPTIONS,
+  options = powersgd.options,
   make = function(options)
-    return low_rank.hook(low_rank.one_square, options)
+    return powersgd.make(options, matrices.one_square)
   end,
 }

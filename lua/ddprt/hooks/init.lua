@@ -1,12 +1,10 @@
---- The built-in hooks. Each name is a function that makes one.
-local check = require "ddprt.base.check"
-
-return check.strict("ddprt.hooks", {
+--- The built-in hooks. Each name is a constructor.
+return {
   allreduce = require "ddprt.hooks.allreduce",
   batched_powersgd = require "ddprt.hooks.batched_powersgd",
-  bf16 = require("ddprt.hooks.half_precision").bf16,
+  bf16 = require "ddprt.hooks.bf16",
   error_feedback = require "ddprt.hooks.error_feedback",
-  fp16 = require("ddprt.hooks.half_precision").fp16,
+  fp16 = require "ddprt.hooks.fp16",
   noop = require "ddprt.hooks.noop",
   per_parameter = require "ddprt.hooks.per_parameter",
   powersgd = require "ddprt.hooks.powersgd",
@@ -14,4 +12,4 @@ return check.strict("ddprt.hooks", {
   sign = require "ddprt.hooks.sign",
   topk = require "ddprt.hooks.topk",
   warmup = require "ddprt.hooks.warmup",
-})
+}

@@ -1,13 +1,11 @@
-local declare = require "ddprt.declare"
+local ddprt = require "ddprt"
 
----@type fun(): ddprt.Hook
-return declare.hook {
+return ddprt.hook {
   name = "noop",
   help = "sends nothing, to measure the floor",
   replicas_differ = true,
   refuses_feedback = "noop sends nothing",
   make = function()
-    local function hook() end
-    return hook
+    return function() end
   end,
 }

@@ -1,7 +1,6 @@
 --- Scaled signs with error feedback (Karimireddy et al., 2019), with a scale for each parameter.
-local declare = require "ddprt.declare"
-local common = require "ddprt.hooks.common"
-local compress = require "ddprt.compress"
+local ddprt = require "ddprt"
+local compress = ddprt.compress
 
 ---@param bucket ddprt.Bucket
 ---@param residual ddprt.Tensor?
@@ -16,18 +15,20 @@ local function reduce(bucket, residual)
   end)
   local payloads = bucket:comm():allgather(payload, { equal = true })
   compress.sign_decode(buffer, payloads, { counts = counts })
-  common.close({ payload }, payloads)
+  -- Closing is optional. It lets the next round reuse this memory while it is in the cache.
+  payload:close()
+  for _, gathered in ipairs(payloads) do
+    gathered:close()
+  end
 end
 
----@type fun(options?: { error_feedback: boolean? }): ddprt.Hook
-return declare.hook {
+return ddprt.hook {
   name = "sign",
   help = "one bit a value and one scale a parameter, with error feedback",
-  options = { error_feedback = common.ERROR_FEEDBACK },
+  options = { error_feedback = { default = true, help = "add what was dropped to the next gradient" } },
   make = function(options)
-    local function hook(bucket)
+    return function(bucket)
       reduce(bucket, options.error_feedback and bucket:residual() or nil)
     end
-    return hook
   end,
 }

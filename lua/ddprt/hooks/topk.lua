@@ -1,12 +1,6 @@
 --- Top-k sparsification (Aji and Heafield, 2017): each rank sends its largest entries, and their positions.
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
-local common = require "ddprt.hooks.common"
-local compress = require "ddprt.compress"
-
-local RATIO = check.finite("a number over 0, and at most 1", function(ratio)
-  return ratio > 0 and ratio <= 1
-end)
+local ddprt = require "ddprt"
+local compress = ddprt.compress
 
 ---@param bucket ddprt.Bucket
 ---@param ratio number
@@ -21,21 +15,29 @@ local function reduce(bucket, ratio, residual)
   local gathering = comm:allgather(positions, { equal = true, async = true })
   local all_values, all_positions = comm:allgather(values, { equal = true }), gathering:wait()
   compress.topk_decode(buffer, all_values, all_positions)
-  common.close({ values, positions }, all_values, all_positions)
+  -- Closing is optional. It lets the next round reuse this memory while it is in the cache.
+  values:close()
+  positions:close()
+  for index = 1, comm.size do
+    all_values[index]:close()
+    all_positions[index]:close()
+  end
 end
 
----@type fun(options?: { ratio: number?, error_feedback: boolean? }): ddprt.Hook
-return declare.hook {
+local RATIO = ddprt.check.number("a number over 0, and at most 1", function(ratio)
+  return ratio > 0 and ratio <= 1
+end)
+
+return ddprt.hook {
   name = "topk",
   help = "the entries of the bucket that are largest in magnitude, with error feedback",
   options = {
-    ratio = { kind = RATIO, default = 0.01, help = "the share of the entries to send" },
-    error_feedback = common.ERROR_FEEDBACK,
+    ratio = { default = 0.01, kind = RATIO, help = "the share of the entries to send" },
+    error_feedback = { default = true, help = "add what was dropped to the next gradient" },
   },
   make = function(options)
-    local function hook(bucket)
+    return function(bucket)
       reduce(bucket, options.ratio, options.error_feedback and bucket:residual() or nil)
     end
-    return hook
   end,
 }

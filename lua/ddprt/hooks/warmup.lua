@@ -1,16 +1,14 @@
-local allreduce = require "ddprt.hooks.allreduce"
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
+local ddprt = require "ddprt"
+local check = ddprt.check
 
----@type fun(rounds: integer, inner: ddprt.Hook): ddprt.Hook
-return declare.hook {
+return ddprt.hook {
   name = "warmup",
   help = "the exact mean for some rounds, and then another hook",
   arguments = "(rounds, inner)",
   make = function(rounds, inner)
     check.value("warmup: the number of rounds", rounds, check.whole)
-    inner = declare.as_hook("warmup: the inner hook", inner)
-    local exact = allreduce()
+    inner = check.hook("warmup: the inner hook", inner)
+    local exact = ddprt.hooks.allreduce()
     return function(bucket)
       if bucket:round() <= rounds then
         bucket:call("warmup", exact)

@@ -1,9 +1,6 @@
---- The built-in optimizers. Each name is a function that makes one.
-local adam = require "ddprt.optim.adam"
-local check = require "ddprt.base.check"
-
-return check.strict("ddprt.optim", {
-  adam = adam.adam,
-  adamw = adam.adamw,
+--- The built-in optimizers. Each name is a constructor.
+return {
+  adam = require "ddprt.optim.adam",
+  adamw = require "ddprt.optim.adamw",
   sgd = require "ddprt.optim.sgd",
-})
+}

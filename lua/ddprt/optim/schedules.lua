@@ -1,34 +1,20 @@
 --- Learning rates that change. A schedule is a function of the step and the run, so it keeps no state.
-local blame = require "ddprt.base.blame"
-local check = require "ddprt.base.check"
-
----@alias ddprt.Schedule fun(step: integer, run: ddprt.Run): number
+local ddprt = require "ddprt"
+local check = ddprt.check
 
 local schedules = {}
 
-local FRACTION = check.finite("a number from 0 to 1", function(value)
-  return value >= 0 and value <= 1
-end)
-local UNITS = { steps = check.whole, epochs = check.not_negative, fraction = FRACTION }
-
---- For a built-in schedule that starts later inside a warm-up: the same, given that one's last step.
----@type table<ddprt.Schedule, fun(step: integer, run: ddprt.Run, delay: integer): number>
-local delayed = setmetatable({}, { __mode = "k" })
-
---- Reads options of which at most one is a unit. Returns them, and that unit.
+--- Returns the one option that gives a length, if any.
 ---@param owner string
----@param given any
----@param declared table<string, ddprt.Option>
----@return table
+---@param options table
 ---@return string?
-local function read(owner, given, declared)
-  local options, found = check.options(owner, given, declared), nil
+local function unit_of(owner, options)
+  local found
   for _, unit in ipairs { "steps", "epochs", "fraction", "fractions" } do
-    if options[unit] and found then blame.raise("%s: give %s or %s, not both", owner, found, unit) end
+    if options[unit] and found then check.fail(("%s: give %s or %s, not both"):format(owner, found, unit)) end
     found = options[unit] and unit or found
   end
-  if declared.lr and not options.lr then blame.raise("%s needs lr, the rate that it starts from", owner) end
-  return options, found
+  return found
 end
 
 --- A length in steps of the present size, and whether it follows the epochs.
@@ -43,7 +29,7 @@ local function in_steps(owner, amount, unit, run)
   local each = unit == "epochs" and run.steps_per_epoch or run.planned_steps
   if each == math.huge then
     local unknown = unit == "epochs" and "epochs have no known length" or "length is not known"
-    blame.raise("%s: this run's %s, so give the schedule's in steps", owner, unknown)
+    check.fail(("%s: this run's %s, so give the schedule's in steps"):format(owner, unknown))
   end
   local is_of_epochs = unit ~= "epochs" and run.steps_per_epoch < math.huge and run.planned_epochs < math.huge
   if is_of_epochs then each = run.planned_epochs * run.steps_per_epoch end
@@ -82,42 +68,39 @@ local function step_at(position, run, is_in_epochs)
   return low
 end
 
----@param options table<string, ddprt.Option>
----@return table<string, ddprt.Option> options with the units of a length
+---@param options table<string, ddprt.DeclaredOption>
+---@return table<string, ddprt.DeclaredOption> options with the units of a length
 local function with_length(options)
-  for unit, kind in pairs(UNITS) do
-    options[unit] = { kind = kind }
-  end
+  options.steps, options.epochs, options.fraction =
+    { kind = check.whole }, { kind = check.not_negative }, { kind = check.share }
   return options
 end
 
 local RATE = check.not_negative
-local COSINE = with_length { lr = { kind = RATE }, to = { kind = RATE, default = 0 } }
 
---- Falls from `lr` along half a cosine, to be `to` once the length is over: by default the whole run.
----@param given { lr: number, to: number?, steps: integer?, epochs: number?, fraction: number? }
----@return ddprt.Schedule
-function schedules.cosine(given)
-  local options, unit = read("schedules.cosine", given, COSINE)
-  local function rate(step, run, delay)
-    local last, is_in_epochs = in_steps("schedules.cosine", unit and options[unit] or 1, unit or "fraction", run)
-    if step <= delay then return options.lr end
-    local first, now = position_of(delay, run, is_in_epochs), position_of(step, run, is_in_epochs)
-    local progress = (now > last or first >= last) and 1 or math.max(now - 1 - first, 0) / (last - first)
-    return options.to + (options.lr - options.to) * (1 + math.cos(math.pi * progress)) / 2
-  end
-  local function schedule(step, run)
-    return rate(step, run, 0)
-  end
-  delayed[schedule] = rate
-  return blame.note_origin(schedule)
-end
+schedules.cosine = ddprt.schedule {
+  name = "cosine",
+  help = "falls from lr along half a cosine, and is `to` once its length is over: by default the whole run",
+  options = with_length { lr = { kind = RATE }, to = { default = 0, kind = RATE } },
+  make = function(options)
+    local unit = unit_of("schedules.cosine", options)
+    if not options.lr then check.fail "schedules.cosine needs lr, the rate that it starts from" end
+    return function(step, run, delay) -- a warm-up gives its last step as `delay`
+      delay = delay or 0
+      local last, is_in_epochs = in_steps("schedules.cosine", unit and options[unit] or 1, unit or "fraction", run)
+      if step <= delay then return options.lr end
+      local first, now = position_of(delay, run, is_in_epochs), position_of(step, run, is_in_epochs)
+      local progress = (now > last or first >= last) and 1 or math.max(now - 1 - first, 0) / (last - first)
+      return options.to + (options.lr - options.to) * (1 + math.cos(math.pi * progress)) / 2
+    end
+  end,
+}
 
 ---@param kind ddprt.Kind
----@return ddprt.Option
+---@return ddprt.DeclaredOption
 local function list_of(kind)
   local function test(list)
-    if type(list) ~= "table" or #list == 0 or #check.sorted_keys(list) ~= #list then return false end
+    if not check.list.test(list) or #list == 0 then return false end
     for _, entry in ipairs(list) do
       if not kind.test(entry) then return false end
     end
@@ -126,50 +109,55 @@ local function list_of(kind)
   return { kind = check.kind("a list in which each is " .. kind.expected, test) }
 end
 
-local STEPS = {
-  lr = { kind = RATE },
-  factor = { kind = RATE, default = 0.1 },
-  steps = list_of(UNITS.steps),
-  epochs = list_of(UNITS.epochs),
-  fractions = list_of(FRACTION),
+schedules.steps = ddprt.schedule {
+  name = "steps",
+  help = "lr, multiplied by factor after each of the listed lengths",
+  options = {
+    lr = { kind = RATE },
+    factor = { default = 0.1, kind = RATE },
+    steps = list_of(check.whole),
+    epochs = list_of(check.not_negative),
+    fractions = list_of(check.share),
+  },
+  make = function(options)
+    local unit = unit_of("schedules.steps", options)
+    if not options.lr then check.fail "schedules.steps needs lr, the rate that it starts from" end
+    if not unit then check.fail "schedules.steps needs a list of when the rate drops: steps, epochs or fractions" end
+    return function(step, run)
+      local lr = options.lr
+      for _, amount in ipairs(options[unit]) do
+        local last, is_in_epochs = in_steps("schedules.steps", amount, unit --[[@as string]], run)
+        if position_of(step, run, is_in_epochs) > last then lr = lr * options.factor end
+      end
+      return lr
+    end
+  end,
 }
 
---- `lr`, multiplied by `factor` after each of the listed lengths.
----@param given { lr: number, factor: number?, steps: integer[]?, epochs: number[]?, fractions: number[]? }
----@return ddprt.Schedule
-function schedules.steps(given)
-  local options, unit = read("schedules.steps", given, STEPS)
-  if not unit then blame.raise "schedules.steps needs a list of when the rate drops: steps, epochs or fractions" end
-  return blame.note_origin(function(step, run)
-    local lr = options.lr
-    for _, amount in ipairs(options[unit]) do
-      local last, is_in_epochs = in_steps("schedules.steps", amount, unit --[[@as string]], run)
-      if position_of(step, run, is_in_epochs) > last then lr = lr * options.factor end
+local WARMUP = with_length { from = { default = 0, kind = RATE } }
+
+schedules.warmup = ddprt.schedule {
+  name = "warmup",
+  help = "rises in a line from `from`, and meets the inner rate in its last step; a cosine starts to fall only then",
+  arguments = "(length, inner)",
+  make = function(length, inner)
+    check.value("schedules.warmup: the length", length, check.either(check.whole, check.table))
+    check.value("schedules.warmup: the rate", inner, check.either(RATE, check.callable))
+    local options = check.options("schedules.warmup", type(length) == "number" and { steps = length } or length, WARMUP)
+    local unit = unit_of("schedules.warmup", options)
+    if not unit then check.fail "schedules.warmup needs a length: steps, epochs or fraction" end
+    return function(step, run)
+      local last, is_in_epochs = in_steps("schedules.warmup", options[unit], unit --[[@as string]], run)
+      local now, lr = position_of(step, run, is_in_epochs), inner
+      if type(inner) == "table" and inner.constructor == schedules.cosine then
+        lr = inner.body(step, run, step_at(last, run, is_in_epochs))
+      elseif type(inner) ~= "number" then
+        lr = inner(step, run)
+      end
+      if now >= last or type(lr) ~= "number" then return lr end -- the trainer refuses a rate that is not a number
+      return options.from + (lr - options.from) * now / last
     end
-    return lr
-  end)
-end
+  end,
+}
 
-local WARMUP = with_length { from = { kind = RATE, default = 0 } }
-
---- Rises in a line from `from`, to meet `inner` in its last step. A cosine starts to fall only then.
----@param length integer|{ steps: integer?, epochs: number?, fraction: number?, from: number? }
----@param inner number|ddprt.Schedule
----@return ddprt.Schedule
-function schedules.warmup(length, inner)
-  check.value("schedules.warmup: the length", length, check.either(check.whole, check.table))
-  check.value("schedules.warmup: the rate", inner, check.either(RATE, check.callable))
-  local options, unit = read("schedules.warmup", type(length) == "number" and { steps = length } or length, WARMUP)
-  if not unit then blame.raise "schedules.warmup needs a length: steps, epochs or fraction" end
-  return blame.note_origin(function(step, run)
-    local last, is_in_epochs = in_steps("schedules.warmup", options[unit], unit --[[@as string]], run)
-    local now, lr = position_of(step, run, is_in_epochs), inner
-    if type(inner) == "function" then
-      lr = delayed[inner] and delayed[inner](step, run, step_at(last, run, is_in_epochs)) or inner(step, run)
-    end
-    if now >= last or type(lr) ~= "number" then return lr end -- the trainer refuses what is no number
-    return options.from + (lr - options.from) * now / last
-  end)
-end
-
-return check.strict("ddprt.schedules", schedules)
+return schedules

@@ -1,36 +1,26 @@
 --- Freezing whose period follows the stable ratio: it grows by steps while few scalars are stable, and halves when
 --- many are.
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
+local ddprt = require "ddprt"
 local freezing = require "ddprt.policies.freezing"
-local stability = require "ddprt.policies.stability"
-
-local INHERITED = freezing.options
+local check = ddprt.check
 
 local OPTIONS = {
-  period = { kind = check.count, default = 8, help = "steps until the first averaging" },
-  target = { kind = stability.SHARE, default = 0.5, help = "the stable ratio over which the period halves" },
-  increment = { kind = check.whole, default = 1, help = "steps that the period otherwise grows by" },
-  max_period = { kind = check.count, default = 64, help = "the period that it grows to at most" },
+  period = { default = 8, kind = check.count, help = "steps until the first averaging" },
+  target = { default = 0.5, kind = check.share, help = "the stable ratio over which the period halves" },
+  increment = { default = 1, kind = check.whole, help = "steps that the period otherwise grows by" },
+  max_period = { default = 64, kind = check.count, help = "the period that it grows to at most" },
 }
-for name, option in pairs(INHERITED) do
+for name, option in ddprt.pairs(freezing.options) do
   OPTIONS[name] = OPTIONS[name] or option
 end
 
----@class ddprt.AdaptiveFrequencyOptions: ddprt.FreezingOptions
----@field period? integer
----@field target? number
----@field increment? integer
----@field max_period? integer
-
----@type fun(options?: ddprt.AdaptiveFrequencyOptions): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "adaptive_frequency",
   help = "freezing, with a period that follows the stable ratio",
   options = OPTIONS,
   make = function(options)
     local inherited = {}
-    for name in pairs(INHERITED) do
+    for name in ddprt.pairs(freezing.options) do
       inherited[name] = options[name]
     end
     function inherited.period(run, state)

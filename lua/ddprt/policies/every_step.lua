@@ -1,10 +1,9 @@
-local declare = require "ddprt.declare"
+local ddprt = require "ddprt"
 
----@type fun(): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "every_step",
   help = "reduces every gradient at every step",
   make = function()
-    return {}
+    return {} -- without on_gradients, a policy reduces each bucket
   end,
 }

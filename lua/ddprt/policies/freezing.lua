@@ -1,11 +1,9 @@
 --- Adaptive Parameter Freezing (Chen et al., 2021): local SGD in which scalars that only jitter are frozen, for longer
 --- each time, and are not sent. Every rank works out the same mask from the averaged changes, so it never travels.
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
-local compress = require "ddprt.compress"
-local resizing = require "ddprt.policies.resizing"
-local schedule = require "ddprt.policies.schedule"
-local stability = require "ddprt.policies.stability"
+local ddprt = require "ddprt"
+local periodic = require "ddprt.policies.shared.periodic"
+local stability = require "ddprt.policies.shared.stability"
+local check, compress = ddprt.check, ddprt.compress
 
 ---@param bucket ddprt.Bucket
 ---@param state table
@@ -32,41 +30,33 @@ end
 ---@param run ddprt.Run
 ---@param state table
 local function anchor_after_warmup(run, state)
-  for _, bucket in ipairs(schedule.buckets_to_anchor(run, state)) do
+  if not periodic.ends_warmup(run, state) then return end
+  for _, bucket in ipairs(run.buckets) do
     bucket:state().anchor = bucket:weights():clone()
     stability.start(bucket)
   end
 end
 
----@class ddprt.FreezingOptions
----@field period? integer|fun(run: ddprt.Run, state: table): integer
----@field warmup? integer
----@field ema? number
----@field threshold? number
----@field tighten_at? number
----@field check_every? integer
-
----@type fun(options?: ddprt.FreezingOptions): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "freezing",
   help = "local SGD that freezes stable scalars, and sends only the others",
   options = {
-    period = schedule.PERIOD,
-    warmup = schedule.WARMUP,
+    period = periodic.PERIOD,
+    warmup = periodic.WARMUP,
     ema = stability.EMA,
     threshold = stability.THRESHOLD,
-    tighten_at = { kind = check.not_negative, default = 0.8, help = "the stable ratio that halves the threshold" },
-    check_every = { kind = check.count, default = 1, help = "averagings between checks of stability" },
+    tighten_at = { default = 0.8, kind = check.not_negative, help = "the stable ratio that halves the threshold" },
+    check_every = { default = 1, kind = check.count, help = "averagings between checks of stability" },
   },
   make = function(options)
-    return resizing.with(resizing.follow_first, {
+    return {
       on_start = function(run, state)
         run.expect_same("freezing", options)
         state.threshold, state.stable_ratio = options.threshold, 0
-        schedule.start(run, state, options)
+        periodic.start(run, state, options)
         anchor_after_warmup(run, state)
       end,
-      on_gradients = schedule.warm_up,
+      on_gradients = periodic.warm_up,
       on_weights = function(bucket, state)
         if bucket:step() == state.due then return average(bucket, state, options) end
         local kept = bucket:state()
@@ -79,16 +69,18 @@ return declare.policy {
             state.stable_ratio = stability.ratio(run)
             if state.stable_ratio >= options.tighten_at then state.threshold = state.threshold / 2 end
           end
-          schedule.advance(run, state, options)
+          periodic.advance(run, state, options)
         end
         run.log("period", state.period)
         run.log("stable_ratio", state.stable_ratio)
       end,
       on_finish = function(run, state)
-        for _, bucket in ipairs(schedule.buckets_to_finish(run, state)) do
+        if not periodic.needs_last_round(run, state) then return end
+        for _, bucket in ipairs(run.buckets) do
           average(bucket, state, options)
         end
       end,
-    })
+      on_resize = periodic.on_resize,
+    }
   end,
 }

@@ -1,46 +1,41 @@
 --- Local SGD in levels: small groups of ranks average often, and wider ones seldom. A level of period 1 averages
 --- gradients instead, which makes it post-local SGD (Lin et al., 2020).
-local blame = require "ddprt.base.blame"
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
-local comm = require "ddprt.ffi.comm"
-local compress = require "ddprt.compress"
-local resizing = require "ddprt.policies.resizing"
-local schedule = require "ddprt.policies.schedule"
-local show = require "ddprt.show"
+local ddprt = require "ddprt"
+local periodic = require "ddprt.policies.shared.periodic"
+local check, compress = ddprt.check, ddprt.compress
 
 local NODE = check.kind("'node'", function(size)
   return size == "node"
 end)
-local LEVEL = { period = { kind = check.count }, size = { kind = check.either(check.count, NODE) } }
+local LEVEL = { period = { kind = check.count, required = true }, size = { kind = check.either(check.count, NODE) } }
+local DEFAULT_LEVELS = { { period = 2, size = "node" }, { period = 8 } }
 
 --- Returns the levels, and the warm-up.
 ---@param given any
 ---@return { period: integer, size: integer|"node" }[]
 ---@return integer
 local function read(given)
-  local levels, named, ranks = {}, {}, comm.world().size
-  for key, value in pairs(check.value("hierarchical: the argument", given, check.table)) do
+  local levels, named, ranks = {}, {}, ddprt.world().size
+  for key, value in ddprt.pairs(check.value("hierarchical: the argument", given, check.table)) do
     if not (check.count.test(key) and key <= #given) then named[key] = value end
   end
-  if #given == 0 then blame.raise "hierarchical needs levels, as in hierarchical{ {period=2, size=2}, {period=8} }" end
+  if #given == 0 then check.fail "hierarchical needs levels, as in hierarchical{ {period=2, size=2}, {period=8} }" end
   for index = 1, #given do
     local name = "hierarchical: level " .. index
     local level = check.options(name, check.value(name, given[index], check.table), LEVEL)
-    if not level.period then blame.raise("%s needs a period", name) end
     level.size = level.size or ranks
     if level.size ~= "node" and ranks % level.size ~= 0 then
-      blame.raise("%s: groups of %d do not divide %s", name, level.size, show.counted(ranks, "rank"))
+      check.fail(("%s: groups of %d do not divide %d rank%s"):format(name, level.size, ranks, ranks == 1 and "" or "s"))
     end
-    for place, earlier in ipairs(levels) do
+    for position, earlier in ipairs(levels) do
       if earlier.period % level.period == 0 and (level.period > 1 or earlier.period == 1) then
         local format = "hierarchical: level %d can never average: level %d comes later, and is due whenever it is"
-        blame.raise(format, place, index)
+        check.fail(format:format(position, index))
       end
     end
     levels[index] = level
   end
-  return levels, check.options("hierarchical", named, { warmup = schedule.WARMUP }).warmup
+  return levels, check.options("hierarchical", named, { warmup = periodic.WARMUP }).warmup
 end
 
 --- Each rank's group, rank 0's first.
@@ -72,7 +67,7 @@ end
 ---@param run ddprt.Run
 ---@param state table
 ---@param levels table[]
-local function start(run, state, levels)
+local function make_groups(run, state, levels)
   state.levels = {}
   local groups = {}
   for index, level in ipairs(levels) do
@@ -117,27 +112,28 @@ local function last_level(run, state, levels)
   return found
 end
 
----@class ddprt.HierarchicalOptions
----@field [integer] { period: integer, size: integer|"node"|nil }
----@field warmup? integer
-
----@type fun(levels: ddprt.HierarchicalOptions): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "hierarchical",
   help = "local SGD in which small groups average often, and wider ones seldom",
   arguments = "{ {period, size}, ..., warmup }",
   make = function(given)
-    local levels, warmup = read(given)
+    local levels, warmup = read(given == nil and DEFAULT_LEVELS or given)
+    local channels = {}
+    for index in ipairs(levels) do
+      channels[index] = index
+    end
 
     ---@return integer?
     local function due_level(step, state)
-      for index = step > state.warm_until and #levels or 0, 1, -1 do
+      if step <= state.warm_until then return nil end
+      for index = #levels, 1, -1 do
         if levels[index].period > 1 and (step - state.warm_until) % levels[index].period == 0 then return index end
       end
     end
 
     local function anchor_after_warmup(run, state)
-      for _, bucket in ipairs(schedule.buckets_to_anchor(run, state)) do
+      if not periodic.ends_warmup(run, state) then return end
+      for _, bucket in ipairs(run.buckets) do
         bucket:state().anchors = {}
         for index, level in ipairs(levels) do
           bucket:state().anchors[index] = level.period > 1 and bucket:weights():clone()
@@ -145,21 +141,15 @@ return declare.policy {
       end
     end
 
-    -- The weights and the anchors have become their means, so any groups can go on from them.
-    local function regroup(run, state)
-      start(run, state, levels)
-      return {}
-    end
-
-    return resizing.with(regroup, {
+    return {
       on_start = function(run, state)
         run.expect_same("hierarchical", { levels = levels, warmup = warmup })
         state.began, state.warm_until = run.step, run.step + warmup
-        start(run, state, levels)
+        make_groups(run, state, levels)
         anchor_after_warmup(run, state)
       end,
       on_gradients = function(bucket, state)
-        if schedule.warm_up(bucket, state) or not state.gradient_level then return end
+        if periodic.warm_up(bucket, state) or not state.gradient_level then return end
         bucket:reduce { comm = state.levels[state.gradient_level].comm }
       end,
       on_weights = function(bucket, state)
@@ -173,13 +163,17 @@ return declare.policy {
         if index then run.log("period", levels[index].period) end
       end,
       on_finish = function(run, state)
-        if not run.is_ending then return run.average_weights(check.sorted_keys(levels)) end
+        if not run.is_ending then return run.average_weights(channels) end
         local index = last_level(run, state, levels)
         if not index or run.step <= state.warm_until or due_level(run.step, state) == index then return end
         for _, bucket in ipairs(run.buckets) do
           average(bucket, state, index)
         end
       end,
-    })
+      -- A resume has replaced the weights and the anchors with their means, so new groups can start from them.
+      on_resize = function(run, state)
+        make_groups(run, state, levels)
+      end,
+    }
   end,
 }

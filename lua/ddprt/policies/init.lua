@@ -1,7 +1,5 @@
---- The built-in policies. Each name is a function that makes one.
-local check = require "ddprt.base.check"
-
-return check.strict("ddprt.policies", {
+--- The built-in policies. Each name is a constructor.
+return {
   adaptive_frequency = require "ddprt.policies.adaptive_frequency",
   every_step = require "ddprt.policies.every_step",
   freezing = require "ddprt.policies.freezing",
@@ -9,4 +7,4 @@ return check.strict("ddprt.policies", {
   local_sgd = require "ddprt.policies.local_sgd",
   masked_accumulation = require "ddprt.policies.masked_accumulation",
   phases = require "ddprt.policies.phases",
-})
+}

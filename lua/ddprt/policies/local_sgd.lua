@@ -1,11 +1,8 @@
 --- Local SGD (Stich, 2019): the ranks train apart, and now and then average their changes since a shared anchor. With
 --- `outer` it is DiLoCo (Douillard et al., 2023), in which that average drives Nesterov's momentum.
-local blame = require "ddprt.base.blame"
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
-local compress = require "ddprt.compress"
-local resizing = require "ddprt.policies.resizing"
-local schedule = require "ddprt.policies.schedule"
+local ddprt = require "ddprt"
+local periodic = require "ddprt.policies.shared.periodic"
+local check, compress = ddprt.check, ddprt.compress
 
 local OUTER = { lr = { kind = check.positive, default = 0.7 }, momentum = { kind = check.not_negative, default = 0.9 } }
 
@@ -25,48 +22,45 @@ end
 ---@param run ddprt.Run
 ---@param state table
 local function anchor_after_warmup(run, state)
-  for _, bucket in ipairs(schedule.buckets_to_anchor(run, state)) do
+  if not periodic.ends_warmup(run, state) then return end
+  for _, bucket in ipairs(run.buckets) do
     bucket:state().anchor = bucket:weights():clone()
   end
 end
 
----@class ddprt.LocalSgdOptions
----@field period? integer|fun(run: ddprt.Run, state: table): integer
----@field warmup? integer
----@field outer? { lr: number?, momentum: number? }
-
----@type fun(options?: ddprt.LocalSgdOptions): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "local_sgd",
   help = "trains apart, and averages the change in the weights every so many steps",
   options = {
-    period = schedule.PERIOD,
-    warmup = schedule.WARMUP,
+    period = periodic.PERIOD,
+    warmup = periodic.WARMUP,
     outer = { kind = check.table, help = "DiLoCo's outer optimizer: { lr = 0.7, momentum = 0.9 }" },
   },
   make = function(options)
     local outer = options.outer and check.options("local_sgd: outer", options.outer, OUTER)
-    if outer and outer.momentum >= 1 then blame.raise "local_sgd: outer: momentum must be under 1" end
-    return resizing.with(resizing.follow_first, {
+    if outer and outer.momentum >= 1 then check.fail "local_sgd: outer: momentum must be under 1" end
+    return {
       on_start = function(run, state)
         run.expect_same("local_sgd", options)
-        schedule.start(run, state, options)
+        periodic.start(run, state, options)
         anchor_after_warmup(run, state)
       end,
-      on_gradients = schedule.warm_up,
+      on_gradients = periodic.warm_up,
       on_weights = function(bucket, state)
         if bucket:step() == state.due then average(bucket, outer) end
       end,
       on_step = function(run, state)
         anchor_after_warmup(run, state)
-        if run.step == state.due then schedule.advance(run, state, options) end
+        if run.step == state.due then periodic.advance(run, state, options) end
         run.log("period", state.period)
       end,
       on_finish = function(run, state)
-        for _, bucket in ipairs(schedule.buckets_to_finish(run, state)) do
+        if not periodic.needs_last_round(run, state) then return end
+        for _, bucket in ipairs(run.buckets) do
           average(bucket, outer)
         end
       end,
-    })
+      on_resize = periodic.on_resize,
+    }
   end,
 }

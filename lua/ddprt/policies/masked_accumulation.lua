@@ -1,9 +1,8 @@
 --- Freezing on gradients. The ranks apply their own gradients, and every so many steps a correction that replaces the
 --- sum of those with its average. Frozen scalars get no gradient, and are not sent.
-local declare = require "ddprt.declare"
-local check = require "ddprt.base.check"
-local stability = require "ddprt.policies.stability"
-local values = require "ddprt.ffi.values"
+local ddprt = require "ddprt"
+local stability = require "ddprt.policies.shared.stability"
+local check = ddprt.check
 
 local CHANNEL = "accumulated"
 
@@ -23,7 +22,7 @@ local function accumulate(bucket, is_due, options)
   average:close()
 end
 
---- Brings the replicas together, and hands what the hook still owes to the next gradient.
+--- Averages the replicas exactly, and adds the hook's residual to the next gradient.
 ---@param run ddprt.Run
 local function settle(run)
   for _, bucket in ipairs(run.buckets) do
@@ -50,9 +49,11 @@ end
 ---@param options table
 local function end_period(run, state, options)
   state.checks, state.due = state.checks + 1, run.step + options.period
-  for _, bucket in ipairs(options.reset_every and state.checks % options.reset_every == 0 and run.buckets or {}) do
-    bucket:state().active:fill(1)
-    bucket:state().frozen = 0
+  if options.reset_every and state.checks % options.reset_every == 0 then
+    for _, bucket in ipairs(run.buckets) do
+      bucket:state().active:fill(1)
+      bucket:state().frozen = 0
+    end
   end
   local active_share
   state.stable_ratio, active_share = stability.ratio(run)
@@ -60,22 +61,14 @@ local function end_period(run, state, options)
   if state.has_switched then settle(run) end
 end
 
----@class ddprt.MaskedAccumulationOptions
----@field period? integer
----@field ema? number
----@field threshold? number
----@field switch_below? number
----@field reset_every? integer
-
----@type fun(options?: ddprt.MaskedAccumulationOptions): ddprt.Policy
-return declare.policy {
+return ddprt.policy {
   name = "masked_accumulation",
   help = "applies local gradients, and averages the sums of the unstable ones every so many steps",
   options = {
-    period = { kind = check.count, default = 8, help = "steps between averagings" },
+    period = { default = 8, kind = check.count, help = "steps between averagings" },
     ema = stability.EMA,
     threshold = stability.THRESHOLD,
-    switch_below = { kind = stability.SHARE, help = "the active share from which every step reduces every gradient" },
+    switch_below = { kind = check.share, help = "the active share from which every step reduces every gradient" },
     reset_every = { kind = check.count, help = "checks after which all scalars wake" },
   },
   make = function(options)
@@ -85,7 +78,7 @@ return declare.policy {
         state.due, state.checks, state.stable_ratio, state.has_switched = run.step + options.period, 0, 0, false
         for _, bucket in ipairs(run.buckets) do
           stability.start(bucket)
-          bucket:state().sum = values.zeros_like(bucket:buffer())
+          bucket:state().sum = ddprt.zeros_like(bucket:buffer())
         end
       end,
       on_gradients = function(bucket, state)

@@ -1,20 +1,27 @@
 --- Which scalars are frozen, for the policies that freeze them. It keeps `active` (a mask), `frozen` (a count) and
 --- `history` in each bucket's state.
-local check = require "ddprt.base.check"
-local compress = require "ddprt.compress"
-local freezing = require "ddprt.ffi.freezing"
-local values = require "ddprt.ffi.values"
+local ddprt = require "ddprt"
+local check = ddprt.check
 
-local stability = { EMA = freezing.EMA, THRESHOLD = freezing.THRESHOLD }
+local stability = {}
 
-stability.SHARE = check.finite("a number from 0 to 1", function(share)
-  return share >= 0 and share <= 1
-end)
+stability.EMA = {
+  default = 0.95,
+  kind = check.number("a number from 0 to under 1", function(ema)
+    return ema >= 0 and ema < 1
+  end),
+  help = "the share of the moving averages that a check keeps",
+}
+stability.THRESHOLD = {
+  default = 0.1,
+  kind = check.not_negative,
+  help = "a scalar is stable if its mean change is at most this share of its mean magnitude",
+}
 
 ---@param bucket ddprt.Bucket
 function stability.start(bucket)
   local kept = bucket:state()
-  kept.active, kept.frozen, kept.history = values.zeros_like(bucket:weights(), { dtype = "u8" }):fill(1), 0, {}
+  kept.active, kept.frozen, kept.history = ddprt.zeros_like(bucket:weights(), { dtype = "u8" }):fill(1), 0, {}
 end
 
 ---@param bucket ddprt.Bucket
@@ -23,7 +30,7 @@ end
 ---@param threshold number
 function stability.check(bucket, change, ema, threshold)
   local kept = bucket:state()
-  compress.check_stability(kept.active, kept.history, change, { ema = ema, threshold = threshold })
+  ddprt.compress.check_stability(kept.active, kept.history, change, { ema = ema, threshold = threshold })
   kept.frozen = kept.active:numel() - kept.active:norm(0)
 end
 
