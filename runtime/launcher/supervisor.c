@@ -159,11 +159,13 @@ static void conclude(int wait_status) {
     if (WIFSIGNALED(wait_status) && !reported)
         set_killed("mpirun", WTERMSIG(wait_status));
     /* With no record of the cause, mpirun's notices have been shown, and only its exit code is known. */
-    bool is_fault = code == DDPRT_EXIT_REMOTE_FAULT || (code > 128 && !is_stop_signal(code - 128));
+    bool is_killed = code > 128 && !is_stop_signal(code - 128);
+    if (is_killed && !reported)
+        set_killed("a rank", code - 128);
     if (code != 0 && !reported && job.ranks->entries[0].is_local && count_remote_ranks() == 0)
-        SET_CAUSE(code, is_fault, "mpirun ended the job with status %d; any reason that it gave is above", code);
+        SET_CAUSE(code, false, "mpirun ended the job with status %d; any reason that it gave is above", code);
     if (!*result->cause) {
-        result->is_fault = reported ? reported == DDPRT_FAILURE_FAULT : is_fault;
+        result->is_fault = reported ? reported == DDPRT_FAILURE_FAULT : code == DDPRT_EXIT_REMOTE_FAULT;
         result->exit_code = code == DDPRT_EXIT_REMOTE_FAULT || (reported && code == 0) ? 1 : code;
     }
     for (int rank = 0; rank < job.ranks->count; rank++) {

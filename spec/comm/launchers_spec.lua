@@ -1,5 +1,6 @@
 -- Slurm and the other launchers are not run here. Their variables are, as their manuals and sources give them.
 local expect = require "spec.support.expect"
+local failing = require "spec.comm.failing"
 local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
 
@@ -68,6 +69,27 @@ describe("in Slurm #cpu", function()
     local on_terminal = "SHELL=/bin/sh script -qec %s /dev/null"
     assert.are.equal("true", is_rank(step(4, { SLURM_PTY_PORT = 1 }), on_terminal:format(process.quote(AS_TASK))))
     assert.are.equal("false", is_rank(step(4, { SLURM_PTY_PORT = 1 }), on_terminal:format(process.quote(IN_TASK))))
+  end)
+end)
+
+describe("with its ranks on other hosts of an allocation #cpu", function()
+  it("the launcher restarts after a death and after a hang, but not after an error", function()
+    -- Ranks that cannot find the launcher's table take it for another host's.
+    local mpirun = process.execute({ "sh", "-c", "command -v mpirun" }).stdout:match "[^\n]+"
+    local shim =
+      process.file("mpirun", ('#!/bin/sh\nunset DDPRT_RANK_TABLE\nexec %s "$@"'):format(process.quote(mpirun)))
+    process.expect_success(process.execute { "chmod", "+x", shim })
+    local script = failing.script [[
+local restarts = require("ddprt.ffi.job").restarts
+world:barrier()
+if rank == 1 and restarts == 0 then ffi.C.raise(9) end
+if rank == 1 and restarts == 1 then ffi.C.usleep(6e7) end
+if rank == 1 then error "boom" end
+world:barrier()]]
+    local words = { "run", "-n", 2, script, "--max-restarts", 3, "--timeout", 2, "--out", process.folder() }
+    local result = process.ddprt(words, { env = step(1, { PATH = shim:match "^(.*)/" .. ":" .. os.getenv "PATH" }) })
+    expect.mentions(result.stderr, "a rank was killed by signal 9", "no progress for 2 seconds", "restart 2", "boom")
+    assert.are.same({ 1 }, { result.code, (result.stderr:match "restart 3") })
   end)
 end)
 

@@ -20,6 +20,10 @@ if job.caught_signal() then print((job.caught_signal())) end
 job.set_exit_code(128 + number)]]):format(target, number))
 end
 
+local function without_forwarding(stderr)
+  return (stderr:gsub("^%w+: Forwarding signal[^\n]*\n", ""))
+end
+
 describe("a job that catches signals #cpu", function()
   for _, case in ipairs {
     { "the launcher's whole group", 3, GROUP, 2, "SIGINT" },
@@ -28,20 +32,21 @@ describe("a job that catches signals #cpu", function()
     { "one rank", 2, "ffi.C.getpid()", 15, "SIGTERM" },
     { "a rank's parent", 2, "ffi.C.getppid()", 2, "SIGINT" },
     { "a rank's parent", 2, "ffi.C.getppid()", 15, "SIGTERM" },
+    { "our mpirun", 2, failing.MPIRUN, 10, "SIGUSR1" },
     { "a lone rank", 1, LAUNCHER, 2, "SIGINT" },
     { "a lone rank", 1, LAUNCHER, 10, "SIGUSR1" },
   } do
     local target, ranks, pid, number, name = unpack(case)
     it(("ends quietly, with its own code, after %s to %s"):format(name, target), function()
       local result = failing.launch { "run", "-n", ranks, stopping(pid, number) }
-      assert.are.same({ 128 + number, "" }, { result.code, result.stderr })
+      assert.are.same({ 128 + number, "" }, { result.code, without_forwarding(result.stderr) })
       expect.mentions(result.stdout, name)
     end)
   end
 
   it("does so after SIGUSR1 to the user's own mpirun", function()
     local result = failing.mpirun { process.executable, "run", stopping("ffi.C.getppid()", 10) }
-    assert.are.same({ 138, "" }, { result.code, (result.stderr:gsub("^%w+: Forwarding signal[^\n]*\n", "")) })
+    assert.are.same({ 138, "" }, { result.code, without_forwarding(result.stderr) })
     expect.mentions(result.stdout, "SIGUSR1")
   end)
 
