@@ -27,7 +27,7 @@ static int number_from(const char *variable) {
 }
 
 /* Whether this is a command typed into `srun --pty bash`, or into salloc's shell. An srun in that shell hands
- * SLURM_PTY_PORT on to its own tasks, but they have no terminal. */
+ * SLURM_PTY_PORT on to its own tasks too, so a shell is told from those by having a terminal. */
 static bool is_in_slurm_shell(void) {
     int task = number_from("SLURM_TASK_PID");
     if (!getenv("SLURM_PTY_PORT") || task == getpid() || number_from("SLURM_PROCID") > 0)

@@ -7,7 +7,7 @@ local stdin = {}
 
 local FILE = io.stdin
 
---- The C library makes a stream's buffer at its first read.
+--- Whether anything has been read from it. The C library allocates a stream's buffer at the first read.
 ---@return boolean
 function stdin.was_read()
   return ffi.C.__fbufsize(FILE) > 0

@@ -8,7 +8,7 @@ local STDOUT, F_DUPFD_CLOEXEC = 1, 1030
 
 local stdout = {}
 
---- Raises unless all of it has been written.
+--- Writes and flushes `text`, and raises if that fails.
 ---@param text string
 function stdout.write(text)
   local ok, problem = io.stdout:write(text)
@@ -18,7 +18,7 @@ function stdout.write(text)
   if not ok then blame.raise_at(nil, "cannot write to stdout: %s", problem) end
 end
 
---- Sends it to `file`, until the function returned is called.
+--- Sends stdout to `file`, until the returned function is called.
 ---@param file file*
 ---@return fun()
 function stdout.divert(file)
@@ -34,7 +34,7 @@ function stdout.divert(file)
   end
 end
 
---- Keeps it until the result is called, which returns it.
+--- Collects stdout, until the returned function is called. That function returns the text.
 ---@return fun(): string
 function stdout.capture()
   local file = assert(io.tmpfile())

@@ -13,7 +13,7 @@ local DEFAULT_TIMEOUT = 300
 --- A last word that the launcher adds for its ranks. Unlike a variable, it reaches other hosts and is not inherited.
 local NOTE, NOTE_PATTERN = "--launched=%d,%s,%s", "^%-%-launched=(%d+),(%a+),(.*)$"
 
---- `saved_by` says whose the folder's newest checkpoint is: "this" command's, an "earlier" one's, or "none".
+--- `saved_by` says which command saved the folder's newest checkpoint: "this", "earlier" or "none".
 local is_own_rank, saved_by = false, "none"
 
 --- mpirun takes ":" and some of its own options from anywhere in a command. `take_note` removes the space again.
@@ -23,7 +23,7 @@ local function escape(word)
   return word:find "^[ :-]" and " " .. word or word
 end
 
---- Takes the launcher's note, if there is one, off the words.
+--- On a rank of our launcher: takes the note off the words, and attaches the rank. Call it before the job is joined.
 ---@param words string[]
 ---@param program string
 function launcher.take_note(words, program)
@@ -46,7 +46,7 @@ function launcher.check_flags(flags)
     local flag = flags.link and "--link" or "--max-restarts"
     blame.raise("%s needs ranks that ddprt starts itself: use -n in place of mpirun or srun", flag)
   end
-  -- A rank that died before it could refuse an earlier run's checkpoints does not make them this run's.
+  -- A restart must not resume from an earlier run's checkpoints: the ranks may have died before they refused those.
   if job.restarts > 0 and saved_by ~= "earlier" then flags.resume = true end
   if saved_by == "this" then flags.reset_state = nil end
 end
@@ -60,7 +60,7 @@ end
 --- Text that changes when a checkpoint is completed in the run's folder.
 ---@param out string
 ---@return string
-local function fingerprint(out)
+local function list_checkpoints(out)
   local manifests = shell.quote(out) .. "/checkpoints/step-*[0-9]/manifest.json"
   local listing = assert(io.popen("stat -c '%y %n' -- " .. manifests .. " 2>/dev/null"))
   local text = listing:read "*a"
@@ -105,7 +105,7 @@ function launcher.run(executable, flags)
   local is_in_allocation = (os.getenv "SLURM_JOB_ID" or os.getenv "PBS_JOBID" or os.getenv "LSB_JOBID") ~= nil
   local options = { ranks = ranks, timeout = flags.timeout or DEFAULT_TIMEOUT, is_in_allocation = is_in_allocation }
   configure_open_mpi(is_in_allocation)
-  local before = most > 0 and fingerprint(flags.out) or ""
+  local before = most > 0 and list_checkpoints(flags.out) or ""
   local restarts, saved = 0, before ~= "" and "earlier" or "none"
   while true do
     local command = { "mpirun", "--oversubscribe", "--bind-to", "none", "-n", tostring(ranks), executable }
@@ -113,7 +113,7 @@ function launcher.run(executable, flags)
       table.insert(command, escape(words[index]))
     end
     table.insert(command, NOTE:format(restarts, saved, words[1]))
-    -- A rank can die after the summary has been printed.
+    -- A rank can die after the summary has been printed, and the restart would then print a second one.
     local captured = flags.json and most > 0 and stdout.capture()
     local code, is_fault = process.launch(command, options)
     local output = captured and captured() or ""
@@ -123,7 +123,7 @@ function launcher.run(executable, flags)
       return code
     end
     restarts = restarts + 1
-    saved = fingerprint(flags.out) ~= before and "this" or saved
+    saved = list_checkpoints(flags.out) ~= before and "this" or saved
     local how = saved == "earlier" and "" or " with --resume"
     io.stderr:write(("ddprt: restart %d of %d: starting the ranks again%s\n"):format(restarts, most, how))
   end
