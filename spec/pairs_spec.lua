@@ -24,6 +24,23 @@ local function luajit(source)
 end
 
 describe("pairs #cpu", function()
+  it("stays a program's own when that loads ddprt, as do all its globals and the standard libraries", function()
+    local source = [[
+      local function listing()
+        local lines = {}
+        for _, fields in ipairs { _G, string, table, math, io, os, debug, coroutine, package.loaders } do
+          for key, held in next, fields do lines[#lines + 1] = tostring(key) .. " " .. tostring(held) end
+        end
+        table.sort(lines)
+        return table.concat(lines, "\n") .. tostring(getmetatable(_G))
+      end
+      require "table.clear" -- LuaJIT adds this extension to `table`
+      local before = listing()
+      require("ddprt.base.check").load_all(require "ddprt")
+      print(listing() == before)]]
+    assert.are.equal("true\n", luajit(source))
+  end)
+
   it("visits every key in ddprt's modules and in the command's scripts, where LuaJIT's own does not", function()
     if luajit(COUNT_LAYERS) == "0\n" then return pending "this LuaJIT does not have the fault" end
     assert.are.equal("0\n", luajit('local pairs = require "ddprt.base.pairs"\n' .. COUNT_LAYERS))

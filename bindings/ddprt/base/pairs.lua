@@ -1,6 +1,6 @@
 --- `pairs`, with every step taken in LuaJIT's interpreter. The compiler in Debian 12's LuaJIT can end a hot loop over
 --- the standard `pairs` early, with no error; spec/pairs_spec.lua shows it. `for key in next, map` has the same fault.
-local standard_pairs = pairs
+local standard_pairs = _G.pairs
 
 local function interpreted_next(map, key)
   return next(map, key)

@@ -5,18 +5,6 @@ local generated = require "ddprt.ffi.generated"
 
 local library = {}
 
--- LuaJIT 2.1 now and then miscompiles a loop over `pairs`, and hands it a key that is not in the table (seen with
--- Debian 12's build). This `pairs` does the same, but always in the interpreter, for users' hooks too.
-local function interpreted_next(map, key)
-  return next(map, key)
-end
-jit.off(interpreted_next)
-local compiled_pairs = pairs
-rawset(_G, "pairs", function(map)
-  local step, state, first = compiled_pairs(map)
-  return step == next and interpreted_next or step, state, first
-end)
-
 local here = assert(package.searchpath("ddprt.ffi.generated", package.path)):match "^(.*/)"
 ffi.cdef(generated.declarations)
 

@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local load = require "ddprt.checkpoint.load"
+local pairs = require "ddprt.base.pairs"
 local save = require "ddprt.checkpoint.save"
 local together = require "ddprt.checkpoint.together"
 

@@ -7,6 +7,7 @@ local generator = require "ddprt.ffi.generator"
 local groups = require "ddprt.checkpoint.groups"
 local modules = require "ddprt.checkpoint.modules"
 local open_stored = require("ddprt.checkpoint.stored").open
+local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local plans = require "ddprt.checkpoint.plan"
 local sharded = require "ddprt.sharded"

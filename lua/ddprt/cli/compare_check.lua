@@ -3,6 +3,7 @@
 --- index of each `--set` that a hook or a policy reads or mentions, which the runs of the others need not read.
 local job = require "ddprt.ffi.job"
 local output = require "ddprt.output"
+local pairs = require "ddprt.base.pairs"
 local scripts = require "ddprt.cli.scripts"
 local settings = require "ddprt.settings"
 

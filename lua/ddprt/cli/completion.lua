@@ -2,6 +2,7 @@
 --- argparse's own scripts would offer a built-in's name only for an option that takes nothing else.
 local arguments = require "ddprt.cli.arguments"
 local check = require "ddprt.base.check"
+local pairs = require "ddprt.base.pairs"
 
 -- The answer is a line with "files", "folders" or "nothing", for what the shell adds, and then lines of "WORD\tHELP".
 local SCRIPTS = {}

@@ -4,6 +4,7 @@ local description = require "ddprt.report.description"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"
 local new_series = require "ddprt.report.series"
+local pairs = require "ddprt.base.pairs"
 local text = require "ddprt.report.text"
 
 local LOSS_BINS, OTHER_BINS, MOST_METRICS = 4096, 512, 32

@@ -2,6 +2,7 @@
 local axis = require "ddprt.report.axis"
 local check = require "ddprt.base.check"
 local curve_of = require "ddprt.report.curve"
+local pairs = require "ddprt.base.pairs"
 local show = require "ddprt.show"
 
 ---@class ddprt.Plot

@@ -2,6 +2,7 @@
 local files = require "ddprt.ffi.files"
 local job = require "ddprt.ffi.job"
 local output = require "ddprt.output"
+local pairs = require "ddprt.base.pairs"
 local text = require "ddprt.report.text"
 local tfrecord = require "ddprt.ffi.tfrecord"
 

@@ -5,6 +5,7 @@ local files = require "ddprt.ffi.files"
 local folder = require "ddprt.report.folder"
 local json = require "ddprt.json"
 local manifest = require "ddprt.report.manifest"
+local pairs = require "ddprt.base.pairs"
 local text = require "ddprt.report.text"
 
 ---@class ddprt.Variant

@@ -3,6 +3,7 @@ local comm = require "ddprt.ffi.comm"
 local graphs = require "ddprt.checkpoint.graph"
 local kind_of = require("ddprt.checkpoint.tree").kind_of
 local modules = require "ddprt.checkpoint.modules"
+local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local reflection = require "ddprt.script.reflection"
 local sharded = require "ddprt.sharded"

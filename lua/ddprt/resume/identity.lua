@@ -3,6 +3,7 @@
 local check = require "ddprt.base.check"
 local declare = require "ddprt.declare"
 local graphs = require "ddprt.checkpoint.graph"
+local pairs = require "ddprt.base.pairs"
 local read_file = require "ddprt.read_file"
 local reflection = require "ddprt.script.reflection"
 local settings = require "ddprt.settings"

@@ -5,6 +5,7 @@ local data = require "ddprt.resume.data"
 local declare = require "ddprt.declare"
 local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
+local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local tensor = require "ddprt.ffi.tensor"
 

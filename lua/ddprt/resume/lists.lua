@@ -1,6 +1,7 @@
 --- Lists of names, for the warnings of a save or a resume.
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local pairs = require "ddprt.base.pairs"
 local texts = require "ddprt.ffi.comm_texts"
 
 local lists = {}

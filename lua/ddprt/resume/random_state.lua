@@ -1,6 +1,7 @@
 --- Saves and restores `math.random`, and the generators that the script made before its first step. A loop of the
 --- user's may draw from them between `ddprt.trainer` and that step, in a resumed run too, so they are restored last.
 local generator = require "ddprt.ffi.generator"
+local pairs = require "ddprt.base.pairs"
 local random = require "ddprt.ffi.random"
 
 ---@class ddprt.SavedRandomState

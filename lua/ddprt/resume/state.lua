@@ -6,6 +6,7 @@ local is_plain = require("ddprt.checkpoint.graph").is_plain_table
 local job_record = require "ddprt.resume.job_record"
 local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
+local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local resizing = require "ddprt.policies.resizing"
 local say = require "ddprt.say"

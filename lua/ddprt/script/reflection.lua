@@ -1,6 +1,7 @@
 --- Tells users' functions and tables from ddprt's and Lua's own, for the code that saves or undoes what they hold.
 local blame = require "ddprt.base.blame"
 local jit_util = require "jit.util"
+local pairs = require "ddprt.base.pairs"
 
 local reflection = {}
 

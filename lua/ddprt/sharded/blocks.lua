@@ -1,4 +1,5 @@
 --- The geometry of sharded tensors: boxes of elements, and whether they tile a shape.
+local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
 local blocks = {}

@@ -4,6 +4,7 @@ local blocks = require "ddprt.sharded.blocks"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
+local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
 local sharded = {}

@@ -1,3 +1,5 @@
+local pairs = require "ddprt.base.pairs"
+
 --- The mean of some durations, and their median to within 0.05%, in memory that does not grow with their number.
 ---@class ddprt.Durations
 ---@field package bins table<integer, integer>

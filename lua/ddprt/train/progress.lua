@@ -1,6 +1,7 @@
 --- Progress on stderr: a bar on a terminal, and otherwise a plain line now and then.
 local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
+local pairs = require "ddprt.base.pairs"
 local show = require "ddprt.show"
 
 local REDRAW_SECONDS, LINE_SECONDS = 0.1, 5

@@ -1,6 +1,7 @@
 --- Ends a script's first run, and takes back what it changed in this process, so that it can start over.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
+local pairs = require "ddprt.base.pairs"
 local settings = require "ddprt.settings"
 
 local rerun = {}

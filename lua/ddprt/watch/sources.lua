@@ -1,6 +1,7 @@
 --- Under `--watch`: where users' Lua comes from, and which files each load has read. While a load is shared, all ranks
 --- get rank 0's files.
 local comm = require "ddprt.ffi.comm"
+local pairs = require "ddprt.base.pairs"
 local read_file = require "ddprt.read_file"
 local script = require "ddprt.script"
 local texts = require "ddprt.ffi.comm_texts"
