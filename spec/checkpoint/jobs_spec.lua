@@ -81,6 +81,17 @@ describe("a resume #cpu", function()
     kit.refuses({ "the hook was <a.lua>, and is <b.lua>" }, said_with, "b.lua", (text:gsub("mul", "div")))
   end)
 
+  it("takes an earlier version's record of a schedule for any schedule, but not for other options", function()
+    local compare, saved_then = require("ddprt.resume.identity").compare, { text = "adam{lr=<ddprt>, eps=0.1}" }
+    for text, verdict in pairs {
+      ["adam{lr=warmup(3, cosine{lr=0.01}), eps=0.1}"] = "unknown",
+      ["adam{lr=cosine{lr=0.01}, eps=0.2}"] = "other",
+      ["adam{lr=0.01, eps=0.1}"] = "other",
+    } do
+      assert.are.equal(verdict, compare(saved_then, { text = text, source = "", values = "" }), text)
+    end
+  end)
+
   it("lets a user's policy gain functions, but for on_start", function()
     local function policy(name, more)
       return { policy = hook_from(name, ("return { on_step = function() end, %s = function() end }"):format(more)) }

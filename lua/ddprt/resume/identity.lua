@@ -133,7 +133,9 @@ function identity.compare(saved, own)
   local has_same_form = saved.text:gsub("%b<>", "<>") == own.text:gsub("%b<>", "<>")
   if not saved.source then
     if has_same_form then return own.source == "" and "same" or "unknown" end
-    if saved.text == "<ddprt>" and not tonumber(own.text) then return "unknown" end -- a schedule had no name then
+    -- A built-in schedule was written as <ddprt> then.
+    local pattern = saved.text:gsub("%p", "%%%0"):gsub("%%<ddprt%%>", "%%a.*")
+    if own.text:find("^" .. pattern .. "$") then return "unknown" end
   elseif has_same_form and saved.source == own.source and saved.values == own.values then
     return "same"
   end

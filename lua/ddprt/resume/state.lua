@@ -8,7 +8,6 @@ local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
 local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
-local resizing = require "ddprt.policies.resizing"
 local say = require "ddprt.say"
 local show = require "ddprt.show"
 local snapshot = require "ddprt.sync.snapshot"
@@ -187,8 +186,9 @@ local function adapt(parts, differed, ranks)
     if keys[1] == "policy" then table.insert(of_policy, { unpack(keys, 2) }) end
     refused = refused or keys[1] ~= "policy" and keys
   end
-  local keys = not refused and resizing.adapt(parts.job.policy, engine.run, engine.state, of_policy)[1]
-  refused = refused or keys and { "policy", unpack(keys) }
+  local on_resize = parts.job.policy.on_resize
+  if on_resize and not refused then of_policy = on_resize(engine.run, engine.state, of_policy) or {} end
+  refused = refused or of_policy[1] and { "policy", unpack(of_policy[1]) }
   if not refused then return end
   local format = "it was saved on %s, where %s was not the same on all, and cannot be merged for %s. Resume on %d, or "
     .. "with %s"
