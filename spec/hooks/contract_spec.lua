@@ -3,7 +3,7 @@ local process = require "spec.support.process"
 local together = require "spec.hooks.support.together"
 
 local function bucket_cases(case)
-  case("tells its place, the run's position and its parameters", function(_, world, kit)
+  case("tells its index, the run's position and its parameters", function(_, world, kit)
     local seen = {}
     local run = kit.run(function(bucket, state)
       assert.equal(world, bucket:comm())

@@ -1,5 +1,4 @@
 local devices = require "spec.support.devices"
-local process = require "spec.support.process"
 local together = require "spec.hooks.support.together"
 
 local function powersgd_cases(case)
@@ -184,44 +183,4 @@ devices.describe("PowerSGD", function(device)
     powersgd_cases(case)
     batched_cases(case)
   end)
-end)
-
-it("PowerSGD's own screen for inf and NaN leaves the bits of the runtime's #cpu", function()
-  local by_rank = process.ranks(2, function(ddprt, world)
-    local spoilt = { [1] = { 5, math.huge }, [2] = { 7, 0 / 0 }, [4] = { 1199, -math.huge }, [6] = { 1203, 0 / 0 } }
-    local function train(hook, policy)
-      local nn, noise, found = ddprt.nn, ddprt.generator("per_rank", 3), {}
-      local model =
-        nn.module { w = nn.parameter(ddprt.zeros { 40, 30 }), z = nn.parameter(ddprt.zeros(9)), forward = print }
-      local trainer =
-        ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, hook = hook, policy = policy }
-      for step = 1, 8 do
-        local g = noise:normal(ddprt.zeros(1209))
-        if spoilt[step] and world.rank == 1 then g:narrow(1, spoilt[step][1], 1):fill(spoilt[step][2]) end
-        trainer:step(function()
-          return (model.w * g:narrow(1, 0, 1200):view(40, 30)):sum() + (model.z * g:narrow(1, 1200, 9)):sum()
-        end)
-        found[step] = { trainer.run.skipped, trainer.run.buckets[1]:buffer():totable() }
-      end
-      return found
-    end
-    local screened_first = {
-      on_gradients = function(bucket)
-        bucket:reduce()
-      end,
-    }
-    local results = {}
-    for _, hook in ipairs { ddprt.hooks.powersgd { rank = 2, warmup = 1 }, ddprt.hooks.batched_powersgd() } do
-      table.insert(results, { own = train(hook), runtimes = train(hook, screened_first) })
-    end
-    return results
-  end)
-  for _, results in ipairs(by_rank) do
-    for _, result in ipairs(results) do
-      assert.are.same(result.runtimes, result.own)
-      for step, skipped in ipairs { true, true, false, true, false, true, false, false } do
-        assert.are.equal(skipped, result.own[step][1])
-      end
-    end
-  end
 end)

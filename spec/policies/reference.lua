@@ -69,8 +69,8 @@ function reference.topk(setup, ratio)
         local first, second = math.abs(residual[a]), math.abs(residual[b])
         return first > second or first == second and a < b
       end)
-      for place = 1, math.min(#order, math.max(1, math.floor(ratio * #order))) do
-        sent[rank][order[place]], residual[order[place]] = residual[order[place]], 0
+      for position = 1, math.min(#order, math.max(1, math.floor(ratio * #order))) do
+        sent[rank][order[position]], residual[order[position]] = residual[order[position]], 0
       end
     end
     return mean_of(sent)

@@ -63,7 +63,8 @@ local function evaluate(flag, text)
   end
   local result = results[1]
   -- A function that is written in the expression has no file, so its errors name the option.
-  for _, part in pairs(type(result) == "table" and result or { result }) do
+  local parts = type(result) == "table" and result or { result }
+  for _, part in pairs(parts) do
     if type(part) == "function" and debug.getinfo(part, "S").source == "=" .. flag then blame.note_origin(part) end
   end
   return result

@@ -43,8 +43,8 @@ end
 ---@param phase ddprt.Phase
 ---@return ddprt.Phase[]?
 local function inner_phases(phase)
-  return phase.policy and phase.policy.constructor and phase.policy.name == "phases" and phase.policy.arguments[1]
-    or nil
+  local policy = phase.policy or {}
+  if policy.constructor and policy.name == "phases" then return policy.arguments[1] end
 end
 
 --- The most steps that a phase lasts.
@@ -68,7 +68,8 @@ local function expect_reachable(phases, run, first_step, prefix)
       local format = "phases: phase %s can never be reached: it starts at step %d or later, and the run has %d"
       check.fail(format:format(prefix .. index, first_step, run.planned_steps))
     end
-    expect_reachable(inner_phases(phase) or {}, run, first_step, prefix .. index .. ".")
+    local inner = inner_phases(phase)
+    if inner then expect_reachable(inner, run, first_step, prefix .. index .. ".") end
     local length = index < #phases and length_of(phase, run) or 0
     first_step = first_step + (phase.ends and 1 or length)
   end
@@ -94,7 +95,7 @@ end
 ---@param state table
 local function begin(phases, index, run, state)
   state.phase, state.began, state.inner, state.of_ends = index, run.step, {}, {}
-  forward(phases, "on_start", run, state, inner_phases(phases[index]) and "nested")
+  forward(phases, "on_start", run, state, inner_phases(phases[index]) and true)
 end
 
 --- A residual on another channel is dropped, since only its policy knows whether it belongs to weights or gradients.
@@ -183,7 +184,7 @@ return ddprt.policy {
         run.log("phase", state.phase)
         if state.phase == #phases or not is_over(phases[state.phase], run, state) then return end
         if not run.is_last_step then return switch(phases, run, state) end
-        state.is_switch_due = true -- a switch now would send the whole residual, and flatter the final result
+        state.is_switch_due = true -- a switch now would send the whole residual, and improve the final result unfairly
       end,
       on_finish = function(run, state)
         forward(phases, "on_finish", run, state)

@@ -1,0 +1,70 @@
+local process = require "spec.support.process"
+
+--- Runs on each rank. For each hook: the steps that were skipped, how many weights differ from those of a run that
+--- never had the bad steps, and whether the weights moved.
+local function train_with_faults(ddprt, world)
+  -- The matrix is large enough for several rounds of the shared window. The vector is one that PowerSGD sends as it is.
+  local nn, rows, columns, extra = ddprt.nn, 1024, 512, 100
+  local count = rows * columns + extra
+  local faults = { [1] = { 0, math.huge }, [3] = { count - 1, 0 / 0 }, [4] = { 2 ^ 18 + 5, -math.huge } }
+  local function train(hook, steps)
+    local w, z = nn.parameter(ddprt.zeros { rows, columns }), nn.parameter(ddprt.zeros(extra))
+    local model, skipped = nn.module { w = w, z = z, forward = print }, {}
+    local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.sgd { lr = 1 }, hook = hook }
+    for _, step in ipairs(steps) do
+      local g, fault = ddprt.generator("per_rank", step):normal(ddprt.zeros(count)), faults[step]
+      if fault and world.rank == step % world.size then g:narrow(1, fault[1], 1):fill(fault[2]) end
+      trainer:step(function()
+        return (w * g:narrow(1, 0, count - extra):view(rows, columns)):sum()
+          + (z * g:narrow(1, count - extra, extra)):sum()
+      end)
+      if trainer.run.skipped then table.insert(skipped, step) end
+    end
+    return trainer.run.buckets[1]:weights():clone(), skipped
+  end
+  local results = {}
+  for _, name in ipairs { "allreduce", "fp16", "bf16", "topk", "sign", "quantize", "powersgd", "batched_powersgd" } do
+    local weights, skipped = train(ddprt.hooks[name], { 1, 2, 3, 4, 5 })
+    table.insert(results, { name, skipped, weights:ne((train(ddprt.hooks[name], { 2, 5 }))):sum(), weights:norm() > 0 })
+  end
+  return results
+end
+
+describe("inf or NaN in one rank's gradient #cpu", function()
+  for _, case in ipairs { { 1, "1" }, { 3, "1" }, { 2, "0" } } do
+    local ranks, shared = unpack(case)
+    it(("skips just that step under each hook, on %d ranks with shared memory %s"):format(ranks, shared), function()
+      for _, results in ipairs(process.ranks(ranks, train_with_faults, { env = { DDPRT_SHARED_MEMORY = shared } })) do
+        assert.are.equal(8, #results)
+        for _, result in ipairs(results) do
+          assert.are.same({ result[1], { 1, 3, 4 }, 0, true }, result)
+        end
+      end
+    end)
+  end
+
+  it("reaches neither a user's hook nor on_step", function()
+    local by_rank = process.ranks(2, function(ddprt, world)
+      local nn, seen = ddprt.nn, {}
+      local model = nn.module { w = nn.parameter(ddprt.zeros(2)), forward = print }
+      local trainer = ddprt.trainer {
+        model = model,
+        optimizer = ddprt.optim.sgd { lr = 1 },
+        hook = function(bucket)
+          assert(bucket:buffer():norm() < math.huge)
+          bucket:comm():allreduce(bucket:buffer(), "mean")
+        end,
+        policy = {
+          on_step = function(run)
+            seen = run.buckets[1]:buffer():totable()
+          end,
+        },
+      }
+      trainer:step(function()
+        return (model.w * ddprt.tensor { 4, world.rank == 0 and 6 or 0 / 0 }):sum()
+      end)
+      return { trainer.run.skipped, seen }
+    end)
+    assert.are.same({ { true, { 2, 3 } }, { true, { 2, 3 } } }, by_rank)
+  end)
+end)
