@@ -24,8 +24,8 @@ describe("fuzzing #cpu", function()
   end)
 
   it("finds no arguments that are neither taken nor clearly refused", function()
-    -- A method may suit only some of the objects that have it. A rank cannot send to itself.
-    local accepted, unreached = { send = 1, recv = 1 }, {}
+    -- A method may suit only some of the objects that have it. A rank cannot send to itself, and `fail` raises.
+    local accepted, unreached = { send = 1, recv = 1, ["ddprt.check.fail"] = 1 }, {}
     for name, count in pairs(expect_no_faults "spec.fuzz.arguments") do
       accepted[name:match "[^:]*$"] = (accepted[name:match "[^:]*$"] or 0) + count.accepted
     end

@@ -246,7 +246,7 @@ local function new_constructor(role, given)
   if not self.make then blame.raise("%s needs make, a function(options) that returns the %s", owner, role) end
   if self.options and self.arguments then blame.raise("%s: give options or arguments, not both", self.name) end
   self.role, self.options = role, options.declare(self.name, self.options or {})
-  return setmetatable(self, Constructor)
+  return setmetatable(self, Constructor --[[@as table]])
 end
 
 ---@param declaration ddprt.Declaration

@@ -50,7 +50,7 @@ end
 ---@param declared table<string, ddprt.DeclaredOption> from `options.declare`
 ---@return table<string, any>
 function options.read(owner, given, declared)
-  local chosen = check.options(owner, given, declared)
+  local chosen = check.options(owner, given, declared --[[@as table]])
   for _, name in ipairs(check.sorted_keys(declared)) do
     if declared[name].required and chosen[name] == nil then blame.raise("%s needs a %s", owner, name) end
   end

@@ -29,9 +29,8 @@ return ddprt.hook {
   refuses_feedback = "the inner hook has error feedback of its own already",
   make = function(inner)
     inner = check.hook("error_feedback: the inner hook", inner)
-    if type(inner) == "table" and inner.refuses_feedback then
-      check.fail("error_feedback: " .. inner.refuses_feedback)
-    end
+    local reason = type(inner) == "table" and inner.refuses_feedback
+    if reason then check.fail("error_feedback: " .. reason) end
     return function(bucket)
       reduce(bucket, inner)
     end

@@ -43,7 +43,7 @@ end
 ---@param phase ddprt.Phase
 ---@return ddprt.Phase[]?
 local function inner_phases(phase)
-  local policy = phase.policy or {}
+  local policy = phase.policy or {} ---@type table
   if policy.constructor and policy.name == "phases" then return policy.arguments[1] end
 end
 

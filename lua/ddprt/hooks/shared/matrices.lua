@@ -100,7 +100,7 @@ end
 ---@field parts ddprt.LowRankPart[]
 ---@field plan ddprt.LowRank
 ---@field p ddprt.Tensor
----@field q ddprt.Tensor `state.q`
+---@field q? ddprt.Tensor `state.q`
 ---@field own_q ddprt.Tensor this rank's Q, before it is averaged
 
 --- By the hook's state. Only Q lasts from round to round, so the rest stays out of the state and of checkpoints.
