@@ -10,7 +10,7 @@ foreach(root IN ITEMS ${PROJECT_SOURCE_DIR}/lua ${PROJECT_SOURCE_DIR}/bindings)
   endforeach()
 endforeach()
 
-file(GLOB families CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/internal/*.h)
+file(GLOB families CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/options.h ${PROJECT_SOURCE_DIR}/runtime/internal/*.h)
 set(declarations "")
 foreach(header IN ITEMS ${PROJECT_SOURCE_DIR}/runtime/include/ddprt.h ${families})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})

@@ -67,7 +67,7 @@ DDPRT_INLINE float ddprt_tanh(float x) {
     return square < 0.04F ? near : far; /* near 0, 1 - e has lost its digits */
 }
 
-/* The normal distribution's mass below x, through erfc by formula 7.1.26 of Abramowitz and Stegun. */
+/* The normal distribution's CDF, through erfc by formula 7.1.26 of Abramowitz and Stegun. */
 DDPRT_INLINE float ddprt_normal_below(float x) {
     float t = 1 / (1 + 0.3275911F * DDPRT_SQRT_HALF * fabsf(x));
     float series = 0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
@@ -122,35 +122,38 @@ DDPRT_INLINE float ddprt_activated(ddprt_activation activation, float x) {
     }
 }
 
-/* `kept` is the input of a GELU, and the output of the others. */
-DDPRT_INLINE float ddprt_input_gradient(ddprt_activation activation, float gradient, float kept) {
+/* `saved` is what the forward pass saved: the input of a GELU, and the output of the others. */
+DDPRT_INLINE float ddprt_input_gradient(ddprt_activation activation, float gradient, float saved) {
     switch (activation) {
-    case DDPRT_RELU: return ddprt_float_of(ddprt_bits_of(gradient) & (kept <= 0 ? 0 : UINT32_MAX)); /* as in `where` */
+    case DDPRT_RELU:
+        return ddprt_float_of(ddprt_bits_of(gradient) &
+                              (saved <= 0 ? 0 : UINT32_MAX)); /* a bit mask, which vectorises */
     case DDPRT_GELU:
-        return gradient * (ddprt_normal_below(kept) + kept * 0.39894228F * ddprt_exp_of_negative(-0.5F * kept * kept));
+        return gradient *
+               (ddprt_normal_below(saved) + saved * 0.39894228F * ddprt_exp_of_negative(-0.5F * saved * saved));
     case DDPRT_GELU_TANH: {
-        float gate = ddprt_gelu_gate(kept);
-        return gradient * gate * (1 + kept * (1 - gate) * (DDPRT_GELU_LINEAR + 3 * DDPRT_GELU_CUBIC * kept * kept));
+        float gate = ddprt_gelu_gate(saved);
+        return gradient * gate * (1 + saved * (1 - gate) * (DDPRT_GELU_LINEAR + 3 * DDPRT_GELU_CUBIC * saved * saved));
     }
-    case DDPRT_TANH: return gradient * (1 - kept * kept);
-    default: return gradient * kept * (1 - kept);
+    case DDPRT_TANH: return gradient * (1 - saved * saved);
+    default: return gradient * saved * (1 - saved);
     }
 }
 
-/* One block of Philox decides four values: in dropout, these lie DDPRT_DROPPED_APART from each other, and in attention
- * they are four keys in a row of one query. */
+/* One block of Philox decides whether four values are dropped. In dropout, these lie DDPRT_DROPPED_APART from each
+ * other. In attention, they are four consecutive keys of one query. */
 enum { DDPRT_DROPPED_APART = 32, DDPRT_DROPPED_TOGETHER = 4 * DDPRT_DROPPED_APART };
 
 typedef struct {
     float at[4];
 } ddprt_drop_factors;
 
-DDPRT_INLINE ddprt_drop_factors ddprt_drop(ddprt_dropping dropping, uint64_t position) {
-    ddprt_random_block bits = ddprt_philox(dropping.key, dropping.draw, position);
-    float rate = dropping.rate, kept = 1 / (1 - rate);
+DDPRT_INLINE ddprt_drop_factors ddprt_drop(ddprt_dropout_options dropout, uint64_t position) {
+    ddprt_random_block bits = ddprt_philox(dropout.key, dropout.draw, position);
+    float rate = dropout.rate, scale = 1 / (1 - rate);
     ddprt_drop_factors factors = {
-        {ddprt_unit_interval(bits.a) < rate ? 0 : kept, ddprt_unit_interval(bits.b) < rate ? 0 : kept,
-         ddprt_unit_interval(bits.c) < rate ? 0 : kept, ddprt_unit_interval(bits.d) < rate ? 0 : kept}};
+        {ddprt_unit_interval(bits.a) < rate ? 0 : scale, ddprt_unit_interval(bits.b) < rate ? 0 : scale,
+         ddprt_unit_interval(bits.c) < rate ? 0 : scale, ddprt_unit_interval(bits.d) < rate ? 0 : scale}};
     return factors;
 }
 

@@ -2,7 +2,6 @@
 #ifndef DDPRT_AUGMENT_H
 #define DDPRT_AUGMENT_H
 
-#include "internal/augment.h"
 #include "philox.h"
 
 typedef struct {

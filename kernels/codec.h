@@ -39,12 +39,13 @@ DDPRT_INLINE size_t ddprt_quantized_words(size_t count, ddprt_quantizer quantize
            (rest ? DDPRT_QUANTIZED_HEADER + ddprt_code_words(rest, quantizer.bits) : 0);
 }
 
-/* Turns a float's bits into an integer of the same order, and back. Extremes of these need no order of evaluation. */
+/* Turns a float's bits into an integer of the same order, and back. Their minimum and maximum do not depend on the
+ * order of evaluation. */
 DDPRT_INLINE int32_t ddprt_flip_order(uint32_t bits) {
     return (int32_t)(bits ^ ((uint32_t)((int32_t)bits >> 31) >> 1));
 }
 
-/* A block's evenly spaced levels. It holds halves, since the distance between two floats can overflow. */
+/* A block's evenly spaced levels. The fields are halved, since the distance between two floats can overflow. */
 typedef struct {
     float half_low, half_range, half_step, top;
 } ddprt_levels;
@@ -56,10 +57,11 @@ DDPRT_INLINE ddprt_levels ddprt_levels_of(uint32_t low_bits, uint32_t high_bits,
     return levels;
 }
 
-/* Rounds down after adding `dither`, which is in [0, 1) and a multiple of 2^-16, so that no level is passed. */
+/* Rounds down after adding `dither`, which is in [0, 1) and a multiple of 2^-16, so that the sum never passes the next
+ * level. */
 DDPRT_INLINE int32_t ddprt_quantized_code(float x, ddprt_levels levels, float dither) {
-    float place = (0.5F * x - levels.half_low) / levels.half_range * levels.top;
-    return (int32_t)((place > 0 ? place : 0) + dither); /* a constant block gives NaN, and so 0 */
+    float level = (0.5F * x - levels.half_low) / levels.half_range * levels.top;
+    return (int32_t)((level > 0 ? level : 0) + dither); /* a constant block gives NaN, and so 0 */
 }
 
 /* A sender's share of the mean, where `twice_share` is 2 / senders. */

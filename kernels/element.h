@@ -14,7 +14,7 @@
 #define DDPRT_INLINE static inline __attribute__((always_inline))
 #endif
 
-/* Under this share of its norm, what projection leaves of a column is rounding error. */
+/* A column is linearly dependent if Gram-Schmidt leaves less than this share of its norm. */
 #define DDPRT_DEPENDENT_BELOW 1e-6
 
 DDPRT_INLINE size_t ddprt_element_nbytes(ddprt_dtype dtype) {
@@ -73,7 +73,7 @@ DDPRT_INLINE uint16_t ddprt_to_f16(float x) {
     return (uint16_t)(half | ((ddprt_bits_of(x) >> 16) & 0x8000U));
 }
 
-/* The bits of |x|, which order as it does; 0 for inf and NaN. */
+/* The bits of |x|, which have the same order as |x|; 0 for inf and NaN. */
 DDPRT_INLINE int32_t ddprt_finite_magnitude(float x) {
     int32_t magnitude = (int32_t)(ddprt_bits_of(x) & 0x7fffffffU);
     return magnitude < 0x7f800000 ? magnitude : 0;
@@ -169,7 +169,7 @@ DDPRT_INLINE float ddprt_binary_float(ddprt_binary op, float x, float y, float s
     }
 }
 
-/* Division rounds down. By zero it leaves x, and the kernel notes the fault. */
+/* Division rounds down. Division by zero returns x, and the kernel records the fault. */
 DDPRT_INLINE int64_t ddprt_binary_integer(ddprt_binary op, int64_t x, int64_t y, int64_t scale) {
     switch (op) {
     case DDPRT_ADD: return (int64_t)((uint64_t)x + (uint64_t)scale * (uint64_t)y);
@@ -196,18 +196,6 @@ DDPRT_INLINE uint32_t ddprt_rank_key(float x, bool by_magnitude) {
     if (magnitude > 0x7f800000U)
         return UINT32_MAX;
     return by_magnitude ? magnitude << 1 : bits >> 31 ? 0x80000000U - magnitude : 0x80000000U + magnitude;
-}
-
-/* Returns what to subtract from the weight, in units of the learning rate. */
-DDPRT_INLINE float ddprt_sgd_direction(float *velocity, float weight, float gradient, ddprt_sgd settings) {
-    gradient += settings.weight_decay * weight;
-    if (!velocity)
-        return gradient;
-    float next = settings.momentum * *velocity + gradient;
-    /* A dead unit's velocity would decay into subnormal numbers and stay there, and they are slow on many CPUs. */
-    next = fabsf(next) < FLT_MIN ? 0 : next;
-    *velocity = next;
-    return settings.nesterov ? gradient + settings.momentum * next : next;
 }
 
 #endif

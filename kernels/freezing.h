@@ -4,10 +4,11 @@
 
 #include "element.h"
 
-/* A scalar's counter holds the length of its last freeze in the low half, and the checks left of it in the high. */
+/* A scalar's counter has the length of its last freeze in the low 16 bits, and the checks that remain of it in the
+ * high. */
 enum { DDPRT_LONGEST_FREEZE = 0x7fff };
 
-/* A blend of bits: the compilers would make a choice into a conditional store, and not vectorise it. */
+/* Selects by bit mask: compilers turn `?:` into a conditional store, which they do not vectorise. */
 DDPRT_INLINE uint32_t ddprt_blend(bool first, uint32_t a, uint32_t b) {
     uint32_t keep = first ? UINT32_MAX : 0;
     return (a & keep) | (b & ~keep);
@@ -32,9 +33,9 @@ DDPRT_INLINE bool ddprt_check_scalar(float *mean, float *magnitude, uint32_t *co
     return left == 0;
 }
 
-/* A mask's digest is the sum of this over its words of 64 truths, the first in the lowest bit. */
-DDPRT_INLINE uint64_t ddprt_digest_word(uint64_t truths, size_t word) {
-    uint64_t hash = truths + (word + 1) * 0x9E3779B97F4A7C15U;
+/* A mask's digest is the sum of this over its words of 64 bits, the first in the lowest bit. */
+DDPRT_INLINE uint64_t ddprt_digest_word(uint64_t mask_bits, size_t word) {
+    uint64_t hash = mask_bits + (word + 1) * 0x9E3779B97F4A7C15U;
     hash = (hash ^ (hash >> 32)) * 0xD6E8FEB86659FD93U;
     hash = (hash ^ (hash >> 32)) * 0xD6E8FEB86659FD93U;
     return hash ^ (hash >> 32);

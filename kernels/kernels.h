@@ -2,36 +2,34 @@
  *
  * The runtime has checked the arguments. Arrays are contiguous, aligned only to their element, and never overlap one
  * that is written, except that a binary operand may be x itself. A count is never 0 unless its comment allows it.
- * "Arithmetic dtypes" are f32, i32, i64 and u8: the runtime widens the 16-bit floats. A kernel repeats bit for bit. */
+ * "Arithmetic dtypes" are f32, i32, i64 and u8: the runtime widens the 16-bit floats. Every kernel is deterministic. */
 #ifndef DDPRT_KERNELS_H
 #define DDPRT_KERNELS_H
 
-#include "internal/training.h"
-
-#define DDPRT_FOR_EACH_FAMILY(X) X(vision) X(sequence) X(optim) X(augment)
+#include "options.h"
 
 typedef enum {
     DDPRT_FAULT_NONE,
     DDPRT_FAULT_POSITION, /* `value` is outside [0, limit) */
-    DDPRT_FAULT_LABEL,    /* the same */
-    DDPRT_FAULT_DIVISION, /* an integer by zero */
+    DDPRT_FAULT_LABEL,    /* a label, `value`, is outside [0, limit) */
+    DDPRT_FAULT_DIVISION, /* an integer was divided by zero */
     DDPRT_FAULT_SELECTED, /* the mask selects `value`, and the packed array holds `limit` */
     DDPRT_FAULT_ORDER,    /* position `value` follows `limit`, and is no greater */
     DDPRT_FAULT_LIBRARY   /* a matrix library returned status `value` */
 } ddprt_fault_kind;
 
-/* Bad data that only a kernel can see. It notes the fault here and touches nothing out of bounds. */
+/* A kernel that meets bad data records it here, and touches nothing out of bounds. */
 typedef struct {
     int64_t kind, value, limit;
 } ddprt_fault;
 
 typedef struct ddprt_stream {
-    void *native; /* the device's own queue */
+    void *native; /* the device's own stream */
     ddprt_fault *fault;
-    /* Device memory, aligned to 256, for the length of one kernel call. Asking again replaces it. On NULL the kernel
-     * returns, and the runtime reports the failure. */
+    /* Returns device memory, aligned to 256, that lasts for one kernel call. Asking again replaces it. On NULL the
+     * kernel returns, and the runtime reports the failure. */
     void *(*scratch)(struct ddprt_stream *stream, size_t nbytes);
-    /* f32, f16 or bf16: what the factors of products have been rounded to, so a library may multiply in that. */
+    /* The factors of matrix products have been rounded to this (f32, f16 or bf16), so a library may multiply in it. */
     ddprt_dtype precision;
 } ddprt_stream;
 
@@ -72,14 +70,14 @@ typedef struct {
     ddprt_dtype factor_dtype; /* what a and b really point to: always f32 on the host, else f16 or bf16 too */
 } ddprt_product;
 
-/* What the checks of stability keep for each scalar, and their settings. */
+/* The state of parameter freezing for each scalar, and its settings. */
 typedef struct {
     float *mean, *magnitude;
     uint32_t *counters;
     float ema, threshold;
 } ddprt_stability;
 
-/* A ddprt_lowrank_part with its place in the buffer and in each factor. Column j of its P starts at
+/* A ddprt_lowrank_part with its offset in the buffer and in each factor. Column j of its P starts at
  * p_offset + j * rows, and of its Q at q_offset + j * columns. At rank 0, P holds its `count` values, if any. */
 typedef struct {
     int64_t count, rows, columns, rank, offset, p_offset, q_offset;
@@ -90,7 +88,7 @@ typedef struct {
     size_t count;
 } ddprt_matrices;
 
-/* Values that share a scale, never 0 of them: their place in the buffer, in the payload, and among all the tiles. */
+/* One or more values that share a scale, with their offsets in the buffer, in the payload, and among all the tiles. */
 typedef struct {
     size_t count, offset, first_word, first_tile;
 } ddprt_sign_part;
@@ -99,6 +97,13 @@ typedef struct {
     const ddprt_sign_part *on_host, *on_device; /* the same list */
     size_t count, words, tiles;
 } ddprt_sign_parts;
+
+/* The settings of one step of Adam, computed in f64 and then rounded. */
+typedef struct {
+    float penalty, shrink;                 /* the two kinds of weight decay */
+    float mean_rate, square_rate, beta2;   /* the rates are 1 - beta */
+    float step_size, root_correction, eps; /* lr / (1 - beta1^t), and 1 / sqrt(1 - beta2^t) */
+} ddprt_adam_factors;
 
 typedef struct {
     /* Any dtype. */
@@ -142,8 +147,8 @@ typedef struct {
     void (*pack_bits)(uint8_t *packed, const uint8_t *x, int bits, size_t count, ddprt_stream *stream);
     void (*unpack_bits)(uint8_t *x, const uint8_t *packed, int bits, size_t count, ddprt_stream *stream);
 
-    /* PowerSGD's passes, as ddprt.h describes them. `residual` may be NULL, and keeps its values at rank 0.
-     * Here and in the codecs, its values so far are at `before`, which may be `residual` itself. */
+    /* PowerSGD's passes, as ddprt.h describes them. `residual` may be NULL, and a part of rank 0 leaves it as it is.
+     * Here and in the codecs, the old residual is at `before`, which may be `residual` itself. */
     void (*orthonormalize)(float *factor, ddprt_factor which, ddprt_matrices matrices, uint64_t seed,
                            ddprt_stream *stream);
     void (*project)(float *p, float *buffer, const float *residual, const float *q, ddprt_matrices matrices,
@@ -167,17 +172,20 @@ typedef struct {
     void (*quantize_decode)(float *buffer, size_t count, const uint32_t *payloads, size_t senders,
                             ddprt_quantizer quantizer, ddprt_stream *stream);
 
-    /* Only ever raises the flag, which may be up already. */
-    void (*screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream);
+    /* Multiplies x by `scale`, and writes nothing if that is 1. If x then holds an inf or a NaN, zeroes all of it and
+     * sets the flag to 1. It never clears the flag. */
+    void (*check_finite)(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream);
     void (*sgd)(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
                 ddprt_stream *stream);
+    void (*adam)(float *weights, float *mean, float *square, const float *gradients, ddprt_adam_factors by,
+                 size_t count, ddprt_stream *stream);
     /* There may be no rows. */
     void (*cross_entropy)(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,
                           const int32_t *labels, ddprt_cross_entropy_options options, size_t rows, size_t classes,
                           ddprt_stream *stream);
 
-    /* As internal/training.h and freezing.h describe them. `packed` holds the `selected` scalars that are
-     * active, which may be 0. */
+    /* Parameter freezing, as freezing.h and runtime/internal/training.h describe it. `packed` holds the `selected`
+     * scalars that are active, which may be 0. */
     void (*pack_change)(float *packed, const float *weights, const float *anchor, const uint8_t *active, size_t count,
                         size_t selected, ddprt_stream *stream);
     void (*apply_change)(float *weights, float *anchor, const float *packed, const uint8_t *active, size_t count,
@@ -189,8 +197,17 @@ typedef struct {
     /* Each of these families has a header of its name. */
     const struct ddprt_vision_kernels *vision;
     const struct ddprt_sequence_kernels *sequence;
-    const struct ddprt_optim_kernels *optim;
     const struct ddprt_augment_kernels *augment;
 } ddprt_kernels;
+
+/* clang-format off */
+#define DDPRT_FOR_EACH_KERNEL(X) \
+    X(copy_strided) X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) \
+    X(pack) X(unpack) X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) \
+    X(orthonormalize) X(project) X(backproject) X(reconstruct) \
+    X(topk_encode) X(topk_decode) X(sign_encode) X(sign_decode) X(quantize_encode) X(quantize_decode) \
+    X(check_finite) X(sgd) X(adam) X(cross_entropy) X(pack_change) X(apply_change) X(check_stability) X(digest_mask)
+/* clang-format on */
+#define DDPRT_FOR_EACH_FAMILY(X) X(vision) X(sequence) X(augment)
 
 #endif

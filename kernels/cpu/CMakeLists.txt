@@ -1,18 +1,16 @@
 # The same sources are compiled once for each path; paths.c picks among them when the program starts.
-set(path_sources combine.c copy.c elementwise.c halves.c lowrank.c select.c statistic.c table.c topk.c training.c)
-list(APPEND path_sources quantize.c sign.c sparse.c)
-# Every path and device decodes a payload to the same bits.
-set_source_files_properties(quantize.c sign.c sparse.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-set(scalar_sources matmul_scalar.c panel_scalar.c)
-set(vector_sources matmul_dense.c matmul_sparse.c panel_project.c panel_reconstruct.c)
+set(path_sources combine.c copy.c elementwise.c halves.c lowrank.c select.c statistic.c table.c topk.c training.c
+    augment.c sequence/activation.c sequence/attention.c sequence/layer_norm.c sequence/softmax.c sequence/table.c
+    vision/norm.c vision/pool.c vision/table.c)
+set(scalar_sources matmul_scalar.c panel_scalar.c vision/convolve_scalar.c)
+set(vector_sources matmul_dense.c matmul_sparse.c panel_project.c panel_reconstruct.c
+    vision/convolve_vector.c vision/onednn.c vision/thin.c vision/winograd.c)
 
-# Every rank works out the same mask for itself, so all paths must round alike.
-list(APPEND path_sources freezing.c)
-set_source_files_properties(freezing.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-
-foreach(family IN ITEMS vision sequence optim augment)
-  include(${family}/sources.cmake)
-endforeach()
+# These must round alike on every path, and in a vector as in a loop's tail. Every rank decodes a payload and computes
+# the freezing mask for itself, and a weight's position in a shard of Adam's state depends on the number of ranks.
+set(exact_sources quantize.c sign.c sparse.c freezing.c adam.c)
+set_source_files_properties(${exact_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+list(APPEND path_sources ${exact_sources})
 
 add_library(ddprt_cpu_paths OBJECT paths.c sample.c)
 target_link_libraries(ddprt_cpu_paths PRIVATE ddprt_settings)

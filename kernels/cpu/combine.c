@@ -53,13 +53,13 @@ DDPRT_INLINE void combine_blocks(void *dst, const void *const *sources, int sour
             combine_floats(dst, sources, source_count, dtype, op, divisor, first, least(BLOCK, count - first));
 }
 
-/* Halving is exact, so f32 alone rounds two values' mean once. */
+/* Halving is exact, so the mean of two values is rounded only once in f32. */
 static void add_pair(float *dst, const float *a, const float *b, float scale, size_t count) {
     for (size_t i = 0; i < count; i++)
         dst[i] = scale * a[i] + scale * b[i];
 }
 
-/* Blocks go through f32, for which there are conversion instructions. */
+/* Converts each block through f32, because the CPU has instructions for that. */
 static void combine_halves(uint16_t *dst, const void *const *sources, int source_count, ddprt_dtype dtype,
                            double divisor, size_t count) {
     for (size_t first = 0; first < count; first += BLOCK) {

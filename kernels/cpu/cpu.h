@@ -9,7 +9,8 @@ typedef struct {
     /* dst = op over the sources, in their order, on the calling thread alone. dst may be one of them. */
     void (*combine)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, ddprt_reduction op,
                     size_t count);
-    /* These too. The largest is that of ddprt_finite_magnitude, and conversions multiply by `scale`. */
+    /* These also run on the calling thread alone. largest_finite returns the largest ddprt_finite_magnitude, and the
+     * conversions multiply by `scale`. */
     bool (*all_finite)(const float *x, size_t count);
     int32_t (*largest_finite)(const float *x, size_t count);
     void (*to_halves)(uint16_t *halves, ddprt_dtype dtype, const float *x, float scale, size_t count);
@@ -23,7 +24,7 @@ extern ddprt_cpu_table ddprt_cpu;
 void ddprt_cpu_use_path(int index);
 int ddprt_cpu_path_index(void);
 
-/* Puts `count` distinct values from [0, population), in random order, at the start of `pool`, which has room for
+/* Puts `count` distinct values from [0, population), in random order, at the start of `pool`, which holds
  * ddprt_cpu_sample_room values. */
 size_t ddprt_cpu_sample_room(size_t count, size_t population);
 void ddprt_cpu_sample(int32_t *pool, size_t count, size_t population, uint64_t key, uint64_t draw);

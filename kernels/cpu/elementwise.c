@@ -1,4 +1,4 @@
-/* Operations on each element alone. These are plain loops, which the compiler vectorises for each path. */
+/* Elementwise operations. These are plain loops, which the compiler vectorises for each path. */
 #include "activation.h"
 #include "path.h"
 #include "philox.h"
@@ -137,7 +137,8 @@ DDPRT_INLINE void where_loop(void *x, ddprt_dtype dtype, const uint8_t *restrict
                              size_t first, size_t end) {
     for (size_t i = first; i < end; i++)
         if (dtype == DDPRT_F32) {
-            /* A blend of bits: as a choice, the compiler would make a conditional store, and not vectorise it. */
+            /* This selects by bit mask: the compiler turns `?:` into a conditional store, which it does not vectorise.
+             */
             uint32_t keep = mask[i] ? UINT32_MAX : 0;
             ((float *)x)[i] =
                 ddprt_float_of((ddprt_bits_of(((float *)x)[i]) & keep) | (ddprt_bits_of(float_at(y, each, i)) & ~keep));

@@ -1,5 +1,6 @@
-/* Changes since an anchor, and their stability. Each kernel works in tiles that stay in cache: a dense loop does a
- * tile's arithmetic, and a shuffle packs or spreads its active values. */
+/* Parameter freezing, and the change of the weights since they were last averaged (the anchor). Each kernel works in
+ * tiles that stay in cache: a dense loop does a tile's arithmetic, and a shuffle compresses or expands its active
+ * values. */
 #include "freezing.h"
 
 #include "bitset.h"
@@ -8,8 +9,9 @@ enum { TILE = 1024, SLACK = 8 }; /* the shuffles touch up to SLACK values past t
 
 #ifdef __AVX2__
 /* Nibble k of entry m is the position of the k-th bit that is set in m. */
-#define PLACE(m, bit) (((m) >> (bit)&1U) * (bit) << 4 * __builtin_popcount((m) & ((1U << (bit)) - 1)))
-#define ORDER(m) (PLACE(m, 1) | PLACE(m, 2) | PLACE(m, 3) | PLACE(m, 4) | PLACE(m, 5) | PLACE(m, 6) | PLACE(m, 7))
+#define NIBBLE(m, bit) (((m) >> (bit)&1U) * (bit) << 4 * __builtin_popcount((m) & ((1U << (bit)) - 1)))
+#define ORDER(m)                                                                                                       \
+    (NIBBLE(m, 1) | NIBBLE(m, 2) | NIBBLE(m, 3) | NIBBLE(m, 4) | NIBBLE(m, 5) | NIBBLE(m, 6) | NIBBLE(m, 7))
 #define ORDER_4(m) ORDER(m), ORDER((m) + 1), ORDER((m) + 2), ORDER((m) + 3)
 #define ORDER_16(m) ORDER_4(m), ORDER_4((m) + 4), ORDER_4((m) + 8), ORDER_4((m) + 12)
 #define ORDER_64(m) ORDER_16(m), ORDER_16((m) + 16), ORDER_16((m) + 32), ORDER_16((m) + 48)
@@ -22,15 +24,15 @@ DDPRT_INLINE __m128i frozen_of(const uint8_t *active) {
 #endif
 
 /* Returns how many values it packed. */
-static size_t squeeze(float *packed, const float *dense, const uint8_t *active, size_t count) {
+static size_t compress(float *packed, const float *dense, const uint8_t *active, size_t count) {
     size_t i = 0, used = 0;
 #ifdef __AVX2__
     for (; i + 8 <= count; i += 8) {
-        unsigned truths = ~(unsigned)_mm_movemask_epi8(frozen_of(active + i)) & 0xffU;
-        __m256i order = _mm256_srlv_epi32(_mm256_set1_epi32((int)PACKING_ORDER[truths]),
+        unsigned mask_bits = ~(unsigned)_mm_movemask_epi8(frozen_of(active + i)) & 0xffU;
+        __m256i order = _mm256_srlv_epi32(_mm256_set1_epi32((int)PACKING_ORDER[mask_bits]),
                                           _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
         _mm256_storeu_ps(packed + used, _mm256_permutevar8x32_ps(_mm256_loadu_ps(dense + i), order));
-        used += __builtin_popcount(truths);
+        used += __builtin_popcount(mask_bits);
     }
 #endif
     for (; i < count; i++) {
@@ -41,7 +43,7 @@ static size_t squeeze(float *packed, const float *dense, const uint8_t *active, 
 }
 
 /* Leaves zeros where frozen, and returns how many of the `available` packed values it took. */
-static size_t spread(float *dense, const float *source, size_t available, const uint8_t *active, size_t count) {
+static size_t expand(float *dense, const float *source, size_t available, const uint8_t *active, size_t count) {
     float padded[TILE + SLACK];
     const float *packed = source;
     if (available < count + SLACK) {
@@ -101,13 +103,13 @@ void ON_PATH(pack_change)(float *packed, const float *weights, const float *anch
             subtract(packed + first, weights + first, anchor + first, least(CHUNK, count - first));
             continue;
         }
-        float dense[TILE], squeezed[TILE + SLACK];
-        for (size_t i = first, place = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
+        float dense[TILE], compressed[TILE + SLACK];
+        for (size_t i = first, offset = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
             size_t length = least(TILE, count - i);
             subtract(dense, weights + i, anchor + i, length);
-            size_t used = squeeze(squeezed, dense, active + i, length);
-            memcpy(packed + place, squeezed, used * sizeof(float));
-            place += used;
+            size_t used = compress(compressed, dense, active + i, length);
+            memcpy(packed + offset, compressed, used * sizeof(float));
+            offset += used;
         }
     }
 }
@@ -129,9 +131,9 @@ void ON_PATH(apply_change)(float *weights, float *anchor, const float *packed, c
             continue;
         }
         float dense[TILE];
-        for (size_t i = first, place = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
+        for (size_t i = first, offset = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
             size_t length = least(TILE, count - i);
-            place += spread(dense, packed + place, selected - place, active + i, length);
+            offset += expand(dense, packed + offset, selected - offset, active + i, length);
             advance(weights + i, anchor + i, dense, length);
         }
     }
@@ -153,9 +155,9 @@ void ON_PATH(check_stability)(ddprt_stability of, uint8_t *active, const float *
     THREADED(count)
     for (size_t first = 0; first < count; first += CHUNK) {
         float dense[TILE];
-        for (size_t i = first, place = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
+        for (size_t i = first, offset = starts[first / CHUNK]; i < least(first + CHUNK, count); i += TILE) {
             size_t length = least(TILE, count - i);
-            place += spread(dense, packed + place, selected - place, active + i, length);
+            offset += expand(dense, packed + offset, selected - offset, active + i, length);
             check_tile(of.mean + i, of.magnitude + i, of.counters + i, active + i, dense, of.ema, of.threshold, length);
         }
     }

@@ -1,4 +1,4 @@
-/* Between f32 and the 16-bit floats in which collectives travel. These run on the calling thread alone. */
+/* Conversions between f32 and the 16-bit floats that collectives send. These run on the calling thread alone. */
 #include "path.h"
 
 #ifdef __AVX2__

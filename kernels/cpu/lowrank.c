@@ -1,4 +1,4 @@
-/* PowerSGD's passes. Memory sets their speed, and a write costs little just after a read of the same place. So M is
+/* PowerSGD's passes. They are memory-bound, and a write costs little just after a read of the same address. So M is
  * left in the buffer, and the last pass turns it into the residual and the result together. */
 #include "panel.h"
 #include "philox.h"
@@ -13,13 +13,13 @@ static void scale_by(float *x, double factor, size_t count) {
         x[i] = (float)(x[i] * factor);
 }
 
-/* Makes `column` a unit vector at right angles to those before it, unless it is zero, not finite or dependent. */
+/* Makes `column` a unit vector orthogonal to those before it, unless it is zero, not finite or dependent. */
 static bool orthonormalize_column(float *column, const float *earlier, size_t earlier_count, size_t length) {
     double norm = sqrt(ON_PATH(dot)(column, column, length));
     if (!(norm > 0 && isfinite(norm)))
         return false;
     scale_by(column, 1 / norm, length);
-    /* Twice, since one round leaves a nearly dependent column far from orthogonal. */
+    /* Gram-Schmidt runs twice, since one round leaves a nearly dependent column far from orthogonal. */
     for (size_t turn = 0; turn < 2 * earlier_count; turn++) {
         const float *other = earlier + turn % earlier_count * length;
         float overlap = (float)ON_PATH(dot)(column, other, length);
@@ -49,7 +49,8 @@ void ON_PATH(orthonormalize)(float *factor, ddprt_factor which, ddprt_matrices m
     }
 }
 
-/* The part of a matrix's whole rows from row `top` and column `left`. Padding leaves the row after them short. */
+/* A block of the matrix's full rows, from row `top` and column `left`. In a padded matrix, a partial row follows those.
+ */
 static panel block_of(const ddprt_matrix *matrix, size_t top, size_t rows, size_t left, size_t columns) {
     return (panel){least(rows, matrix->count / matrix->columns - top), least(columns, matrix->columns - left),
                    matrix->rank, matrix->columns, matrix->rows};
@@ -100,7 +101,7 @@ static void backproject_matrix(float *q, const float *m, const float *p, const d
 
 void ON_PATH(backproject)(float *q, const float *buffer, const float *p, ddprt_matrices matrices,
                           ddprt_stream *stream) {
-    /* From the end, which the projection has left in cache. */
+    /* This starts at the end of the buffer, which the projection has left in cache. */
     for (const ddprt_matrix *matrix = matrices.on_host + matrices.count; matrix-- > matrices.on_host;)
         if (matrix->rank > 0)
             backproject_matrix(q + matrix->q_offset, buffer + matrix->offset, p + matrix->p_offset, matrix);
@@ -113,7 +114,7 @@ static void reconstruct_rows(const panel_pass *all, const ddprt_matrix *matrix, 
                      all->p + matrix->p_offset + top,
                      all->q + matrix->q_offset,
                      OFFSET_OR_NULL(all->own_q, matrix->q_offset),
-                     all->past_cache};
+                     all->non_temporal};
     ON_PATH(panel_reconstruct)(of, rows);
 }
 

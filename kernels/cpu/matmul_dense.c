@@ -16,7 +16,7 @@ static void sgemm(bool a_transposed, bool b_transposed, size_t m, size_t n, size
         note_fault(stream, DDPRT_FAULT_LIBRARY, status, 0);
 }
 
-/* For a product of few rows, oneDNN reads b where it lies. If b's rows are a multiple of 1 KiB apart they all fall into
+/* For a product of few rows, oneDNN reads b in place. If b's rows are a multiple of 1 KiB apart they all fall into
  * the same few cache sets, which halves its speed; so b is copied, a panel at a time. */
 static void multiply_by_panels(const ddprt_product *of, ddprt_stream *stream) {
     THREADED(of->n * of->k)
@@ -46,7 +46,7 @@ static void multiply(const ddprt_product *of, ddprt_stream *stream) {
 void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
     ddprt_product one = *product;
     sigset_t before;
-    /* Holding signals back wakes every thread, which takes longer than a small product. */
+    /* Blocking signals wakes every thread, which takes longer than a small product. */
     int threads = omp_get_max_threads();
     if (one.m * one.n * one.k < THREADED_FROM)
         omp_set_num_threads(1);

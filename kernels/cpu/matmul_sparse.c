@@ -62,7 +62,7 @@ DDPRT_INLINE void multiply_strip(sparse of, size_t left, size_t columns) {
         float beta = top ? 1 : product.beta;
         for (size_t row = 0; row < product.m; row++) {
             float *c = product.c + row * product.n + left;
-            /* These strides are too long for the hardware to fetch ahead by itself. */
+            /* These strides are too long for the hardware to prefetch. */
             if (row + 4 < product.m)
                 prefetch(c + 4 * product.n, columns);
             if (!product.b_transposed && row < PANEL_ROWS && next + row < product.k)
@@ -91,7 +91,7 @@ bool ON_PATH(multiply_if_sparse)(const ddprt_product *product, ddprt_stream *str
     size_t m = product->m, n = product->n, k = product->k;
     if (m < LEAST_SIDE || k < LEAST_SIDE || n < (size_t)2 * PANEL_COLUMNS || n % STEP != 0 || m * k > LARGEST_A)
         return false;
-    /* Turning a transposed b round takes part of what is saved. */
+    /* A transposed b has to be transposed back, which costs part of the gain. */
     if (100 * count_nonzero(product->a, m * k) > (product->b_transposed ? 55 : 60) * m * k)
         return false;
     size_t words = (k + PANEL_ROWS - 1) / PANEL_ROWS * m;
@@ -101,9 +101,9 @@ bool ON_PATH(multiply_if_sparse)(const ddprt_product *product, ddprt_stream *str
         return true;
     sparse of = {product, product->a, nonzero};
     if (product->a_transposed) {
-        float *turned = (float *)(nonzero + words);
-        transpose_floats(turned, k, product->a, m, k, m);
-        of.a = turned;
+        float *transposed = (float *)(nonzero + words);
+        transpose_floats(transposed, k, product->a, m, k, m);
+        of.a = transposed;
     }
     mark_nonzero(nonzero, of.a, m, k);
     THREADED(m * n)

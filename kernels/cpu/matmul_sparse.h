@@ -3,7 +3,7 @@
 
 #include "path.h"
 
-/* Makes one product of the batch if enough of `a` is zero for skipping that to pay. Returns whether it did. */
+/* Computes one product of the batch, if `a` has so many zeros that skipping them is faster. Returns whether it did. */
 bool ON_PATH(multiply_if_sparse)(const ddprt_product *product, ddprt_stream *stream);
 
 #endif

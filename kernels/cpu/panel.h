@@ -19,8 +19,8 @@ typedef struct {
     float *m, *residual;
     const float *p, *q, *own_q;
     /* A plain store first reads its cache line from memory, which is wasted on an array that will not stay in cache.
-     * This avoids that, and the caller then needs a store fence. */
-    bool past_cache;
+     * Non-temporal stores avoid that, and the caller then needs a store fence. */
+    bool non_temporal;
 } panel_pass;
 
 /* residual = M - P own_Q', unless it is NULL, and then M = P Q'. */

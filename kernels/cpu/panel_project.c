@@ -64,7 +64,8 @@ DDPRT_INLINE void project_rows(float *p, float *m, const float *residual, const 
 void ON_PATH(panel_project)(float *p, float *m, const float *residual, const float *q, panel shape) {
     for (size_t row = 0, rows; row < shape.rows; row += rows) {
         size_t at = row * shape.stride, left = shape.rows - row;
-        /* Over rank 2, AVX2 spills some of the sums of four rows. Memory's gain from four streams is worth more. */
+        /* Above rank 2, AVX2 spills some of the sums of four rows, but reading four rows at once gains more than that.
+         */
         rows = left >= PROJECT_ROWS ? PROJECT_ROWS : least(left, 2);
         switch (rows) {
             CASE(R, 1, project_rows(p + row, m + at, residual ? residual + at : NULL, q, shape, R));

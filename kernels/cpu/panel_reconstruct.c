@@ -1,5 +1,6 @@
-/* The last pass. Most of a matrix goes by tiles, each read once for both the residual and the result; the edges, and
- * shapes that tiles do not suit, go by rows. Both add a value's terms in one order, so they give the same bits. */
+/* PowerSGD's last pass. Most of a matrix is computed in tiles, each read once for both the residual and the result.
+ * The edges, and shapes that tiles do not suit, are computed in rows. Both add a value's terms in one order, so they
+ * give the same bits. */
 #include "panel.h"
 #include "vector.h"
 
@@ -10,34 +11,34 @@
 enum { STREAMED_FROM = 256, LINE = 16, NEAREST_CACHE_COUNT = 4096, PACKED_COUNT = 8192, ARITHMETIC_BOUND_FROM = 9 };
 enum { TILE_VECTORS = 4, TILE_COLUMNS = TILE_VECTORS * LANES, MOST_TILE_ROWS = 3 };
 
-DDPRT_INLINE void store_one(float *out, float value, bool past_cache) {
+DDPRT_INLINE void store_one(float *out, float value, bool non_temporal) {
 #ifdef __AVX2__
-    if (past_cache)
+    if (non_temporal)
         _mm_stream_si32((int *)out, (int)ddprt_bits_of(value));
     else
 #endif
         *out = value;
 }
 
-/* One row of an expansion. */
+/* One row of P Q', or of M - P Q'. */
 typedef struct {
     float *out;
     const float *m, *p, *q;
     size_t rank, stride, p_stride;
-    size_t to_next_panel; /* whose rows are fetched while these, which are in cache, are written */
+    size_t to_next_panel; /* the offset of the rows to prefetch while these are written */
 } expansion;
 
-DDPRT_INLINE void expand_values(expansion of, size_t column, size_t end, bool past_cache) {
+DDPRT_INLINE void expand_values(expansion of, size_t column, size_t end, bool non_temporal) {
     for (; column < end; column++) {
         float sum = 0;
         for (size_t j = 0; j < of.rank; j++)
             sum += of.p[j * of.p_stride] * of.q[j * of.stride + column];
-        store_one(of.out + column, of.m ? of.m[column] - sum : sum, past_cache);
+        store_one(of.out + column, of.m ? of.m[column] - sum : sum, non_temporal);
     }
 }
 
-/* Returns the first column that it left. */
-DDPRT_INLINE size_t expand_vectors(expansion of, size_t column, size_t end, int vectors, bool past_cache) {
+/* Returns the first column that it has not computed. */
+DDPRT_INLINE size_t expand_vectors(expansion of, size_t column, size_t end, int vectors, bool non_temporal) {
     for (; column + (size_t)vectors * LANES <= end; column += (size_t)vectors * LANES) {
         vector sums[8] = {0};
         for (size_t j = 0; j < of.rank; j++)
@@ -48,29 +49,29 @@ DDPRT_INLINE size_t expand_vectors(expansion of, size_t column, size_t end, int 
             size_t at = column + (size_t)v * LANES;
             if (of.m)
                 sums[v] = AT(of.m + at) - sums[v];
-            if (!past_cache && v * LANES % LINE == 0)
+            if (!non_temporal && v * LANES % LINE == 0)
                 __builtin_prefetch(of.out + at + of.to_next_panel);
-            store(of.out + at, &sums[v], past_cache);
+            store(of.out + at, &sums[v], non_temporal);
         }
     }
     return column;
 }
 
-DDPRT_INLINE void expand_row(expansion of, size_t columns, bool past_cache) {
-    /* A store past the cache must be aligned. */
-    size_t first = past_cache ? least(columns, -((uintptr_t)of.out / sizeof(float)) % LANES) : 0;
-    expand_values(of, 0, first, past_cache);
-    size_t column = expand_vectors(of, first, columns, 8, past_cache);
-    expand_values(of, expand_vectors(of, column, columns, 1, past_cache), columns, past_cache);
+DDPRT_INLINE void expand_row(expansion of, size_t columns, bool non_temporal) {
+    /* A non-temporal store must be aligned. */
+    size_t first = non_temporal ? least(columns, -((uintptr_t)of.out / sizeof(float)) % LANES) : 0;
+    expand_values(of, 0, first, non_temporal);
+    size_t column = expand_vectors(of, first, columns, 8, non_temporal);
+    expand_values(of, expand_vectors(of, column, columns, 1, non_temporal), columns, non_temporal);
 }
 
 /* out = M - P Q', or P Q' if m is NULL. */
-static void expand(float *out, const float *m, const float *p, const float *q, panel shape, bool past_cache) {
+static void expand(float *out, const float *m, const float *p, const float *q, panel shape, bool non_temporal) {
     for (size_t row = 0; row < shape.rows; row++) {
         size_t at = row * shape.stride;
         expansion of = {out + at,   m ? m + at : NULL, p + row,        q,
                         shape.rank, shape.stride,      shape.p_stride, shape.rows * shape.stride};
-        if (past_cache && shape.columns >= STREAMED_FROM)
+        if (non_temporal && shape.columns >= STREAMED_FROM)
             expand_row(of, shape.columns, true);
         else
             expand_row(of, shape.columns, false);
@@ -80,7 +81,7 @@ static void expand(float *out, const float *m, const float *p, const float *q, p
 static panel_pass part_of(panel_pass of, size_t row, size_t column, size_t stride) {
     size_t at = row * stride + column;
     return (panel_pass){of.m + at,     of.residual ? of.residual + at : NULL,  of.p + row,
-                        of.q + column, of.residual ? of.own_q + column : NULL, of.past_cache};
+                        of.q + column, of.residual ? of.own_q + column : NULL, of.non_temporal};
 }
 
 static void reconstruct_by_rows(panel_pass whole, panel shape) {
@@ -89,8 +90,8 @@ static void reconstruct_by_rows(panel_pass whole, panel shape) {
         panel_pass of = part_of(whole, top, 0, shape.stride);
         shape.rows = least(NEAREST_CACHE_COUNT / shape.columns + 1, all_rows - top);
         if (of.residual)
-            expand(of.residual, of.m, of.p, of.own_q, shape, of.past_cache);
-        expand(of.m, NULL, of.p, of.q, shape, of.past_cache && !of.residual);
+            expand(of.residual, of.m, of.p, of.own_q, shape, of.non_temporal);
+        expand(of.m, NULL, of.p, of.q, shape, of.non_temporal && !of.residual);
     }
 }
 
@@ -102,7 +103,7 @@ static void pack(float *packed, const float *q, panel strip) {
 }
 
 DDPRT_INLINE void expand_tile(float *out, const float *m, const float *p, const float *packed, panel shape, int rows,
-                              bool subtracts, bool past_cache) {
+                              bool subtracts, bool non_temporal) {
     vector sums[MOST_TILE_ROWS][TILE_VECTORS] = {0};
     for (size_t j = 0; j < shape.rank; j++, packed += TILE_COLUMNS)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) UNROLLED for (int i = 0; i < rows; i++) {
@@ -113,31 +114,31 @@ DDPRT_INLINE void expand_tile(float *out, const float *m, const float *p, const 
         vector value = sums[i][v];
         if (subtracts)
             value = AT(m + at) - value;
-        if (!past_cache && v * LANES % LINE == 0)
+        if (!non_temporal && v * LANES % LINE == 0)
             __builtin_prefetch(out + at + rows * shape.stride, 1);
-        store(out + at, &value, past_cache);
+        store(out + at, &value, non_temporal);
     }
 }
 
 /* `of.q` and `of.own_q` are packed. */
-DDPRT_INLINE void reconstruct_tiles(panel_pass of, panel strip, int rows, bool past_cache) {
+DDPRT_INLINE void reconstruct_tiles(panel_pass of, panel strip, int rows, bool non_temporal) {
     for (size_t column = 0; column < strip.columns; column += TILE_COLUMNS) {
         float *m = of.m + column;
         size_t packed_at = column * strip.rank;
         if (of.residual) {
-            expand_tile(of.residual + column, m, of.p, of.own_q + packed_at, strip, rows, true, past_cache);
+            expand_tile(of.residual + column, m, of.p, of.own_q + packed_at, strip, rows, true, non_temporal);
             expand_tile(m, NULL, of.p, of.q + packed_at, strip, rows, false, false);
         } else {
-            expand_tile(m, NULL, of.p, of.q + packed_at, strip, rows, false, past_cache);
+            expand_tile(m, NULL, of.p, of.q + packed_at, strip, rows, false, non_temporal);
         }
     }
 }
 
-DDPRT_INLINE void reconstruct_band(panel_pass of, panel strip, size_t rows, bool past_cache) {
+DDPRT_INLINE void reconstruct_band(panel_pass of, panel strip, size_t rows, bool non_temporal) {
     switch (rows) {
-        CASE(R, 1, reconstruct_tiles(of, strip, R, past_cache));
-        CASE(R, 2, reconstruct_tiles(of, strip, R, past_cache));
-    default: reconstruct_tiles(of, strip, MOST_TILE_ROWS, past_cache);
+        CASE(R, 1, reconstruct_tiles(of, strip, R, non_temporal));
+        CASE(R, 2, reconstruct_tiles(of, strip, R, non_temporal));
+    default: reconstruct_tiles(of, strip, MOST_TILE_ROWS, non_temporal);
     }
 }
 
@@ -150,7 +151,7 @@ static void reconstruct_strip(panel_pass of, panel strip) {
     size_t most = strip.rank >= ARITHMETIC_BOUND_FROM ? MOST_TILE_ROWS : 2;
     for (size_t top = 0; top < strip.rows; top += most) {
         panel_pass rows = part_of(of, top, 0, strip.stride);
-        if (of.past_cache)
+        if (of.non_temporal)
             reconstruct_band(rows, strip, least(most, strip.rows - top), true);
         else
             reconstruct_band(rows, strip, least(most, strip.rows - top), false);
@@ -165,14 +166,14 @@ static panel with_columns(panel shape, size_t columns) {
 void ON_PATH(panel_reconstruct)(panel_pass of, panel shape) {
     size_t width = PACKED_COUNT / 2 / shape.rank / TILE_COLUMNS * TILE_COLUMNS;
     bool rows_align = shape.stride % LINE == 0;
-    /* Tiles can store past the cache only if all rows are aligned alike, and at a low rank that matters most. */
+    /* Tiles can use non-temporal stores only if all rows are aligned alike, and at a low rank that matters most. */
     if (width == 0 || shape.columns < (size_t)2 * TILE_COLUMNS ||
-        (of.past_cache && !rows_align && shape.rank < ARITHMETIC_BOUND_FROM)) {
+        (of.non_temporal && !rows_align && shape.rank < ARITHMETIC_BOUND_FROM)) {
         reconstruct_by_rows(of, shape);
         return;
     }
-    of.past_cache = of.past_cache && rows_align;
-    size_t first = of.past_cache ? -((uintptr_t)(of.residual ? of.residual : of.m) / sizeof(float)) % LINE : 0;
+    of.non_temporal = of.non_temporal && rows_align;
+    size_t first = of.non_temporal ? -((uintptr_t)(of.residual ? of.residual : of.m) / sizeof(float)) % LINE : 0;
     size_t end = first + (shape.columns - first) / TILE_COLUMNS * TILE_COLUMNS;
     for (size_t left = first; left < end; left += width)
         reconstruct_strip(part_of(of, 0, left, shape.stride), with_columns(shape, least(width, end - left)));

@@ -61,23 +61,15 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
 }
 
 /* Each kernel takes its type from its entry in the table. */
-/* clang-format off */
-#define FOR_EACH_KERNEL(X) \
-    X(pack_change) X(apply_change) X(check_stability) X(digest_mask) \
-    X(copy_strided) X(convert) X(unary) X(binary) X(compare) X(where) X(statistic) X(sum_along) X(matmul) X(random) \
-    X(pack) X(unpack) X(gather) X(scatter) X(topk) X(pack_bits) X(unpack_bits) \
-    X(topk_encode) X(topk_decode) X(sign_encode) X(sign_decode) X(quantize_encode) X(quantize_decode) \
-    X(orthonormalize) X(project) X(backproject) X(reconstruct) X(screen) X(sgd) X(cross_entropy)
-/* clang-format on */
 #define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);
-FOR_EACH_KERNEL(DECLARE_KERNEL)
+DDPRT_FOR_EACH_KERNEL(DECLARE_KERNEL)
 #define FOR_EACH_COLLECTIVE_KERNEL(X) X(combine) X(all_finite) X(largest_finite) X(to_halves) X(from_halves)
 #define DECLARE_COLLECTIVE_KERNEL(name) __typeof__(*ddprt_cpu.name) ON_PATH(name);
 FOR_EACH_COLLECTIVE_KERNEL(DECLARE_COLLECTIVE_KERNEL)
 
-/* On the calling thread alone. */
+/* These two run on the calling thread alone. */
 double ON_PATH(dot)(const float *x, const float *y, size_t count);
-/* dst = scale * a + scale * b, worked out in f32. dst may be a or b. */
+/* dst = scale * a + scale * b, computed in f32. dst may be a or b. */
 void ON_PATH(add_halves)(uint16_t *dst, const uint16_t *a, const uint16_t *b, ddprt_dtype dtype, float scale,
                          size_t count);
 

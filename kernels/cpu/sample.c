@@ -23,7 +23,7 @@ static size_t partner_of(size_t i, size_t population, uint64_t key, uint64_t dra
     return i + (((uint64_t)block.a << 32) | block.b) % (population - i);
 }
 
-/* The position's entry, or the unused one where it belongs. */
+/* Returns the position's entry, or the unused slot where that entry belongs. */
 static moved_entry *find(moved_entry *table, size_t slots, size_t position) {
     size_t slot = (uint32_t)(position * 2654435761U) * (uint64_t)slots >> 32;
     while (table[slot].position != UNUSED && table[slot].position != (int32_t)position)

@@ -3,14 +3,14 @@
 
 typedef enum { PACK_VALUES, PACK_POSITIONS, UNPACK_VALUES } direction;
 
-/* Returns how many the mask selects, and moves no more than `room` of them. */
+/* Returns how many the mask selects, and moves no more than `capacity` of them. */
 DDPRT_INLINE size_t move_selected(void *dst, const void *src, direction way, const uint8_t *mask, size_t nbytes,
-                                  size_t count, size_t room) {
+                                  size_t count, size_t capacity) {
     size_t packed = 0;
     for (size_t first = 0; first < count; first += 64)
         for (uint64_t bits = bitset_of(mask + first, least(64, count - first)); bits; bits &= bits - 1, packed++) {
             size_t position = first + __builtin_ctzll(bits);
-            if (packed >= room)
+            if (packed >= capacity)
                 continue;
             if (way == PACK_POSITIONS)
                 ddprt_store_integer(dst, nbytes == 4 ? DDPRT_I32 : DDPRT_I64, packed, (int64_t)position);
@@ -35,7 +35,7 @@ void ON_PATH(pack)(void *packed, const void *x, const uint8_t *mask, size_t elem
 
 void ON_PATH(unpack)(void *x, const void *packed, const uint8_t *mask, size_t element_nbytes, size_t count,
                      size_t selected, ddprt_stream *stream) {
-    /* Counted first, so that a mistake leaves x as it was. */
+    /* The mask is counted first, so that a wrong count leaves x as it was. */
     double found = (double)selected;
     ON_PATH(statistic)(&found, DDPRT_STAT_NORM, mask, NULL, DDPRT_U8, 0, count, stream);
     if (found != (double)selected)
@@ -56,8 +56,8 @@ static bool positions_fit(const ddprt_lookup *lookup, ddprt_stream *stream) {
     return true;
 }
 
-/* Where value [outer][pick][inner] lies in x. */
-DDPRT_INLINE size_t place_of(ddprt_lookup lookup, size_t outer, size_t pick, size_t inner) {
+/* The index in x of value [outer][pick][inner]. */
+DDPRT_INLINE size_t index_of(ddprt_lookup lookup, size_t outer, size_t pick, size_t inner) {
     size_t entry = lookup.shared ? pick : (outer * lookup.picked + pick) * lookup.axis.inner + inner;
     size_t position = ddprt_load_integer(lookup.positions, lookup.dtype, entry);
     return (outer * lookup.axis.length + position) * lookup.axis.inner + inner;
@@ -68,11 +68,11 @@ DDPRT_INLINE void gather_loop(void *values, const void *x, size_t nbytes, ddprt_
     for (size_t outer = 0, next = 0; outer < lookup.axis.outer; outer++)
         for (size_t pick = 0; pick < lookup.picked; pick++, next += width)
             if (lookup.shared && width > 1)
-                memcpy((char *)values + next * nbytes, (const char *)x + place_of(lookup, outer, pick, 0) * nbytes,
+                memcpy((char *)values + next * nbytes, (const char *)x + index_of(lookup, outer, pick, 0) * nbytes,
                        width * nbytes);
             else
                 for (size_t inner = 0; inner < width; inner++)
-                    copy_element(values, next + inner, x, place_of(lookup, outer, pick, inner), nbytes);
+                    copy_element(values, next + inner, x, index_of(lookup, outer, pick, inner), nbytes);
 }
 
 void ON_PATH(gather)(void *values, const void *x, size_t element_nbytes, const ddprt_lookup *lookup,
@@ -85,12 +85,12 @@ DDPRT_INLINE void scatter_loop(void *x, const void *values, ddprt_dtype dtype, d
     for (size_t outer = 0, next = 0; outer < lookup.axis.outer; outer++)
         for (size_t pick = 0; pick < lookup.picked; pick++)
             for (size_t inner = 0; inner < lookup.axis.inner; inner++, next++) {
-                size_t place = place_of(lookup, outer, pick, inner);
+                size_t index = index_of(lookup, outer, pick, inner);
                 if (dtype == DDPRT_F32)
-                    ((float *)x)[place] = ddprt_binary_float(op, ((float *)x)[place], ((const float *)values)[next], 1);
+                    ((float *)x)[index] = ddprt_binary_float(op, ((float *)x)[index], ((const float *)values)[next], 1);
                 else
-                    ddprt_store_integer(x, dtype, place,
-                                        ddprt_binary_integer(op, ddprt_load_integer(x, dtype, place),
+                    ddprt_store_integer(x, dtype, index,
+                                        ddprt_binary_integer(op, ddprt_load_integer(x, dtype, index),
                                                              ddprt_load_integer(values, dtype, next), 1));
             }
 }

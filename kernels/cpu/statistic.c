@@ -1,7 +1,7 @@
 /* Sums, extremes and norms. */
 #include "path.h"
 
-/* Independent running results. All vector paths keep the same number, so they add in the same order. */
+/* The number of independent accumulators. All vector paths keep the same number, so they add in the same order. */
 enum { WIDTH = DDPRT_LANES == 1 ? 1 : 32 };
 
 typedef enum { SUM, LEAST, GREATEST, DOT, ABSOLUTE_SUM, ABSOLUTE_GREATEST, NONZERO, POWER_SUM } fold;
@@ -92,7 +92,7 @@ static double norm(const void *x, ddprt_dtype dtype, double p, size_t count, dou
         return fold_all(p == 0 ? NONZERO : ABSOLUTE_SUM, of, dtype, count, partials);
     if (p == 2)
         return sqrt(fold_all(DOT, of, dtype, count, partials));
-    /* In units of the largest, no power overflows. */
+    /* Dividing by the largest magnitude keeps the powers from overflowing. */
     of.unit = fold_all(ABSOLUTE_GREATEST, of, dtype, count, partials);
     if (isinf(p) || of.unit == 0 || !isfinite(of.unit))
         return of.unit;
@@ -117,7 +117,7 @@ void ON_PATH(statistic)(double *out, ddprt_statistic op, const void *x, const vo
 
 enum { STRIP = 256, ROWS_TOGETHER = 8 };
 
-/* A sum stays in a register for all the rows, which memory then delivers side by side. */
+/* Each sum stays in a register for all the rows, which are read side by side. */
 DDPRT_INLINE void add_rows(double *restrict sums, const float *x, size_t stride, size_t rows, size_t width) {
     for (size_t i = 0; i < width; i++)
 #pragma GCC unroll 8

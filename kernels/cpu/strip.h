@@ -39,7 +39,7 @@ DDPRT_INLINE void multiply_rows(strip_product of, size_t top, size_t rows) {
 
 DDPRT_INLINE void multiply_strip(strip_product of) {
     size_t top = 0;
-    /* Two rows are too few to keep the multipliers busy, so a last eight go as four and four. */
+    /* Two rows are too few to keep the multipliers busy, so the last eight rows are split into four and four. */
     for (; top + STRIP_ROWS <= of.rows && of.rows - top != 8; top += STRIP_ROWS)
         multiply_rows(of, top, STRIP_ROWS);
     for (; top + 4 <= of.rows; top += 4)

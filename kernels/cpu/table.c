@@ -6,5 +6,5 @@
 
 DDPRT_FOR_EACH_FAMILY(DECLARE_FAMILY)
 
-const ddprt_cpu_table ON_PATH(table) = {.kernels = {FOR_EACH_KERNEL(ENTRY) DDPRT_FOR_EACH_FAMILY(FAMILY)},
+const ddprt_cpu_table ON_PATH(table) = {.kernels = {DDPRT_FOR_EACH_KERNEL(ENTRY) DDPRT_FOR_EACH_FAMILY(FAMILY)},
                                         FOR_EACH_COLLECTIVE_KERNEL(ENTRY)};

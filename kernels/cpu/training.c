@@ -1,35 +1,49 @@
 /* The kernels that only the training loop needs. */
+#include "optim.h"
 #include "path.h"
 #include "softmax.h"
 
-DDPRT_INLINE uint32_t larger_magnitude(uint32_t largest, float x) {
-    uint32_t magnitude = ddprt_bits_of(x) & 0x7fffffffU;
+/* Multiplies x[i] if `scales`, and returns the larger of its magnitude's bits and `largest`. */
+DDPRT_INLINE uint32_t scan_value(uint32_t largest, float *x, size_t i, bool scales, float scale) {
+    uint32_t magnitude = ddprt_bits_of(scales ? x[i] *= scale : x[i]) & 0x7fffffffU;
     return magnitude > largest ? magnitude : largest;
 }
 
-/* Memory delivers several streams faster than one. */
-bool ON_PATH(all_finite)(const float *x, size_t count) {
-    enum { STREAMS = 4 };
+/* Returns whether all are finite. It reads four quarters side by side, which memory delivers faster than one run. */
+DDPRT_INLINE bool scan(float *x, size_t count, bool scales, float scale) {
     uint32_t largest = 0;
-    size_t length = count / STREAMS;
-    for (size_t i = 0; i < length; i++)
-        for (size_t stream = 0; stream < STREAMS; stream++)
-            largest = larger_magnitude(largest, x[stream * length + i]);
-    for (size_t i = STREAMS * length; i < count; i++)
-        largest = larger_magnitude(largest, x[i]);
+    size_t quarter = count / 4;
+#pragma omp simd reduction(max : largest)
+    for (size_t i = 0; i < quarter; i++) {
+        uint32_t of_four = scan_value(0, x, i, scales, scale);
+        of_four = scan_value(of_four, x, quarter + i, scales, scale);
+        of_four = scan_value(of_four, x, 2 * quarter + i, scales, scale);
+        of_four = scan_value(of_four, x, 3 * quarter + i, scales, scale);
+        largest = of_four > largest ? of_four : largest;
+    }
+    for (size_t i = 4 * quarter; i < count; i++)
+        largest = scan_value(largest, x, i, scales, scale);
     return largest < 0x7f800000U;
 }
 
-void ON_PATH(screen)(float *x, int32_t *flag, size_t count, ddprt_stream *stream) {
+bool ON_PATH(all_finite)(const float *x, size_t count) {
+    return scan((float *)x, count, false, 1);
+}
+
+static bool check_chunk(float *x, float scale, size_t count) {
+    return scale == 1 ? ON_PATH(all_finite)(x, count) : scan(x, count, true, scale);
+}
+
+void ON_PATH(check_finite)(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream) {
     bool finite = true;
     if (count < THREADED_FROM) { /* entering OpenMP would cost more than a small bucket's scan */
-        finite = ON_PATH(all_finite)(x, count);
+        finite = check_chunk(x, scale, count);
     } else {
 #pragma omp parallel for schedule(static) reduction(&& : finite)
         for (size_t done = 0; done < count; done += CHUNK) {
-            /* From the end, so that the start is in cache for the hook. */
+            /* The scan goes from the end, so that the start is in cache for the hook. */
             size_t length = least(CHUNK, count - done);
-            finite = finite && ON_PATH(all_finite)(x + count - done - length, length);
+            finite = finite && check_chunk(x + count - done - length, scale, length);
         }
     }
     if (finite)

@@ -15,21 +15,21 @@ typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(
 #define AT(pointer) (*(vector *)(pointer))
 #define UNROLLED _Pragma("GCC unroll 24")
 
-/* A store past the cache does not first read the line that it fills. It must be aligned. */
-DDPRT_INLINE void store(float *out, const vector *value, bool past_cache) {
+/* A non-temporal store does not first read the cache line that it fills. It must be aligned. */
+DDPRT_INLINE void store(float *out, const vector *value, bool non_temporal) {
 #if defined __AVX2__ && DDPRT_LANES == 16
-    if (past_cache)
+    if (non_temporal)
         _mm512_stream_ps(out, *value);
     else
 #elif defined __AVX2__
-    if (past_cache)
+    if (non_temporal)
         _mm256_stream_ps(out, *value);
     else
 #endif
         AT(out) = *value;
 }
 
-/* Comes after such stores, before anything reads them. */
+/* Call this after non-temporal stores, before anything reads their results. */
 DDPRT_INLINE void fence_stores(void) {
 #ifdef __AVX2__
     _mm_sfence();

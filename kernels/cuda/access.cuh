@@ -18,7 +18,7 @@ DDPRT_DEVICE size_t thread_count() {
 
 template <class T, int N> struct Values { T at[N]; };
 
-// What moves N values of T, or 16 bytes of them, in one access.
+// The type that moves N values of T, or 16 bytes of them, in one access.
 template <class T, int N, size_t Nbytes = N * sizeof(T)>
 using Word = std::conditional_t<
     Nbytes % 16 == 0, std::conditional_t<std::is_same_v<T, float>, float4, uint4>,
@@ -47,7 +47,7 @@ template <class W> DDPRT_DEVICE W put_together(const void *bytes) {
     }
 }
 
-// N values in as few accesses as can be. The address is aligned to their size, or to 16.
+// Loads N values in the fewest accesses. The address is aligned to their size, or to 16.
 template <int N, class T> DDPRT_DEVICE Values<T, N> load(const T *from) {
     using W = std::conditional_t<N == 1, T, Word<T, N>>;
     Values<T, N> values;
@@ -77,7 +77,7 @@ template <int N, class T> DDPRT_DEVICE Values<T, N> load_before(const T *x, size
     return values;
 }
 
-// The same way back: values from `end` on are dropped.
+// The matching store, which drops the values from `end` on.
 template <int N, class T> DDPRT_DEVICE void store_before(T *x, size_t first, size_t end, const Values<T, N> &values) {
     if (first + N <= end && is_aligned(x + first, sizeof(Word<T, N>)))
         return store(x + first, values);
@@ -87,7 +87,7 @@ template <int N, class T> DDPRT_DEVICE void store_before(T *x, size_t first, siz
             x[first + e] = values.at[e];
 }
 
-// Arrays walked side by side: `groups` aligned groups of N from `head` on, and single elements around them.
+// Splits arrays of one length into `groups` aligned groups of N from `head` on, and single elements around them.
 template <int N> struct Span {
     size_t count, head, groups;
 
@@ -116,7 +116,7 @@ template <int N, class Visit> DDPRT_DEVICE void for_each(Span<N> span, Visit vis
         visit(i < span.head ? i : i + grouped, Width<1>());
 }
 
-// The values of T that fill 16 bytes.
+// The number of values of T that fill 16 bytes.
 template <class T> constexpr int WIDE = 16 / sizeof(T);
 
 // An earlier fault stays. Threads of one kernel may race here, but each of them has a true fault to report.

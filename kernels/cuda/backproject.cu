@@ -9,7 +9,7 @@ constexpr int WARP_ROWS = 4; // loaded together
 constexpr int STEP_ROWS = BLOCK_WARPS * WARP_ROWS;
 constexpr int TILE_ROWS = 256;
 
-struct Cut {
+struct Tiler {
     static DDPRT_SHARED_CODE Tiling of(const ddprt_matrix &matrix) {
         return matrix.rank == 0 ? Tiling{} : tiling_of(matrix, piece_length(matrix.rows, TILE_ROWS, STEP_ROWS), STRIP);
     }
@@ -58,7 +58,7 @@ template <int Ranks>
 __global__ void __launch_bounds__(BLOCK, 2) backproject_kernel(Backprojection job, ddprt_matrices matrices) {
     constexpr int SUMS = Ranks * STRIP;
     __shared__ float of_warp[BLOCK_WARPS * SUMS];
-    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
+    for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         for (int64_t first = 0; first < matrix.rank; first += Ranks) {
             with_lanes(tile, is_aligned(job.m + matrix.offset), [&](auto lane) {
@@ -80,9 +80,9 @@ __global__ void __launch_bounds__(BLOCK, 2) backproject_kernel(Backprojection jo
     });
 }
 
-// The tiles of one strip share out the adding of their partial sums.
+// Adds up the partial sums. The tiles of one strip divide that work among them.
 __global__ void backproject_sum_kernel(Backprojection job, ddprt_matrices matrices) {
-    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
+    for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         size_t down = tile.tiling.down, stride = tile.tiling.across * job.partials_per_tile;
         if (down == 1)
@@ -99,17 +99,17 @@ __global__ void backproject_sum_kernel(Backprojection job, ddprt_matrices matric
 } // namespace
 
 void backproject(float *q, const float *buffer, const float *p, ddprt_matrices matrices, ddprt_stream *stream) {
-    Census census = census_of<Cut>(matrices);
-    if (census.tiles == 0)
+    TileCounts counts = count_tiles<Tiler>(matrices);
+    if (counts.tiles == 0)
         return;
-    Backprojection job = {q, buffer, p, nullptr, census.highest_rank * STRIP};
-    if (census.most_down > 1) {
-        job.partials = scratch_of<float>(census.tiles * job.partials_per_tile, stream);
+    Backprojection job = {q, buffer, p, nullptr, counts.highest_rank * STRIP};
+    if (counts.most_down > 1) {
+        job.partials = scratch_of<float>(counts.tiles * job.partials_per_tile, stream);
         if (!job.partials)
             return;
     }
-    Grid grid = block_each(census.tiles, stream);
-    with_rank_at_once(census.highest_rank, [&](auto ranks) {
+    Grid grid = block_each(counts.tiles, stream);
+    with_rank_at_once(counts.highest_rank, [&](auto ranks) {
         launch(backproject_kernel<decltype(ranks)::value>, grid, stream, job, matrices);
     });
     if (job.partials)

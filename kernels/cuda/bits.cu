@@ -1,4 +1,4 @@
-// Packs the low bits of bytes, and unpacks them. A thread has 16 unpacked values.
+// Packs the low bits of bytes, and unpacks them. Each thread handles 16 unpacked values.
 #include "access.cuh"
 #include "entries.cuh"
 

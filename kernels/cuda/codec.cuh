@@ -1,4 +1,4 @@
-// What the packed codecs' kernels share. A thread has four values at a time, whose codes lie in one word.
+// What the packed codecs' kernels share. Each thread handles four values at a time, whose codes lie in one word.
 #ifndef DDPRT_CUDA_CODEC_CUH
 #define DDPRT_CUDA_CODEC_CUH
 

@@ -19,7 +19,8 @@ typedef struct {
 
 /* Reduces in rank order, in f64 or i64, and rounds once, as the CPU does. `result` may be `own`. */
 void ddprt_cuda_combine(void *result, ddprt_contributions from, ddprt_reduction op, ddprt_stream *stream);
-/* It never writes a 0, so a screen on another stream may raise the flag at the same time. */
+/* Sets the flag to 1 if `*condition` is not 0. It never writes a 0, so a non-finite check on another stream may raise
+ * the flag at the same time. */
 void ddprt_cuda_raise_if(int32_t *flag, const int32_t *condition, ddprt_stream *stream);
 
 /* For f16, the scale is ddprt_f16_scale of `*largest`, which is on the device, and `terms`. */

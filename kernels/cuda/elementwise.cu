@@ -1,4 +1,4 @@
-// Operations on each element alone.
+// Elementwise operations.
 #include "access.cuh"
 #include "entries.cuh"
 #include "philox.h"
@@ -8,7 +8,7 @@ namespace {
 
 template <class T> constexpr bool IS_FLOAT = std::is_same_v<T, float>;
 
-// What element.h computes a T in.
+// The type in which element.h computes a T.
 template <class T> using Number = std::conditional_t<IS_FLOAT<T>, float, int64_t>;
 
 template <class T> struct Operand {
@@ -83,11 +83,11 @@ __global__ void compare_kernel(uint8_t *mask, const T *x, ddprt_comparison op, O
         constexpr int N = decltype(width)::value;
         Values<T, N> values = load<N>(x + i);
         Values<Number<T>, N> y = other.template from<N>(i);
-        Values<uint8_t, N> truths;
+        Values<uint8_t, N> results;
 #pragma unroll
         for (int e = 0; e < N; e++)
-            truths.at[e] = DDPRT_COMPARE(op, (Number<T>)values.at[e], y.at[e]);
-        store(mask + i, truths);
+            results.at[e] = DDPRT_COMPARE(op, (Number<T>)values.at[e], y.at[e]);
+        store(mask + i, results);
     });
 }
 

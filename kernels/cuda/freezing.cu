@@ -1,4 +1,4 @@
-// Changes since an anchor, and their stability.
+// Parameter freezing, and the change of the weights since they were last averaged (the anchor).
 #include "entries.cuh"
 #include "freezing.h"
 #include "selection.cuh"
@@ -58,11 +58,11 @@ __global__ void digest_words_kernel(uint64_t *partials, const uint8_t *mask, siz
     constexpr int N = WIDE<uint8_t>;
     uint64_t sum = 0;
     for (size_t word = thread_index(); word * 64 < count; word += thread_count()) {
-        uint64_t truths = 0;
+        uint64_t mask_bits = 0;
 #pragma unroll
         for (int bit = 0; bit < 64; bit += N)
-            truths |= (uint64_t)bitset_of(load_before<N>(mask, word * 64 + bit, count)) << bit;
-        sum += ddprt_digest_word(truths, word);
+            mask_bits |= (uint64_t)bitset_of(load_before<N>(mask, word * 64 + bit, count)) << bit;
+        sum += ddprt_digest_word(mask_bits, word);
     }
     sum = block_reduce(sum);
     if (threadIdx.x == 0)

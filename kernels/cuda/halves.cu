@@ -1,4 +1,4 @@
-// Between f32 and the 16-bit floats in which collectives travel.
+// Conversions between f32 and the 16-bit floats that collectives send.
 #include "block.cuh"
 #include "combine.h"
 

@@ -64,7 +64,7 @@ inline int whole_warps(size_t wanted, int most = BLOCK) {
     return (int)lesser<size_t>(round_up(greater<size_t>(wanted, 1), WARP), most);
 }
 
-// Consecutive runs of an array, one a block, for kernels that must keep its order.
+// Consecutive runs of an array, one for each block, for kernels that must keep its order.
 struct Segments {
     size_t count, length;
 };
@@ -81,7 +81,7 @@ template <class T> T *scratch_of(size_t count, ddprt_stream *stream) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, ddprt_stream *stream, Arguments... arguments) {
     ddprt_cuda_queue *queue = queue_of(stream);
-    // A kernel would take whatever scratch holds for the positions that a failed one should have left there.
+    // After a failed launch, the next kernel would read uninitialised scratch memory as positions.
     if (queue->failure != cudaSuccess)
         return;
     cudaLaunchConfig_t config = {};

@@ -19,7 +19,7 @@ cublasStatus_t multiply(const ddprt_product &product, ddprt_dtype precision, con
     if (precision == DDPRT_F32 && product.factor_dtype == DDPRT_F32)
         return queue.multiply(queue.blas, of_b, of_a, n, m, k, &product.alpha, product.b, b_leading, b_stride,
                               product.a, a_leading, a_stride, &product.beta, product.c, n, c_stride, batch);
-    // Tensor cores, which add in f32. Factors that are still stored in f32 are for cuBLAS to narrow.
+    // Tensor cores, which add in f32. Factors that are still stored in f32 are narrowed by cuBLAS.
     cudaDataType type = product.factor_dtype == DDPRT_F16    ? CUDA_R_16F
                         : product.factor_dtype == DDPRT_BF16 ? CUDA_R_16BF
                                                              : CUDA_R_32F;

@@ -1,5 +1,5 @@
-// Gram-Schmidt for all the factors of a bucket in one launch. A block has a matrix, and a thread keeps the same rows
-// throughout, so threads share nothing but sums. Those are in f64, which holds the square of any f32.
+// Gram-Schmidt for all the factors of a bucket in one launch. Each block handles one matrix, and a thread keeps the
+// same rows throughout, so threads share nothing but sums. Those are in f64, which holds the square of any f32.
 #include "block.cuh"
 #include "entries.cuh"
 #include "philox.h"
@@ -30,8 +30,9 @@ DDPRT_DEVICE void read_group(float (&values)[GROUP][THREAD_ROWS], Group group, s
         read_rows(values[g], group.first + g * length, row, g < group.count ? length : 0);
 }
 
-// One pass over a column. It multiplies it by `scale`, takes out the columns of `removed` by their `overlaps` from
-// before that, and then finds its overlaps with those of `measured`. Returns its norm.
+// One pass over a column. It multiplies it by `scale`, subtracts the columns of `removed` times the dot
+// products that `overlaps` holds from the last pass, and then leaves there its dot products with those of `measured`.
+// Returns its norm.
 DDPRT_DEVICE double pass(float *column, size_t length, double scale, Group removed, Group measured, double *overlaps) {
     __shared__ double of_warp[(GROUP + 1) * MOST_THREADS / WARP];
     float amounts[GROUP];
@@ -99,11 +100,11 @@ DDPRT_DEVICE void scale_by(float *column, size_t length, double scale) {
     }
 }
 
-// Makes column j a unit vector at right angles to those before it, unless it is zero, not finite or dependent.
+// Makes column j a unit vector orthogonal to those before it, unless it is zero, not finite or dependent.
 DDPRT_DEVICE bool orthonormalize_column(float *columns, size_t j, size_t length) {
     __shared__ double overlaps[GROUP + 1];
     float *column = columns + j * length;
-    // Each group comes twice, since one round leaves a nearly dependent column far from orthogonal.
+    // Each group is projected out twice, since one round leaves a nearly dependent column far from orthogonal.
     size_t groups = divide_up(j, GROUP), turns = 2 * groups;
     Group removed = {columns, 0};
     double norm = 1;

@@ -9,7 +9,7 @@ constexpr int WARP_ROWS = 2; // they share each load of Q; with four, registers 
 constexpr int TILE_ROWS = BLOCK_WARPS * WARP_ROWS;
 constexpr int TILE_COLUMNS = 1536;
 
-struct Cut {
+struct Tiler {
     static DDPRT_SHARED_CODE Tiling of(const ddprt_matrix &matrix) {
         return matrix.rank == 0 ? plain_tiling(matrix)
                                 : tiling_of(matrix, TILE_ROWS, piece_length(matrix.columns, TILE_COLUMNS, STRIP));
@@ -79,7 +79,7 @@ DDPRT_DEVICE void project_rows(const Projection &job, const Tile &tile, size_t r
 
 template <int Ranks>
 __global__ void __launch_bounds__(BLOCK, 2) project_kernel(Projection job, ddprt_matrices matrices) {
-    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
+    for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         if (matrix.rank == 0)
             return copy_plain(job.p + matrix.p_offset, job.buffer + matrix.offset, tile);
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(BLOCK, 2) project_kernel(Projection job, ddprt
     });
 }
 
-// The tiles of one band of rows share out the adding of their partial sums.
+// Adds up the partial sums. The tiles of one band of rows divide that work among them.
 __global__ void project_sum_kernel(Projection job, ddprt_matrices matrices) {
-    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
+    for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         size_t across = tile.tiling.across;
         if (across == 1)
@@ -118,17 +118,17 @@ __global__ void project_sum_kernel(Projection job, ddprt_matrices matrices) {
 
 void project(float *p, float *buffer, const float *residual, const float *q, ddprt_matrices matrices,
              ddprt_stream *stream) {
-    Census census = census_of<Cut>(matrices);
-    if (census.tiles == 0)
+    TileCounts counts = count_tiles<Tiler>(matrices);
+    if (counts.tiles == 0)
         return;
-    Projection job = {p, buffer, residual, q, nullptr, census.highest_rank * TILE_ROWS};
-    if (census.most_across > 1) {
-        job.partials = scratch_of<float>(census.tiles * job.partials_per_tile, stream);
+    Projection job = {p, buffer, residual, q, nullptr, counts.highest_rank * TILE_ROWS};
+    if (counts.most_across > 1) {
+        job.partials = scratch_of<float>(counts.tiles * job.partials_per_tile, stream);
         if (!job.partials)
             return;
     }
-    Grid grid = block_each(census.tiles, stream);
-    with_rank_at_once(census.highest_rank,
+    Grid grid = block_each(counts.tiles, stream);
+    with_rank_at_once(counts.highest_rank,
                       [&](auto ranks) { launch(project_kernel<decltype(ranks)::value>, grid, stream, job, matrices); });
     if (job.partials)
         launch(project_sum_kernel, grid, stream, job, matrices);

@@ -1,4 +1,4 @@
-// Block quantisation. A block of threads has one record at a time; its second reading of the values is from cache.
+// Block quantisation. A block of threads handles one record at a time; its second reading of the values is from cache.
 #include "codec.cuh"
 #include "entries.cuh"
 
@@ -83,7 +83,7 @@ __global__ void quantize_decode_kernel(float *buffer, const uint32_t *payloads, 
     for (size_t index = blockIdx.x; index < records.count; index += gridDim.x) {
         size_t length = records.length_of(index);
         for (size_t first = threadIdx.x * QUAD; first < length; first += blockDim.x * QUAD) {
-            Quad sums = {{-0.0F, -0.0F, -0.0F, -0.0F}}; // which changes no bit of what is added to it
+            Quad sums = {{-0.0F, -0.0F, -0.0F, -0.0F}}; // adding to -0 changes no bit of a value
             for (size_t sender = 0; sender < senders; sender++) {
                 const uint32_t *record = payloads + sender * words + index * records.words_each;
                 ddprt_levels levels = ddprt_levels_of(record[0], record[1], bits);

@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-/* Spelled out, because in C++ the name cublasGemmStridedBatchedEx is overloaded. */
+/* The type is written out, because in C++ the name cublasGemmStridedBatchedEx is overloaded. */
 typedef cublasStatus_t ddprt_cublas_mixed_fn(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
                                              const void *, const void *, cudaDataType, int, long long, const void *,
                                              cudaDataType, int, long long, const void *, void *, cudaDataType, int,
@@ -21,7 +21,7 @@ typedef cublasStatus_t ddprt_cublas_mixed_fn(cublasHandle_t, cublasOperation_t, 
 typedef struct {
     cudaStream_t stream;
     int multiprocessors;
-    cudaError_t failure; /* of the first launch that failed since the module last cleared it */
+    cudaError_t failure; /* the error of the first launch that failed since the module last cleared it */
     cublasHandle_t blas; /* bound to `stream`, with a workspace of its own */
     __typeof__(cublasSgemmStridedBatched) *multiply;
     ddprt_cublas_mixed_fn *multiply_mixed;

@@ -1,5 +1,5 @@
-// P Q' for all the matrices of a bucket in one launch, after another that subtracts this rank's own to give the
-// residual.
+// P Q' for all the matrices of a bucket, in one launch. With error feedback, an earlier launch subtracts this rank's
+// own product from M, which gives the residual.
 #include "entries.cuh"
 #include "tiles.cuh"
 
@@ -10,13 +10,13 @@ constexpr int WARP_ROWS = 4;
 constexpr int STEP_ROWS = BLOCK_WARPS * WARP_ROWS;
 constexpr int TILE_ROWS = 4 * STEP_ROWS;
 
-struct Cut {
+struct Tiler {
     static DDPRT_SHARED_CODE Tiling of(const ddprt_matrix &matrix) {
         return matrix.rank > 0 ? tiling_of(matrix, TILE_ROWS, STRIP) : plain_tiling(matrix);
     }
 };
 
-// The warp's rows of a tile from `row`. All the pointers are this matrix's.
+// Computes the warp's rows of a tile, from `row` on. All the pointers are to the start of this matrix's part.
 template <bool Subtract, class L>
 DDPRT_DEVICE void expand_rows(float *out, const float *m, const float *p, const float *q, const Tile &tile,
                               size_t row) {
@@ -55,7 +55,7 @@ template <bool Subtract>
 __global__ void __launch_bounds__(BLOCK, 2)
     reconstruct_kernel(float *out, const float *before, const float *m, const float *p, const float *q,
                        ddprt_matrices matrices) {
-    for_each_tile<Cut>(matrices, [&](const Tile &tile) {
+    for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
         if (matrix.rank == 0) {
             if (out != before)
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
 template <bool Subtract>
 void expand(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices,
             ddprt_stream *stream) {
-    size_t tiles = census_of<Cut>(matrices).tiles;
+    size_t tiles = count_tiles<Tiler>(matrices).tiles;
     if (tiles > 0)
         launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, before, m, p, q, matrices);
 }

@@ -1,4 +1,4 @@
-// Scaled signs. A block has a tile of a part at a time, so that one launch covers parts of any sizes.
+// Scaled signs. A block handles one tile of a part at a time, so that one launch covers parts of any sizes.
 #include "codec.cuh"
 #include "entries.cuh"
 

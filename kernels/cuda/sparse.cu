@@ -1,4 +1,5 @@
-// The top-k codec. A sender's positions are distinct, so one launch a sender adds in a fixed order with no atomics.
+// The top-k codec. A sender's positions are distinct, so one launch for each sender adds in a fixed order with no
+// atomics.
 #include "access.cuh"
 #include "entries.cuh"
 #include "topk.cuh"
@@ -41,7 +42,7 @@ void topk_encode(float *values, int32_t *positions, float *residual, const float
                  size_t count, size_t k, ddprt_stream *stream) {
     if (!residual)
         return topk(values, positions, buffer, 1, count, k, true, stream);
-    // Before the residual changes, since a call that runs out of memory is made again.
+    // Scratch is reserved before the residual changes, because a call that runs out of memory is retried.
     if (!reserve_for_topk(1, count, stream))
         return;
     auto span = span_of<4>(count, residual, before, buffer);

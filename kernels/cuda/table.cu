@@ -15,7 +15,7 @@ __global__ void probe_kernel() {}
 // C++17 cannot name the members in an initialiser.
 constexpr ddprt_kernels all_entries() {
     ddprt_kernels table = {};
-    DDPRT_FOR_EACH_CUDA_ENTRY(ENTRY)
+    DDPRT_FOR_EACH_KERNEL(ENTRY)
     DDPRT_FOR_EACH_FAMILY(FAMILY)
     return table;
 }

@@ -39,7 +39,7 @@ struct Tile {
     ddprt_matrix matrix;
     Tiling tiling;
     size_t number;       // among those of all the matrices
-    size_t down, across; // its place in the matrix
+    size_t down, across; // its position in the matrix
     size_t first_row, end_row, first_column, end_column;
     size_t short_row, short_columns; // where the padding starts
 };
@@ -58,40 +58,40 @@ DDPRT_DEVICE Tile tile_of(const ddprt_matrix &matrix, Tiling tiling, size_t numb
     return tile;
 }
 
-struct Census {
+struct TileCounts {
     size_t tiles, most_down, most_across, highest_rank;
 };
 
-// A Cut has `static Tiling of(const ddprt_matrix &)`.
-template <class Cut> Census census_of(ddprt_matrices matrices) {
-    Census census = {};
+// A Tiler is a type with `static Tiling of(const ddprt_matrix &)`.
+template <class Tiler> TileCounts count_tiles(ddprt_matrices matrices) {
+    TileCounts counts = {};
     for (size_t i = 0; i < matrices.count; i++) {
         const ddprt_matrix &matrix = matrices.on_host[i];
-        Tiling tiling = Cut::of(matrix);
-        census.tiles += tiling.count();
+        Tiling tiling = Tiler::of(matrix);
+        counts.tiles += tiling.count();
         if (matrix.rank == 0)
             continue;
-        census.most_down = greater(census.most_down, tiling.down);
-        census.most_across = greater(census.most_across, tiling.across);
-        census.highest_rank = greater<size_t>(census.highest_rank, matrix.rank);
+        counts.most_down = greater(counts.most_down, tiling.down);
+        counts.most_across = greater(counts.most_across, tiling.across);
+        counts.highest_rank = greater<size_t>(counts.highest_rank, matrix.rank);
     }
-    return census;
+    return counts;
 }
 
 // Calls visit(tile), in all the threads of the block, for each of the block's tiles.
-template <class Cut, class Visit> DDPRT_DEVICE void for_each_tile(ddprt_matrices matrices, Visit visit) {
+template <class Tiler, class Visit> DDPRT_DEVICE void for_each_tile(ddprt_matrices matrices, Visit visit) {
     __shared__ Tile current[1]; // a copy in each thread would take a quarter of its registers
     size_t number = blockIdx.x, end = 0;
     for (size_t base = 0; base < matrices.count; base += BLOCK) {
         // A thread numbers the tiles of one matrix, and describes them when their turn comes.
         size_t mine = base + threadIdx.x;
-        size_t count = mine < matrices.count ? Cut::of(matrices.on_device[mine]).count() : 0;
+        size_t count = mine < matrices.count ? Tiler::of(matrices.on_device[mine]).count() : 0;
         Scan<size_t> scan = block_scan(count);
         size_t first = end + scan.before;
         for (end += scan.total; number < end; number += gridDim.x) {
             if (number >= first && number - first < count)
                 current[0] =
-                    tile_of(matrices.on_device[mine], Cut::of(matrices.on_device[mine]), number, number - first);
+                    tile_of(matrices.on_device[mine], Tiler::of(matrices.on_device[mine]), number, number - first);
             __syncthreads();
             visit(current[0]);
             __syncthreads();
@@ -99,7 +99,7 @@ template <class Cut, class Visit> DDPRT_DEVICE void for_each_tile(ddprt_matrices
     }
 }
 
-// Both pointers are the part's start.
+// Copies a tile of a part of rank 0. Both pointers are to the start of the part.
 DDPRT_DEVICE void copy_plain(float *to, const float *from, const Tile &tile) {
     size_t first = tile.first_column + threadIdx.x, count = tile.matrix.count;
     float values[PLAIN_TILE / BLOCK];
@@ -184,8 +184,8 @@ template <bool Wide> struct Lane {
     }
 };
 
-// Calls use(Lane<Wide>) with the widest accesses that the tile allows. `aligned` is about the matrix's start in each
-// array.
+// Calls use(Lane<Wide>) with the widest accesses that the tile allows. `aligned` says whether the matrix starts on 16
+// bytes in every array.
 template <class Use> DDPRT_DEVICE void with_lanes(const Tile &tile, bool aligned, Use use) {
     const ddprt_matrix &matrix = tile.matrix;
     bool whole_quads =

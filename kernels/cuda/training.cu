@@ -1,29 +1,35 @@
 // The kernels that only the training loop needs.
 #include "block.cuh"
 #include "entries.cuh"
+#include "optim.h"
 
 namespace ddprt {
 namespace {
 
 using Floats = Span<WIDE<float>>;
 
-// Each block gives its own verdict, so nothing has to be cleared first.
-__global__ void screen_scan_kernel(int32_t *verdicts, const float *x, Floats span) {
+// Each block writes a flag of its own, so nothing has to be cleared first.
+template <bool Scales> __global__ void find_nonfinite_kernel(int32_t *block_flags, float *x, float scale, Floats span) {
     bool bad = false;
     for_each(span, [&](size_t i, auto width) {
-        for (float value : load<decltype(width)::value>(x + i).at)
+        auto values = load<decltype(width)::value>(x + i);
+        for (float &value : values.at) {
+            value = Scales ? value * scale : value;
             bad |= !(fabsf(value) <= FLT_MAX);
+        }
+        if (Scales)
+            store(x + i, values);
     });
     bad = __syncthreads_or(bad);
     if (threadIdx.x == 0)
-        verdicts[blockIdx.x] = bad;
+        block_flags[blockIdx.x] = bad;
 }
 
-__global__ void screen_clear_kernel(float *x, int32_t *flag, const int32_t *verdicts, size_t verdict_count,
-                                    Floats span) {
+__global__ void zero_if_flagged_kernel(float *x, int32_t *flag, const int32_t *block_flags, size_t blocks,
+                                       Floats span) {
     int32_t bad = 0;
-    for (size_t i = threadIdx.x; i < verdict_count; i += blockDim.x)
-        bad |= verdicts[i];
+    for (size_t i = threadIdx.x; i < blocks; i += blockDim.x)
+        bad |= block_flags[i];
     if (!__syncthreads_or(bad))
         return;
     for_each(span, [&](size_t i, auto width) { store(x + i, Values<float, decltype(width)::value>{}); });
@@ -46,7 +52,22 @@ __global__ void sgd_kernel(float *weights, float *velocity, const float *gradien
     });
 }
 
-// Among the classes that an i32 label can name.
+__global__ void adam_kernel(float *weights, float *mean, float *square, const float *gradients, ddprt_adam_factors by,
+                            Floats span) {
+    for_each(span, [&](size_t i, auto width) {
+        constexpr int N = decltype(width)::value;
+        Values<float, N> w = load<N>(weights + i), g = load<N>(gradients + i);
+        Values<float, N> m = load<N>(mean + i), v = load<N>(square + i);
+#pragma unroll
+        for (int e = 0; e < N; e++)
+            w.at[e] = ddprt_adam_weight(&m.at[e], &v.at[e], w.at[e], g.at[e], by);
+        store(weights + i, w);
+        store(mean + i, m);
+        store(square + i, v);
+    });
+}
+
+// Returns the index of the first largest logit, among the classes that an i32 label can name.
 DDPRT_DEVICE size_t first_largest(const float *logits, size_t classes) {
     uint64_t best = 0;
     for (size_t i = threadIdx.x; i < lesser<size_t>(classes, UINT32_MAX); i += blockDim.x)
@@ -63,7 +84,7 @@ DDPRT_DEVICE void count_labels(float *counted, const int32_t *labels, int32_t ig
         *counted = (float)count;
 }
 
-// A block has a row. The first also counts the labels, which saves a launch.
+// Each block computes one row at a time. The first block also counts the labels, which saves a launch.
 template <bool Smooths>
 __global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *hits, float *counted,
                                      const float *all_logits, const int32_t *labels,
@@ -113,16 +134,17 @@ __global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *h
 
 } // namespace
 
-void screen(float *x, int32_t *flag, size_t count, ddprt_stream *stream) {
+void check_finite(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream) {
     Floats span = span_of<WIDE<float>>(count, x);
     Grid grid = span.grid(stream);
-    int32_t *verdicts = scratch_of<int32_t>(grid.blocks, stream);
-    if (!verdicts)
+    int32_t *block_flags = scratch_of<int32_t>(grid.blocks, stream);
+    if (!block_flags)
         return;
-    launch(screen_scan_kernel, grid, stream, verdicts, x, span);
-    // This one nearly always has nothing to do, so it gets a small grid.
+    launch(scale == 1 ? find_nonfinite_kernel<false> : find_nonfinite_kernel<true>, grid, stream, block_flags, x, scale,
+           span);
+    // This kernel nearly always has nothing to do, so it gets a small grid.
     Grid few = {lesser<size_t>(grid.blocks, queue_of(stream)->multiprocessors)};
-    launch(screen_clear_kernel, few, stream, x, flag, verdicts, grid.blocks, span);
+    launch(zero_if_flagged_kernel, few, stream, x, flag, block_flags, grid.blocks, span);
 }
 
 void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
@@ -130,6 +152,12 @@ void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd sett
     Floats span = span_of<WIDE<float>>(count, weights, velocity, gradients);
     launch(velocity ? sgd_kernel<true> : sgd_kernel<false>, span.grid(stream), stream, weights, velocity, gradients,
            settings, span);
+}
+
+void adam(float *weights, float *mean, float *square, const float *gradients, ddprt_adam_factors by, size_t count,
+          ddprt_stream *stream) {
+    Floats span = span_of<WIDE<float>>(count, weights, mean, square, gradients);
+    launch(adam_kernel, span.grid(stream), stream, weights, mean, square, gradients, by, span);
 }
 
 void cross_entropy(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,

@@ -1,4 +1,5 @@
 #include "augment.h"
+#include "internal/augment.h"
 #include "tensor/operation.h"
 
 ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *images, const ddprt_tensor *positions,

@@ -2,29 +2,21 @@
 #ifndef DDPRT_INTERNAL_SEQUENCE_H
 #define DDPRT_INTERNAL_SEQUENCE_H
 
-#include <ddprt.h>
+#include "options.h"
 
 #pragma GCC visibility push(default)
 
-/* ---- Each element alone ---- */
-
-typedef enum { DDPRT_RELU, DDPRT_GELU, DDPRT_GELU_TANH, DDPRT_TANH, DDPRT_SIGMOID } ddprt_activation;
+/* ---- Elementwise layers ---- */
 
 ddprt_status ddprt_activate(ddprt_tensor *y, const ddprt_tensor *x, ddprt_activation activation);
-/* Turns y's gradient into x's. `kept` is x for the two GELUs, and y for the others. */
-ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor *kept, ddprt_activation activation);
+/* Turns y's gradient into x's. `saved` is x for the two GELUs, and y for the others. */
+ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor *saved, ddprt_activation activation);
 
 /* sum = a + scale * b, all of one shape. */
 ddprt_status ddprt_add(ddprt_tensor *sum, const ddprt_tensor *a, const ddprt_tensor *b, float scale);
 
-/* Drops each value with probability `rate`, and scales the rest by 1 / (1 - rate). Equal settings drop the same. */
-typedef struct {
-    float rate;
-    uint64_t key, draw;
-} ddprt_dropping;
-
-/* y may be x. It is its own backward. */
-ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_dropping *dropping);
+/* y may be x. The same call on the gradient is its backward pass. */
+ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_dropout_options *dropout);
 
 /* ---- Softmax, along the last dimension ---- */
 
@@ -38,24 +30,18 @@ ddprt_status ddprt_softmax_backward(ddprt_tensor *gradient, const ddprt_tensor *
 
 ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddprt_tensor *x, const ddprt_tensor *weight,
                               const ddprt_tensor *bias, float eps);
-ddprt_status ddprt_layer_norm_backward(ddprt_tensor *x_gradient, const ddprt_tensor *gradient, const ddprt_tensor *x,
+ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
                                        const ddprt_tensor *moments, const ddprt_tensor *weight, bool accumulate);
-ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *weight_gradient, const ddprt_tensor *gradient,
+ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *grad_weight, const ddprt_tensor *grad_output,
                                               const ddprt_tensor *x, const ddprt_tensor *moments, bool accumulate);
 
 /* ---- Attention ----
  * `qkv` is [batch, length, 3 * width]: each position's query, key and value, each of them head after head. `y` is
  * [batch, length, width], and `log_sums`, the logarithm of each softmax's denominator, is [batch, heads, length]. */
 
-typedef struct {
-    size_t heads;
-    bool causal;
-    ddprt_dropping dropping; /* of the softmax's results */
-} ddprt_attention;
-
 ddprt_status ddprt_attend(ddprt_tensor *y, ddprt_tensor *log_sums, const ddprt_tensor *qkv,
                           const ddprt_attention *settings);
-ddprt_status ddprt_attend_backward(ddprt_tensor *qkv_gradient, const ddprt_tensor *gradient, const ddprt_tensor *qkv,
+ddprt_status ddprt_attend_backward(ddprt_tensor *grad_qkv, const ddprt_tensor *grad_output, const ddprt_tensor *qkv,
                                    const ddprt_tensor *y, const ddprt_tensor *log_sums,
                                    const ddprt_attention *settings);
 

@@ -2,27 +2,19 @@
 #ifndef DDPRT_INTERNAL_TRAINING_H
 #define DDPRT_INTERNAL_TRAINING_H
 
-#include <ddprt.h>
+#include "options.h"
 
 #pragma GCC visibility push(default)
 
-/* Makes products on the current stream round their factors to f16 or bf16, or not at f32. Returns the setting before.
- */
+/* Makes products on the current stream round their factors to f16 or bf16, or not at f32. Returns the old setting. */
 ddprt_dtype ddprt_device_swap_precision(ddprt_device *device, ddprt_dtype precision);
 
-typedef struct {
-    float lr, momentum, weight_decay;
-    bool nesterov;
-} ddprt_sgd;
+/* Multiplies `buffer` by `scale`, and does what ddprt_check_finite does, in one pass. */
+ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale);
 
 /* One step of PyTorch's SGD. `velocity` is NULL without momentum. */
 ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
                             const ddprt_sgd *settings);
-
-typedef struct {
-    int32_t ignore_index;
-    float label_smoothing;
-} ddprt_cross_entropy_options;
 
 /* For each row of logits: its loss, that loss's gradient, and whether the label has the first largest logit (u8). All
  * three are 0 where the label is `ignore_index`, whatever the logits. `counted` gets the number of the other rows. */
@@ -40,7 +32,7 @@ typedef struct {
 ddprt_status ddprt_adam_step(ddprt_tensor *weights, ddprt_tensor *mean, ddprt_tensor *square,
                              const ddprt_tensor *gradients, const ddprt_adam *settings);
 
-/* Each handle becomes the view that the other was, unless one is closed. So handles can follow a parameter. */
+/* Swaps the views of two handles, unless one is closed, so that a handle can follow a parameter that moves. */
 void ddprt_tensor_trade_places(ddprt_tensor *a, ddprt_tensor *b);
 
 /* ---- Changes since an anchor, and parameter freezing ----

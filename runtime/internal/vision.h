@@ -2,14 +2,14 @@
 #ifndef DDPRT_INTERNAL_VISION_H
 #define DDPRT_INTERNAL_VISION_H
 
-#include <ddprt.h>
+#include "options.h"
 
 #pragma GCC visibility push(default)
 
 /* Images here have their channels last: [samples, height, width, channels]. Filters are [outputs, inputs, height,
- * width]. The caller makes the results, and each is overwritten. A `slopes` is the gradient of the forward result. */
+ * width]. The caller makes the results, and each is overwritten. */
 
-/* Each pair is height and width. For averages, a kernel of 0 shares the image out evenly among the outputs. */
+/* Each pair is height and width. In average pooling, a kernel of 0 means adaptive pooling. */
 typedef struct {
     int32_t kernel[2], stride[2], padding[2];
 } ddprt_window;
@@ -17,25 +17,23 @@ typedef struct {
 /* `bias` may be NULL. */
 ddprt_status ddprt_convolve(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_tensor *filters,
                             const ddprt_tensor *bias, const ddprt_window *window);
-ddprt_status ddprt_convolve_input_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes,
+ddprt_status ddprt_convolve_input_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,
                                            const ddprt_tensor *filters, const ddprt_window *window);
-ddprt_status ddprt_convolve_filter_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes, const ddprt_tensor *x,
-                                            const ddprt_window *window);
+ddprt_status ddprt_convolve_filter_gradient(ddprt_tensor *grad_filters, const ddprt_tensor *grad_output,
+                                            const ddprt_tensor *x, const ddprt_window *window);
 
-/* `winners` gets, for each value of y, the pixel of its image that it came from. NaN wins, and else the first of the
- * largest. With `rectified` this pools ReLU(x), and a 0 has the winner -1. */
-ddprt_status ddprt_max_pool(ddprt_tensor *y, ddprt_tensor *winners, const ddprt_tensor *x, const ddprt_window *window,
+/* `indices` gets, for each value of y, the pixel of its image that it came from. That is a NaN if there is one, or else
+ * the first of the largest. With `rectified` this pools ReLU(x), and a 0 has the index -1. */
+ddprt_status ddprt_max_pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_tensor *x, const ddprt_window *window,
                             bool rectified);
-ddprt_status ddprt_max_pool_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes, const ddprt_tensor *winners,
-                                     const ddprt_window *window);
+ddprt_status ddprt_max_pool_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,
+                                     const ddprt_tensor *indices, const ddprt_window *window);
 /* The padding counts as zeros. */
 ddprt_status ddprt_average_pool(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_window *window);
-ddprt_status ddprt_average_pool_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes,
+ddprt_status ddprt_average_pool_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,
                                          const ddprt_window *window);
 
-/* The rest take any shape whose last dimension is the channels. A `norm` is [DDPRT_NORM_ROWS, channels], and stands for
- * (x - mean) * inverse deviation * weight + bias. */
-enum { DDPRT_NORM_MEAN, DDPRT_NORM_INVERSE_DEVIATION, DDPRT_NORM_WEIGHT, DDPRT_NORM_BIAS, DDPRT_NORM_ROWS };
+/* The rest take any shape whose last dimension is the channels. A `norm` is [DDPRT_NORM_ROWS, channels]. */
 
 typedef struct {
     const ddprt_tensor *weight, *bias;
@@ -43,18 +41,19 @@ typedef struct {
     double epsilon, momentum;
 } ddprt_batch_norm;
 
-/* Fills `norm` from the statistics of x and, if all of those are finite, moves the running ones and counts the batch.
+/* Fills `norm` from the statistics of x and, if all of those are finite, updates the running ones and counts the batch.
  * With a NULL x, fills it from the running ones. */
 ddprt_status ddprt_batch_norm_prepare(ddprt_tensor *norm, const ddprt_tensor *x, const ddprt_batch_norm *layer);
 /* y = ReLU(norm(x) + addend), of which `norm`, `addend` and the ReLU may each be left out. */
 ddprt_status ddprt_normalize(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_tensor *norm,
                              const ddprt_tensor *addend, bool rectified);
-/* Takes `slopes` back through the ReLU that gave y, unless y is NULL. With a `norm`, `sums` [2, channels] then gets the
- * gradients of its weight and of its bias; without, x and `sums` are NULL too. */
-ddprt_status ddprt_normalize_back(ddprt_tensor *slopes, ddprt_tensor *sums, const ddprt_tensor *y,
-                                  const ddprt_tensor *x, const ddprt_tensor *norm);
-/* x's gradient, from what that left. `sums` is NULL if the statistics were not x's own. */
-ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes, const ddprt_tensor *x,
+/* Applies the backward pass of the ReLU that gave y to `grad_output`, unless y is NULL. With a `norm`, `sums` [2,
+ * channels] then gets the gradients of its weight and of its bias; without, x and `sums` are NULL too. */
+ddprt_status ddprt_normalize_backward(ddprt_tensor *grad_output, ddprt_tensor *sums, const ddprt_tensor *y,
+                                      const ddprt_tensor *x, const ddprt_tensor *norm);
+/* Computes x's gradient from the results of ddprt_normalize_backward. `sums` is NULL if the statistics were not x's
+ * own. */
+ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
                                        const ddprt_tensor *norm, const ddprt_tensor *sums);
 
 #pragma GCC visibility pop

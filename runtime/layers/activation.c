@@ -1,4 +1,5 @@
 /* Activations, sums and dropout: layers whose result has the shape of their input, and no parameters. */
+#include "internal/sequence.h"
 #include "sequence.h"
 #include "tensor/operation.h"
 
@@ -20,13 +21,13 @@ ddprt_status ddprt_activate(ddprt_tensor *y, const ddprt_tensor *x, ddprt_activa
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor *kept, ddprt_activation activation) {
-    DDPRT_TRY(expect_alike(kept, gradient));
+ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor *saved, ddprt_activation activation) {
+    DDPRT_TRY(expect_alike(saved, gradient));
     ddprt_operation op = ddprt_operation_begin(gradient);
-    float *slopes = ddprt_operation_update(&op, gradient, DDPRT_F32);
-    const float *values = ddprt_operation_read(&op, kept, DDPRT_F32);
+    float *grads = ddprt_operation_update(&op, gradient, DDPRT_F32);
+    const float *values = ddprt_operation_read(&op, saved, DDPRT_F32);
     if (ddprt_operation_is_due(&op, gradient->count))
-        op.kernels->sequence->activate_backward(slopes, values, activation, gradient->count, op.stream);
+        op.kernels->sequence->activate_backward(grads, values, activation, gradient->count, op.stream);
     return ddprt_operation_end(&op);
 }
 
@@ -42,15 +43,15 @@ ddprt_status ddprt_add(ddprt_tensor *sum, const ddprt_tensor *a, const ddprt_ten
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_dropping *dropping) {
+ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_dropout_options *dropout) {
     DDPRT_TRY(expect_alike(x, y));
-    if (!(dropping->rate >= 0 && dropping->rate <= 1))
-        return ddprt_fail(DDPRT_EINVAL, "the rate must be from 0 to 1, not %g", dropping->rate);
+    if (!(dropout->rate >= 0 && dropout->rate <= 1))
+        return ddprt_fail(DDPRT_EINVAL, "the rate must be from 0 to 1, not %g", dropout->rate);
     ddprt_operation op = ddprt_operation_begin(y);
     float *results = x == y ? ddprt_operation_update(&op, y, DDPRT_F32) : ddprt_operation_write(&op, y, DDPRT_F32);
     const float *values = x == y ? results : ddprt_operation_read(&op, x, DDPRT_F32);
     if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->dropout(results, values, *dropping, y->count, op.stream);
+        op.kernels->sequence->dropout(results, values, *dropout, y->count, op.stream);
     return ddprt_operation_end(&op);
 }
 
@@ -71,9 +72,9 @@ ddprt_status ddprt_softmax(ddprt_tensor *y, const ddprt_tensor *x) {
 ddprt_status ddprt_softmax_backward(ddprt_tensor *gradient, const ddprt_tensor *y) {
     DDPRT_TRY(expect_alike(y, gradient));
     ddprt_operation op = ddprt_operation_begin(gradient);
-    float *slopes = ddprt_operation_update(&op, gradient, DDPRT_F32);
+    float *grads = ddprt_operation_update(&op, gradient, DDPRT_F32);
     const float *shares = ddprt_operation_read(&op, y, DDPRT_F32);
     if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->softmax_backward(slopes, shares, y->count / last_size(y), last_size(y), op.stream);
+        op.kernels->sequence->softmax_backward(grads, shares, y->count / last_size(y), last_size(y), op.stream);
     return ddprt_operation_end(&op);
 }

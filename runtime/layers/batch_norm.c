@@ -1,4 +1,5 @@
 /* Batch norm, with the sum and the ReLU that follow it. */
+#include "internal/vision.h"
 #include "tensor/operation.h"
 #include "vision.h"
 
@@ -11,7 +12,7 @@ static ddprt_status find_rows(ddprt_rows *of, const ddprt_tensor *x) {
     return DDPRT_OK;
 }
 
-/* NULL passes. */
+/* `x` may be NULL. */
 static ddprt_status expect_count(const ddprt_tensor *x, size_t count, const char *name) {
     if (x && x->count != count)
         return ddprt_fail(DDPRT_EINVAL, "%s must have %zu elements, but has shape %s", name, count, DDPRT_SHAPE_OF(x));
@@ -44,7 +45,7 @@ ddprt_status ddprt_batch_norm_prepare(ddprt_tensor *norm, const ddprt_tensor *x,
     DDPRT_TRY(copy_to_row(norm, DDPRT_NORM_BIAS, layer->bias));
     ddprt_operation op = ddprt_operation_begin(norm);
     float *results = ddprt_operation_update(&op, norm, DDPRT_F32);
-    ddprt_running running = {.epsilon = layer->epsilon, .momentum = layer->momentum};
+    ddprt_running_stats running = {.epsilon = layer->epsilon, .momentum = layer->momentum};
     running.mean = running_operand(&op, layer->running_mean, DDPRT_F32, x);
     running.variance = running_operand(&op, layer->running_variance, DDPRT_F32, x);
     running.batches = running_operand(&op, layer->batches, DDPRT_I64, x);
@@ -77,35 +78,35 @@ ddprt_status ddprt_normalize(ddprt_tensor *y, const ddprt_tensor *x, const ddprt
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_normalize_back(ddprt_tensor *slopes, ddprt_tensor *sums, const ddprt_tensor *y,
-                                  const ddprt_tensor *x, const ddprt_tensor *norm) {
+ddprt_status ddprt_normalize_backward(ddprt_tensor *grad_output, ddprt_tensor *sums, const ddprt_tensor *y,
+                                      const ddprt_tensor *x, const ddprt_tensor *norm) {
     ddprt_rows of;
-    DDPRT_TRY(expect_alike(&of, slopes, y, x, norm, sums));
+    DDPRT_TRY(expect_alike(&of, grad_output, y, x, norm, sums));
     if (norm && (!x || !sums))
-        return ddprt_fail(DDPRT_EINVAL, "a norm's gradients need its input, and room for the sums");
+        return ddprt_fail(DDPRT_EINVAL, "a norm's gradients need its input, and a tensor for the sums");
     if (of.rows == 0 && sums)
         return ddprt_tensor_binary(sums, DDPRT_ASSIGN, NULL, 0);
-    ddprt_operation op = ddprt_operation_begin(slopes);
-    float *given = ddprt_operation_update(&op, slopes, DDPRT_F32),
+    ddprt_operation op = ddprt_operation_begin(grad_output);
+    float *grads = ddprt_operation_update(&op, grad_output, DDPRT_F32),
           *totals = ddprt_operation_write(&op, sums, DDPRT_F32);
     const float *results = ddprt_operation_read(&op, y, DDPRT_F32), *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *table = ddprt_operation_read(&op, norm, DDPRT_F32);
     if (ddprt_operation_is_due(&op, of.rows))
-        op.kernels->vision->normalize_back(given, totals, results, values, table, of, op.stream);
+        op.kernels->vision->normalize_backward(grads, totals, results, values, table, of, op.stream);
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *gradient, const ddprt_tensor *slopes, const ddprt_tensor *x,
+ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
                                        const ddprt_tensor *norm, const ddprt_tensor *sums) {
     ddprt_rows of;
-    DDPRT_TRY(expect_alike(&of, gradient, slopes, x, norm, sums));
+    DDPRT_TRY(expect_alike(&of, grad_input, grad_output, x, norm, sums));
     ddprt_operation op = ddprt_operation_begin(x);
-    float *results = ddprt_operation_write(&op, gradient, DDPRT_F32);
-    const float *given = ddprt_operation_read(&op, slopes, DDPRT_F32),
+    float *results = ddprt_operation_write(&op, grad_input, DDPRT_F32);
+    const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32),
                 *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *table = ddprt_operation_read(&op, norm, DDPRT_F32),
                 *totals = ddprt_operation_read(&op, sums, DDPRT_F32);
     if (ddprt_operation_is_due(&op, of.rows))
-        op.kernels->vision->norm_gradient(results, given, values, table, totals, of, op.stream);
+        op.kernels->vision->norm_gradient(results, grads, values, table, totals, of, op.stream);
     return ddprt_operation_end(&op);
 }

@@ -1,4 +1,5 @@
 /* Layer norm over the rows of a matrix. */
+#include "internal/sequence.h"
 #include "sequence.h"
 #include "tensor/operation.h"
 
@@ -21,9 +22,10 @@ static float *gradient_operand(ddprt_operation *op, ddprt_tensor *gradient, bool
                       : ddprt_operation_write(op, gradient, DDPRT_F32);
 }
 
-static ddprt_normed read_normed(ddprt_operation *op, const ddprt_tensor *x, const ddprt_tensor *moments) {
+static ddprt_layer_norm_input read_input(ddprt_operation *op, const ddprt_tensor *x, const ddprt_tensor *moments) {
     const float *values = ddprt_operation_read(op, x, DDPRT_F32);
-    return (ddprt_normed){values, ddprt_operation_read(op, moments, DDPRT_F32), x->shape.sizes[0], x->shape.sizes[1]};
+    return (ddprt_layer_norm_input){values, ddprt_operation_read(op, moments, DDPRT_F32), x->shape.sizes[0],
+                                    x->shape.sizes[1]};
 }
 
 ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddprt_tensor *x, const ddprt_tensor *weight,
@@ -42,28 +44,28 @@ ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddpr
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_layer_norm_backward(ddprt_tensor *x_gradient, const ddprt_tensor *gradient, const ddprt_tensor *x,
+ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
                                        const ddprt_tensor *moments, const ddprt_tensor *weight, bool accumulate) {
-    DDPRT_TRY(expect_fit(x, moments, gradient, weight));
-    DDPRT_TRY(expect_fit(x, moments, x_gradient, NULL));
+    DDPRT_TRY(expect_fit(x, moments, grad_output, weight));
+    DDPRT_TRY(expect_fit(x, moments, grad_input, NULL));
     ddprt_operation op = ddprt_operation_begin(x);
-    float *results = gradient_operand(&op, x_gradient, accumulate);
-    const float *slopes = ddprt_operation_read(&op, gradient, DDPRT_F32);
+    float *results = gradient_operand(&op, grad_input, accumulate);
+    const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
-    ddprt_normed normed = read_normed(&op, x, moments);
+    ddprt_layer_norm_input input = read_input(&op, x, moments);
     if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->sequence->layer_norm_backward(results, slopes, normed, gains, accumulate, op.stream);
+        op.kernels->sequence->layer_norm_backward(results, grads, input, gains, accumulate, op.stream);
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *weight_gradient, const ddprt_tensor *gradient,
+ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *grad_weight, const ddprt_tensor *grad_output,
                                               const ddprt_tensor *x, const ddprt_tensor *moments, bool accumulate) {
-    DDPRT_TRY(expect_fit(x, moments, gradient, weight_gradient));
+    DDPRT_TRY(expect_fit(x, moments, grad_output, grad_weight));
     ddprt_operation op = ddprt_operation_begin(x);
-    float *results = gradient_operand(&op, weight_gradient, accumulate);
-    const float *slopes = ddprt_operation_read(&op, gradient, DDPRT_F32);
-    ddprt_normed normed = read_normed(&op, x, moments);
-    if (ddprt_operation_is_due(&op, weight_gradient->count))
-        op.kernels->sequence->layer_norm_weight_gradient(results, slopes, normed, accumulate, op.stream);
+    float *results = gradient_operand(&op, grad_weight, accumulate);
+    const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
+    ddprt_layer_norm_input input = read_input(&op, x, moments);
+    if (ddprt_operation_is_due(&op, grad_weight->count))
+        op.kernels->sequence->layer_norm_weight_gradient(results, grads, input, accumulate, op.stream);
     return ddprt_operation_end(&op);
 }

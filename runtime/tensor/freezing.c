@@ -1,4 +1,5 @@
 /* Changes since an anchor, and their stability. */
+#include "internal/training.h"
 #include "tensor/operation.h"
 
 static ddprt_status expect_selection(const ddprt_tensor *x, const ddprt_tensor *active, const ddprt_tensor *change) {

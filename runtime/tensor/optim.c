@@ -1,5 +1,7 @@
 /* What a trainer needs: the precision of products, Adam, and moving a parameter. */
-#include "optim.h"
+#include <math.h>
+
+#include "internal/training.h"
 #include "tensor/operation.h"
 
 ddprt_dtype ddprt_device_swap_precision(ddprt_device *device, ddprt_dtype precision) {
@@ -37,9 +39,9 @@ ddprt_status ddprt_adam_step(ddprt_tensor *weights, ddprt_tensor *mean, ddprt_te
     float *values = ddprt_operation_update(&op, weights, DDPRT_F32);
     float *means = ddprt_operation_update(&op, mean, DDPRT_F32);
     float *squares = ddprt_operation_update(&op, square, DDPRT_F32);
-    const float *slopes = ddprt_operation_read(&op, gradients, DDPRT_F32);
+    const float *grads = ddprt_operation_read(&op, gradients, DDPRT_F32);
     if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->optim->adam(values, means, squares, slopes, factors_of(settings), weights->count, op.stream);
+        op.kernels->adam(values, means, squares, grads, factors_of(settings), weights->count, op.stream);
     return ddprt_operation_end(&op);
 }
 

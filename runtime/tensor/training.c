@@ -1,4 +1,5 @@
 /* The operations that only the training loop needs. */
+#include "internal/training.h"
 #include "element.h"
 #include "tensor/operation.h"
 
@@ -14,9 +15,9 @@ ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const
     ddprt_operation op = ddprt_operation_begin(weights);
     float *values = ddprt_operation_update(&op, weights, DDPRT_F32);
     float *moving = ddprt_operation_update(&op, velocity, DDPRT_F32);
-    const float *slopes = ddprt_operation_read(&op, gradients, DDPRT_F32);
+    const float *grads = ddprt_operation_read(&op, gradients, DDPRT_F32);
     if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->sgd(values, moving, slopes, *settings, weights->count, op.stream);
+        op.kernels->sgd(values, moving, grads, *settings, weights->count, op.stream);
     return ddprt_operation_end(&op);
 }
 
@@ -36,19 +37,21 @@ ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, d
         return ddprt_fail(DDPRT_EINVAL, "the results do not fit logits of shape %s", DDPRT_SHAPE_OF(logits));
     ddprt_operation op = ddprt_operation_begin(logits);
     float *each = ddprt_operation_write(&op, losses, DDPRT_F32),
-          *slopes = ddprt_operation_write(&op, gradient, DDPRT_F32);
+          *grads = ddprt_operation_write(&op, gradient, DDPRT_F32);
     uint8_t *right = ddprt_operation_write(&op, hits, DDPRT_U8);
     float *count = ddprt_operation_write(&op, counted, DDPRT_F32);
     const float *scores = ddprt_operation_read(&op, logits, DDPRT_F32);
     const int32_t *wanted = ddprt_operation_read(&op, labels, DDPRT_I32);
     if (ddprt_operation_is_due(&op, counted->count))
-        op.kernels->cross_entropy(each, slopes, right, count, scores, wanted, *options, rows, logits->shape.sizes[1],
+        op.kernels->cross_entropy(each, grads, right, count, scores, wanted, *options, rows, logits->shape.sizes[1],
                                   op.stream);
     return ddprt_operation_end(&op);
 }
 
-ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag) {
+ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale) {
     DDPRT_TRY(ddprt_tensor_expect_float(buffer, "the buffer"));
+    if (scale != 1) /* a product that is finite in f32 could overflow 16 bits */
+        DDPRT_TRY(ddprt_tensor_expect_dtype(buffer, DDPRT_F32, "a buffer that is scaled"));
     DDPRT_TRY(ddprt_tensor_expect_flag(flag));
     if (flag->device != buffer->device)
         return ddprt_fail(DDPRT_EINVAL, "the flag and the buffer are on different devices");
@@ -56,6 +59,10 @@ ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag) {
     float *values = ddprt_operation_update(&op, buffer, DDPRT_F32);
     /* The flag is not claimed: it only ever goes up, so there is no need to wait for collectives that carry it. */
     if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->screen(values, (int32_t *)flag->data, buffer->count, op.stream);
+        op.kernels->check_finite(values, (int32_t *)flag->data, scale, buffer->count, op.stream);
     return ddprt_operation_end_finite(&op, buffer, true);
+}
+
+ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag) {
+    return ddprt_scale_and_check_finite(buffer, flag, 1);
 }

@@ -28,8 +28,8 @@ end
 local function digest(ddprt)
   local sequence, draw = require "ddprt.ffi.sequence", ddprt.generator("shared", 1)
   local x, probe = draw:normal(ddprt.zeros { 5, 70, 3 * 66 }), draw:normal(ddprt.zeros { 5, 70, 3 * 66 })
-  local dropping = { rate = 0.25, key = 1, draw = 2 }
-  local settings = { heads = 3, causal = true, dropping = dropping }
+  local dropout = { rate = 0.25, key = 1, draw = 2 }
+  local settings = { heads = 3, causal = true, dropout = dropout }
   local y, log_sums = sequence.attend(x, settings)
   local model = ddprt.nn.module { x = ddprt.nn.parameter(x), norm = ddprt.nn.layer_norm(3 * 66), forward = print }
   local gradients, loss = ddprt.nn.gradients(model, function()
@@ -41,7 +41,7 @@ local function digest(ddprt)
     gradients["norm.weight"]:norm(),
     y:norm(),
     sequence.attend_backward(y, x, y, log_sums, settings):dot(probe),
-    sequence.dropout(ddprt.zeros_like(x), x, dropping):dot(probe),
+    sequence.dropout(ddprt.zeros_like(x), x, dropout):dot(probe),
   }
 end
 

@@ -9,8 +9,8 @@ local sequence = {}
 local ACTIVATIONS = library.constants { "relu", "gelu", "gelu_tanh", "tanh", "sigmoid" }
 
 ---@alias ddprt.Activation "relu"|"gelu"|"gelu_tanh"|"tanh"|"sigmoid"
----@alias ddprt.Dropping { rate: number, key: integer, draw: integer }
----@alias ddprt.Attention { heads: integer, causal: boolean, dropping: ddprt.Dropping }
+---@alias ddprt.DropoutOptions { rate: number, key: integer, draw: integer }
+---@alias ddprt.Attention { heads: integer, causal: boolean, dropout: ddprt.DropoutOptions }
 
 ---@param name ddprt.Activation
 ---@param x ddprt.Tensor
@@ -28,8 +28,8 @@ end
 ---@param y ddprt.Tensor
 ---@return ddprt.Tensor
 function sequence.activate_backward(name, gradient, x, y)
-  local kept = (name == "gelu" or name == "gelu_tanh") and x or y
-  try(name, C.ddprt_activate_backward(gradient, kept, ACTIVATIONS[name]))
+  local saved = (name == "gelu" or name == "gelu_tanh") and x or y
+  try(name, C.ddprt_activate_backward(gradient, saved, ACTIVATIONS[name]))
   return gradient
 end
 
@@ -46,10 +46,10 @@ end
 
 ---@param y ddprt.Tensor which may be x
 ---@param x ddprt.Tensor
----@param dropping ddprt.Dropping
+---@param dropout ddprt.DropoutOptions
 ---@return ddprt.Tensor y
-function sequence.dropout(y, x, dropping)
-  try("dropout", C.ddprt_dropout(y, x, library.new("ddprt_dropping", dropping)))
+function sequence.dropout(y, x, dropout)
+  try("dropout", C.ddprt_dropout(y, x, library.new("ddprt_dropout_options", dropout)))
   return y
 end
 

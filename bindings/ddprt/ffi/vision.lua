@@ -7,7 +7,7 @@ local C, try = library.C, library.try
 
 local vision = {}
 
---- Each is a height and a width. For averages, all zeros share the image out evenly among the outputs.
+--- Each field is a height and a width. In average pooling, all zeros mean adaptive pooling.
 ---@class ddprt.Window
 ---@field kernel integer[]
 ---@field stride integer[]
@@ -36,38 +36,38 @@ function vision.convolve(out, x, filters, bias, window)
 end
 
 ---@param out ddprt.Tensor
----@param slopes ddprt.Tensor
+---@param grad_output ddprt.Tensor
 ---@param filters ddprt.Tensor
 ---@param window ddprt.Window
-function vision.convolve_input_gradient(out, slopes, filters, window)
-  try("conv2d", C.ddprt_convolve_input_gradient(out, slopes, filters, c_window(window)))
+function vision.convolve_input_gradient(out, grad_output, filters, window)
+  try("conv2d", C.ddprt_convolve_input_gradient(out, grad_output, filters, c_window(window)))
 end
 
 ---@param out ddprt.Tensor
----@param slopes ddprt.Tensor
+---@param grad_output ddprt.Tensor
 ---@param x ddprt.Tensor
 ---@param window ddprt.Window
-function vision.convolve_filter_gradient(out, slopes, x, window)
-  try("conv2d", C.ddprt_convolve_filter_gradient(out, slopes, x, c_window(window)))
+function vision.convolve_filter_gradient(out, grad_output, x, window)
+  try("conv2d", C.ddprt_convolve_filter_gradient(out, grad_output, x, c_window(window)))
 end
 
 ---@param out ddprt.Tensor
 ---@param x ddprt.Tensor
 ---@param window ddprt.Window
 ---@param is_rectified boolean
----@return ddprt.Tensor winners
+---@return ddprt.Tensor indices
 function vision.max_pool(out, x, window, is_rectified)
-  local winners = tensor.empty_like(out, "i32")
-  try("max_pool2d", C.ddprt_max_pool(out, winners, x, c_window(window), is_rectified))
-  return winners
+  local indices = tensor.empty_like(out, "i32")
+  try("max_pool2d", C.ddprt_max_pool(out, indices, x, c_window(window), is_rectified))
+  return indices
 end
 
 ---@param out ddprt.Tensor
----@param slopes ddprt.Tensor
----@param winners ddprt.Tensor
+---@param grad_output ddprt.Tensor
+---@param indices ddprt.Tensor
 ---@param window ddprt.Window
-function vision.max_pool_gradient(out, slopes, winners, window)
-  try("max_pool2d", C.ddprt_max_pool_gradient(out, slopes, winners, c_window(window)))
+function vision.max_pool_gradient(out, grad_output, indices, window)
+  try("max_pool2d", C.ddprt_max_pool_gradient(out, grad_output, indices, c_window(window)))
 end
 
 ---@param out ddprt.Tensor
@@ -78,10 +78,10 @@ function vision.average_pool(out, x, window)
 end
 
 ---@param out ddprt.Tensor
----@param slopes ddprt.Tensor
+---@param grad_output ddprt.Tensor
 ---@param window ddprt.Window
-function vision.average_pool_gradient(out, slopes, window)
-  try("avg_pool2d", C.ddprt_average_pool_gradient(out, slopes, c_window(window)))
+function vision.average_pool_gradient(out, grad_output, window)
+  try("avg_pool2d", C.ddprt_average_pool_gradient(out, grad_output, c_window(window)))
 end
 
 ---@class ddprt.BatchNormState
@@ -93,7 +93,7 @@ end
 ---@field epsilon number
 ---@field momentum number
 
---- A new norm, by the statistics of `x`, which also move the running ones; or without `x`, by the running ones.
+--- Makes a norm's table from the statistics of `x`, and updates the running ones. Without `x`, it uses those.
 ---@param x ddprt.Tensor?
 ---@param layer ddprt.BatchNormState
 ---@return ddprt.Tensor
@@ -114,25 +114,25 @@ function vision.normalize(x, norm, addend, is_rectified)
   return y
 end
 
---- Changes `slopes` in place.
----@param slopes ddprt.Tensor
+--- Changes `grad_output` in place.
+---@param grad_output ddprt.Tensor
 ---@param y ddprt.Tensor? the result, if it was rectified
 ---@param x ddprt.Tensor
 ---@param norm ddprt.Tensor?
 ---@return ddprt.Tensor? sums the gradients of the norm's weight and bias
-function vision.normalize_back(slopes, y, x, norm)
+function vision.normalize_backward(grad_output, y, x, norm)
   local sums = norm and tensor.empty({ 2, x:shape(-1) }, "f32", x:device())
-  try(nil, C.ddprt_normalize_back(slopes, sums, y, norm and x, norm))
+  try(nil, C.ddprt_normalize_backward(grad_output, sums, y, norm and x, norm))
   return sums
 end
 
 ---@param out ddprt.Tensor
----@param slopes ddprt.Tensor
+---@param grad_output ddprt.Tensor
 ---@param x ddprt.Tensor
 ---@param norm ddprt.Tensor
 ---@param sums ddprt.Tensor? if the statistics were those of `x`
-function vision.norm_gradient(out, slopes, x, norm, sums)
-  try("batch_norm", C.ddprt_batch_norm_gradient(out, slopes, x, norm, sums))
+function vision.norm_gradient(out, grad_output, x, norm, sums)
+  try("batch_norm", C.ddprt_batch_norm_gradient(out, grad_output, x, norm, sums))
 end
 
 return vision

@@ -1,4 +1,4 @@
-/* Layers that take each element alone. These are plain loops, which the compiler vectorises for each path. */
+/* Elementwise layers. These are plain loops, which the compiler vectorises for each path. */
 #include "activation.h"
 
 #include "entries.h"
@@ -23,17 +23,17 @@ void ON_PATH(activate)(float *y, const float *x, ddprt_activation activation, si
         FOR_ACTIVATION(A, activation, forward_loop(y + first, x + first, A, least(CHUNK, count - first)))
 }
 
-DDPRT_INLINE void backward_loop(float *restrict gradient, const float *restrict kept, ddprt_activation activation,
+DDPRT_INLINE void backward_loop(float *restrict gradient, const float *restrict saved, ddprt_activation activation,
                                 size_t count) {
     for (size_t i = 0; i < count; i++)
-        gradient[i] = ddprt_input_gradient(activation, gradient[i], kept[i]);
+        gradient[i] = ddprt_input_gradient(activation, gradient[i], saved[i]);
 }
 
-void ON_PATH(activate_backward)(float *gradient, const float *kept, ddprt_activation activation, size_t count,
+void ON_PATH(activate_backward)(float *gradient, const float *saved, ddprt_activation activation, size_t count,
                                 ddprt_stream *stream) {
     THREADED(count)
     for (size_t first = 0; first < count; first += CHUNK)
-        FOR_ACTIVATION(A, activation, backward_loop(gradient + first, kept + first, A, least(CHUNK, count - first)))
+        FOR_ACTIVATION(A, activation, backward_loop(gradient + first, saved + first, A, least(CHUNK, count - first)))
 }
 
 static void add_chunk(float *restrict sum, const float *a, const float *b, float scale, size_t count) {
@@ -47,10 +47,10 @@ void ON_PATH(add)(float *sum, const float *a, const float *b, float scale, size_
         add_chunk(sum + first, a + first, b + first, scale, least(CHUNK, count - first));
 }
 
-static void drop_together(float *y, const float *x, ddprt_dropping dropping, size_t first, size_t count) {
+static void drop_together(float *y, const float *x, ddprt_dropout_options dropout, size_t first, size_t count) {
     float factors[DDPRT_DROPPED_TOGETHER];
     for (size_t i = 0; i < DDPRT_DROPPED_APART; i++) {
-        ddprt_drop_factors four = ddprt_drop(dropping, first / 4 + i);
+        ddprt_drop_factors four = ddprt_drop(dropout, first / 4 + i);
         for (size_t part = 0; part < 4; part++)
             factors[part * DDPRT_DROPPED_APART + i] = four.at[part];
     }
@@ -59,8 +59,8 @@ static void drop_together(float *y, const float *x, ddprt_dropping dropping, siz
         y[first + i] = x[first + i] * factors[i];
 }
 
-void ON_PATH(dropout)(float *y, const float *x, ddprt_dropping dropping, size_t count, ddprt_stream *stream) {
+void ON_PATH(dropout)(float *y, const float *x, ddprt_dropout_options dropout, size_t count, ddprt_stream *stream) {
     THREADED(count)
     for (size_t first = 0; first < count; first += DDPRT_DROPPED_TOGETHER)
-        drop_together(y, x, dropping, first, least(DDPRT_DROPPED_TOGETHER, count - first));
+        drop_together(y, x, dropout, first, least(DDPRT_DROPPED_TOGETHER, count - first));
 }

@@ -1,5 +1,5 @@
 /* Attention, one head and one block of queries at a time. A block's scores are [key][query], so that the softmax runs
- * down whole vectors. They never leave the cache: backward works them out again. Under a causal mask, a block stops at
+ * down whole vectors. They never leave the cache: backward recomputes them. Under a causal mask, a block stops at
  * the key of its last query. */
 #include <omp.h>
 
@@ -14,13 +14,13 @@ typedef float per_query[QUERIES];
 
 /* One thread's copies, in which a head's rows are dense and `padded` long. */
 typedef struct {
-    const ddprt_attended *of;
+    const ddprt_attention_input *of;
     size_t width, padded; /* of all heads, and of one */
     float scale;
-    float *keys, *values, *key_gradients, *value_gradients; /* [length][padded] */
-    float *rows;                                            /* [QUERIES][padded] */
-    per_query *columns;                                     /* [padded] */
-    per_query *weights, *slopes, *factors;                  /* [length, and up to 3 more] */
+    float *keys, *values, *grad_keys, *grad_values; /* [length][padded] */
+    float *rows;                                    /* [QUERIES][padded] */
+    per_query *columns;                             /* [padded] */
+    per_query *weights, *grad_scores, *factors;     /* [length, and up to 3 more] */
 } workspace;
 
 /* The queries from `first` of a head, which counts through the whole batch, and the keys that any of them sees. */
@@ -32,12 +32,12 @@ static size_t round_up(size_t count, size_t unit) {
     return (count + unit - 1) / unit * unit;
 }
 
-static size_t workspace_floats(const ddprt_attended *of) {
+static size_t workspace_floats(const ddprt_attention_input *of) {
     size_t padded = round_up(of->depth, QUERIES);
     return (4 * of->length + 2 * (size_t)QUERIES) * padded + 3 * round_up(of->length, 4) * QUERIES;
 }
 
-static workspace own_workspace(const ddprt_attended *of, float *scratch) {
+static workspace own_workspace(const ddprt_attention_input *of, float *scratch) {
     size_t padded = round_up(of->depth, QUERIES), matrix = of->length * padded, keys = round_up(of->length, 4);
     float *own = scratch + (size_t)omp_get_thread_num() * workspace_floats(of);
     per_query *columns = (per_query *)(own + 4 * matrix + QUERIES * padded), *weights = columns + padded;
@@ -47,23 +47,23 @@ static workspace own_workspace(const ddprt_attended *of, float *scratch) {
                        .scale = 1 / sqrtf((float)of->depth),
                        .keys = own,
                        .values = own + matrix,
-                       .key_gradients = own + 2 * matrix,
-                       .value_gradients = own + 3 * matrix,
+                       .grad_keys = own + 2 * matrix,
+                       .grad_values = own + 3 * matrix,
                        .rows = own + 4 * matrix,
                        .columns = columns,
                        .weights = weights,
-                       .slopes = weights + keys,
+                       .grad_scores = weights + keys,
                        .factors = weights + 2 * keys};
 }
 
-/* Where a head's part of a position lies in an array of `parts` times the width: 3 for qkv, and 1 for y. */
+/* The offset of a head's part of a position in an array of `parts` times the width: 3 for qkv, and 1 for y. */
 static size_t offset_of(const workspace *space, size_t head, size_t position, size_t parts) {
-    const ddprt_attended *of = space->of;
+    const ddprt_attention_input *of = space->of;
     size_t heads = of->settings.heads;
     return (head / heads * of->length + position) * parts * space->width + head % heads * of->depth;
 }
 
-static query_block block_at(const ddprt_attended *of, size_t head, size_t first) {
+static query_block block_at(const ddprt_attention_input *of, size_t head, size_t first) {
     size_t count = least(QUERIES, of->length - first);
     return (query_block){head, first, count, of->settings.causal ? first + count : of->length};
 }
@@ -80,9 +80,9 @@ static void copy_rows(float *restrict to, size_t to_stride, const float *from, s
     }
 }
 
-/* The keys take the scale, which so reaches the scores and the queries' gradients. */
+/* Scaling the keys here also scales the scores and the queries' gradients. */
 static void load_head(const workspace *space, size_t head) {
-    const ddprt_attended *of = space->of;
+    const ddprt_attention_input *of = space->of;
     const float *keys = of->qkv + offset_of(space, head, 0, 3) + space->width;
     size_t stride = 3 * space->width;
     copy_rows(space->keys, space->padded, keys, stride, of->length, of->depth, of->depth, space->scale);
@@ -150,12 +150,12 @@ static void exponentiate(per_query *restrict scores, float *restrict sums, const
 }
 
 static void draw_factors(const workspace *space, query_block block) {
-    ddprt_dropping dropping = space->of->settings.dropping;
+    ddprt_dropout_options dropout = space->of->settings.dropout;
     for (size_t key = 0; key < block.keys; key += 4) {
         uint64_t position = ddprt_attention_position(block.head, block.first, key, space->of->length);
         per_query *factors = space->factors + key;
         for (size_t query = 0; query < QUERIES; query++) {
-            ddprt_drop_factors four = ddprt_drop(dropping, position + query);
+            ddprt_drop_factors four = ddprt_drop(dropout, position + query);
             for (size_t part = 0; part < 4; part++)
                 factors[part][query] = four.at[part];
         }
@@ -182,7 +182,7 @@ static void forward_block(float *y, float *log_sums, const workspace *space, que
         log_sums[block.head * space->of->length + block.first + query] = largest[query] + logf(sums[query]);
     for (size_t query = 0; query < QUERIES; query++)
         sums[query] = 1 / sums[query];
-    if (space->of->settings.dropping.rate > 0) {
+    if (space->of->settings.dropout.rate > 0) {
         draw_factors(space, block);
         apply_factors(weights, space->factors, block.keys);
     }
@@ -190,11 +190,11 @@ static void forward_block(float *y, float *log_sums, const workspace *space, que
     sum_over_keys(results, space->width, space, block, weights, space->values, sums);
 }
 
-static float *scratch_for_all_threads(const ddprt_attended *of, ddprt_stream *stream) {
+static float *scratch_for_all_threads(const ddprt_attention_input *of, ddprt_stream *stream) {
     return stream->scratch(stream, (size_t)omp_get_max_threads() * workspace_floats(of) * sizeof(float));
 }
 
-void ON_PATH(attend)(float *y, float *log_sums, const ddprt_attended *of, ddprt_stream *stream) {
+void ON_PATH(attend)(float *y, float *log_sums, const ddprt_attention_input *of, ddprt_stream *stream) {
     float *scratch = scratch_for_all_threads(of, stream);
     if (!scratch)
         return;
@@ -218,37 +218,37 @@ static float dot(const float *a, const float *b, size_t count) {
 
 /* A score's gradient is its weight times how far the weight's gradient is above their weighted mean. That mean is also
  * y . its gradient, which takes no pass over the keys. */
-static void backward_block(float *qkv_gradient, const float *gradient, const float *y, const float *log_sums,
+static void backward_block(float *grad_qkv, const float *grad_output, const float *y, const float *log_sums,
                            const workspace *space, query_block block) {
-    const ddprt_attended *of = space->of;
+    const ddprt_attention_input *of = space->of;
     size_t width = space->width, in_y = offset_of(space, block.head, block.first, 1);
     size_t in_qkv = offset_of(space, block.head, block.first, 3);
-    bool drops = of->settings.dropping.rate > 0;
-    per_query offsets = {0}, means = {0}, sums = {0}, *weights = space->weights, *slopes = space->slopes;
+    bool drops = of->settings.dropout.rate > 0;
+    per_query offsets = {0}, means = {0}, sums = {0}, *weights = space->weights, *grad_scores = space->grad_scores;
     for (size_t query = 0; query < block.count; query++) {
         offsets[query] = log_sums[block.head * of->length + block.first + query];
-        means[query] = dot(y + in_y + query * width, gradient + in_y + query * width, of->depth);
+        means[query] = dot(y + in_y + query * width, grad_output + in_y + query * width, of->depth);
     }
     score(space, block);
     exponentiate(weights, sums, offsets, block.keys);
-    dot_with_keys(slopes, space, block, space->values, gradient + in_y, width);
+    dot_with_keys(grad_scores, space, block, space->values, grad_output + in_y, width);
     if (drops) {
         draw_factors(space, block);
-        apply_factors(slopes, space->factors, block.keys);
+        apply_factors(grad_scores, space->factors, block.keys);
     }
     for (size_t key = 0; key < block.keys; key++)
 #pragma omp simd
         for (size_t query = 0; query < QUERIES; query++)
-            slopes[key][query] = weights[key][query] * (slopes[key][query] - means[query]);
+            grad_scores[key][query] = weights[key][query] * (grad_scores[key][query] - means[query]);
     if (drops)
         apply_factors(weights, space->factors, block.keys);
-    add_over_queries(space->value_gradients, space, block, weights, gradient + in_y, width);
-    add_over_queries(space->key_gradients, space, block, slopes, of->qkv + in_qkv, 3 * width);
-    sum_over_keys(qkv_gradient + in_qkv, 3 * width, space, block, slopes, space->keys, NULL);
+    add_over_queries(space->grad_values, space, block, weights, grad_output + in_y, width);
+    add_over_queries(space->grad_keys, space, block, grad_scores, of->qkv + in_qkv, 3 * width);
+    sum_over_keys(grad_qkv + in_qkv, 3 * width, space, block, grad_scores, space->keys, NULL);
 }
 
-void ON_PATH(attend_backward)(float *qkv_gradient, const float *gradient, const float *y, const float *log_sums,
-                              const ddprt_attended *of, ddprt_stream *stream) {
+void ON_PATH(attend_backward)(float *grad_qkv, const float *grad_output, const float *y, const float *log_sums,
+                              const ddprt_attention_input *of, ddprt_stream *stream) {
     float *scratch = scratch_for_all_threads(of, stream);
     if (!scratch)
         return;
@@ -257,12 +257,12 @@ void ON_PATH(attend_backward)(float *qkv_gradient, const float *gradient, const 
     for (size_t head = 0; head < heads; head++) {
         workspace space = own_workspace(of, scratch);
         load_head(&space, head);
-        memset(space.key_gradients, 0, length * space.padded * sizeof(float));
-        memset(space.value_gradients, 0, length * space.padded * sizeof(float));
+        memset(space.grad_keys, 0, length * space.padded * sizeof(float));
+        memset(space.grad_values, 0, length * space.padded * sizeof(float));
         for (size_t first = 0; first < length; first += QUERIES)
-            backward_block(qkv_gradient, gradient, y, log_sums, &space, block_at(of, head, first));
-        float *of_keys = qkv_gradient + offset_of(&space, head, 0, 3) + space.width;
-        copy_rows(of_keys, 3 * space.width, space.key_gradients, space.padded, length, depth, depth, space.scale);
-        copy_rows(of_keys + space.width, 3 * space.width, space.value_gradients, space.padded, length, depth, depth, 1);
+            backward_block(grad_qkv, grad_output, y, log_sums, &space, block_at(of, head, first));
+        float *of_keys = grad_qkv + offset_of(&space, head, 0, 3) + space.width;
+        copy_rows(of_keys, 3 * space.width, space.grad_keys, space.padded, length, depth, depth, space.scale);
+        copy_rows(of_keys + space.width, 3 * space.width, space.grad_values, space.padded, length, depth, depth, 1);
     }
 }

@@ -37,51 +37,53 @@ void ON_PATH(layer_norm)(float *y, ddprt_moments *moments, const float *x, const
 }
 
 /* With n the normalised row and g its gradient, x's is scale (g - mean(g) - n mean(g n)). */
-DDPRT_INLINE void backward_row(float *restrict x_gradient, const float *gradient, const float *x, ddprt_moments moments,
-                               const float *weight, bool accumulate, size_t width) {
+DDPRT_INLINE void backward_row(float *restrict grad_input, const float *grad_output, const float *x,
+                               ddprt_moments moments, const float *weight, bool accumulate, size_t width) {
     float sum, along;
-    SUM(sum, width, gradient[i] * (weight ? weight[i] : 1));
-    SUM(along, width, gradient[i] * (weight ? weight[i] : 1) * (x[i] - moments.mean));
-    float shift = sum / (float)width, slope = along * moments.scale * moments.scale / (float)width;
+    SUM(sum, width, grad_output[i] * (weight ? weight[i] : 1));
+    SUM(along, width, grad_output[i] * (weight ? weight[i] : 1) * (x[i] - moments.mean));
+    float shift = sum / (float)width, coefficient = along * moments.scale * moments.scale / (float)width;
     for (size_t i = 0; i < width; i++)
-        x_gradient[i] = (accumulate ? x_gradient[i] : 0) + moments.scale * (gradient[i] * (weight ? weight[i] : 1) -
-                                                                            shift - slope * (x[i] - moments.mean));
+        grad_input[i] =
+            (accumulate ? grad_input[i] : 0) +
+            moments.scale * (grad_output[i] * (weight ? weight[i] : 1) - shift - coefficient * (x[i] - moments.mean));
 }
 
-void ON_PATH(layer_norm_backward)(float *x_gradient, const float *gradient, ddprt_normed of, const float *weight,
-                                  bool accumulate, ddprt_stream *stream) {
+void ON_PATH(layer_norm_backward)(float *grad_input, const float *grad_output, ddprt_layer_norm_input of,
+                                  const float *weight, bool accumulate, ddprt_stream *stream) {
     THREADED(of.rows * of.width)
     for (size_t row = 0; row < of.rows; row++) {
         size_t first = row * of.width;
         if (weight)
-            backward_row(x_gradient + first, gradient + first, of.x + first, of.moments[row], weight, accumulate,
+            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], weight, accumulate,
                          of.width);
         else
-            backward_row(x_gradient + first, gradient + first, of.x + first, of.moments[row], NULL, accumulate,
+            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], NULL, accumulate,
                          of.width);
     }
 }
 
-static void sum_strip(float *weight_gradient, const float *gradient, ddprt_normed of, size_t left, bool accumulate) {
+static void sum_strip(float *grad_weight, const float *grad_output, ddprt_layer_norm_input of, size_t left,
+                      bool accumulate) {
     size_t columns = least(STRIP, of.width - left);
     double totals[STRIP] = {0};
     for (size_t top = 0; top < of.rows; top += ROWS_IN_F32) {
         float sums[STRIP] = {0};
         for (size_t row = top; row < least(top + ROWS_IN_F32, of.rows); row++) {
-            const float *x = of.x + row * of.width + left, *slopes = gradient + row * of.width + left;
+            const float *x = of.x + row * of.width + left, *grads = grad_output + row * of.width + left;
             for (size_t i = 0; i < columns; i++)
-                sums[i] += slopes[i] * (x[i] - of.moments[row].mean) * of.moments[row].scale;
+                sums[i] += grads[i] * (x[i] - of.moments[row].mean) * of.moments[row].scale;
         }
         for (size_t i = 0; i < STRIP; i++)
             totals[i] += sums[i];
     }
     for (size_t i = 0; i < columns; i++)
-        weight_gradient[left + i] = (float)(totals[i] + (accumulate ? weight_gradient[left + i] : 0));
+        grad_weight[left + i] = (float)(totals[i] + (accumulate ? grad_weight[left + i] : 0));
 }
 
-void ON_PATH(layer_norm_weight_gradient)(float *weight_gradient, const float *gradient, ddprt_normed of,
+void ON_PATH(layer_norm_weight_gradient)(float *grad_weight, const float *grad_output, ddprt_layer_norm_input of,
                                          bool accumulate, ddprt_stream *stream) {
     THREADED(of.rows * of.width)
     for (size_t left = 0; left < of.width; left += STRIP)
-        sum_strip(weight_gradient, gradient, of, left, accumulate);
+        sum_strip(grad_weight, grad_output, of, left, accumulate);
 }

@@ -1,22 +1,22 @@
-/* The vector paths' ways to convolve. Each function does what the kernel of its name does. */
+/* The vector paths' convolution algorithms. Each function does what the kernel of its name does. */
 #ifndef DDPRT_VISION_METHODS_H
 #define DDPRT_VISION_METHODS_H
 
 #include "entries.h"
 
-/* Any shape. */
+/* For any shape. */
 __typeof__(ON_PATH(convolve)) ON_PATH(onednn_convolve);
 __typeof__(ON_PATH(convolve_input_gradient)) ON_PATH(onednn_input_gradient);
 __typeof__(ON_PATH(convolve_filter_gradient)) ON_PATH(onednn_filter_gradient);
 
-/* 3 x 3 filters at stride 1. */
-bool ON_PATH(winograd_suits)(const ddprt_sweep *sweep);
+/* For 3 x 3 filters at stride 1. */
+bool ON_PATH(winograd_suits)(const ddprt_conv_geometry *geometry);
 __typeof__(ON_PATH(convolve)) ON_PATH(winograd_convolve);
 __typeof__(ON_PATH(convolve_input_gradient)) ON_PATH(winograd_input_gradient);
 __typeof__(ON_PATH(convolve_filter_gradient)) ON_PATH(winograd_filter_gradient);
 
-/* A first layer's few channels. */
-bool ON_PATH(thin_suits)(const ddprt_sweep *sweep);
+/* For inputs with few channels, as in a first layer. */
+bool ON_PATH(thin_suits)(const ddprt_conv_geometry *geometry);
 __typeof__(ON_PATH(convolve)) ON_PATH(thin_convolve);
 __typeof__(ON_PATH(convolve_filter_gradient)) ON_PATH(thin_filter_gradient);
 

@@ -18,7 +18,8 @@ static void measure_run(float *restrict means, float *restrict squares, const fl
         ALONG(channels) squares[i] += (x[row * channels + i] - means[i]) * (x[row * channels + i] - means[i]);
 }
 
-void ON_PATH(norm_statistics)(float *norm, const float *x, ddprt_running running, ddprt_rows of, ddprt_stream *stream) {
+void ON_PATH(norm_statistics)(float *norm, const float *x, ddprt_running_stats running, ddprt_rows of,
+                              ddprt_stream *stream) {
     bool is_finite = true;
     if (x) {
         float *partials = take_partials(of, stream);
@@ -64,25 +65,25 @@ void ON_PATH(normalize)(float *y, const float *x, const float *norm, const float
             normalize_row(y + at, x + at, NULL, NULL, false, false, floor, of.channels);
 }
 
-DDPRT_INLINE void stop_inactive(float *restrict slopes, const float *restrict y, size_t count) {
-    ALONG(count) slopes[i] = ddprt_float_of(ddprt_bits_of(slopes[i]) & -(uint32_t) !(y[i] <= 0));
+DDPRT_INLINE void relu_backward(float *restrict grad_output, const float *restrict y, size_t count) {
+    ALONG(count) grad_output[i] = ddprt_float_of(ddprt_bits_of(grad_output[i]) & -(uint32_t) !(y[i] <= 0));
 }
 
-static void sum_run(float *restrict sums, float *restrict slopes, const float *restrict y, const float *restrict x,
+static void sum_run(float *restrict sums, float *restrict grad_output, const float *restrict y, const float *restrict x,
                     const float *restrict norm, size_t rows, size_t channels) {
     memset(sums, 0, 2 * channels * sizeof(float));
     for (size_t at = 0; at < rows * channels; at += channels) {
         if (y)
-            stop_inactive(slopes + at, y + at, channels);
+            relu_backward(grad_output + at, y + at, channels);
         ALONG(channels) {
-            sums[i] += slopes[at + i] * ddprt_standardized(x[at + i], norm + i, channels);
-            sums[channels + i] += slopes[at + i];
+            sums[i] += grad_output[at + i] * ddprt_standardized(x[at + i], norm + i, channels);
+            sums[channels + i] += grad_output[at + i];
         }
     }
 }
 
-void ON_PATH(normalize_back)(float *slopes, float *sums, const float *y, const float *x, const float *norm,
-                             ddprt_rows of, ddprt_stream *stream) {
+void ON_PATH(normalize_backward)(float *grad_output, float *sums, const float *y, const float *x, const float *norm,
+                                 ddprt_rows of, ddprt_stream *stream) {
     float *partials = take_partials(of, stream);
     if (!partials)
         return;
@@ -90,26 +91,27 @@ void ON_PATH(normalize_back)(float *slopes, float *sums, const float *y, const f
     for (size_t run = 0; run < ddprt_runs(of); run++) {
         size_t at = run * DDPRT_RUN_ROWS * of.channels, rows = ddprt_run_length(of, run);
         if (norm)
-            sum_run(partials + 2 * run * of.channels, slopes + at, y ? y + at : NULL, x + at, norm, rows, of.channels);
+            sum_run(partials + 2 * run * of.channels, grad_output + at, y ? y + at : NULL, x + at, norm, rows,
+                    of.channels);
         else if (y)
-            stop_inactive(slopes + at, y + at, rows * of.channels);
+            relu_backward(grad_output + at, y + at, rows * of.channels);
     }
     for (size_t index = 0; norm && index < 2 * of.channels; index++)
         sums[index] = (float)ddprt_sum_runs(partials, of, index, 0, 1);
 }
 
-void ON_PATH(norm_gradient)(float *gradient, const float *slopes, const float *x, const float *norm, const float *sums,
-                            ddprt_rows of, ddprt_stream *stream) {
+void ON_PATH(norm_gradient)(float *grad_input, const float *grad_output, const float *x, const float *norm,
+                            const float *sums, ddprt_rows of, ddprt_stream *stream) {
     size_t channels = of.channels;
     float share = 1 / (float)of.rows;
     THREADED(of.rows * channels)
     for (size_t at = 0; at < of.rows * channels; at += channels)
         if (sums) {
             ALONG(channels) {
-                float lost = ddprt_through_statistics(x[at + i], norm + i, sums + i, share, channels);
-                gradient[at + i] = (slopes[at + i] - lost) * ddprt_norm_gain(norm + i, channels);
+                float lost = ddprt_statistics_term(x[at + i], norm + i, sums + i, share, channels);
+                grad_input[at + i] = (grad_output[at + i] - lost) * ddprt_norm_gain(norm + i, channels);
             }
         } else {
-            ALONG(channels) gradient[at + i] = slopes[at + i] * ddprt_norm_gain(norm + i, channels);
+            ALONG(channels) grad_input[at + i] = grad_output[at + i] * ddprt_norm_gain(norm + i, channels);
         }
 }

@@ -1,4 +1,4 @@
-/* Convolutions through the primitives of oneDNN 2 or 3. They take the images as they lie, with the channels last, so
+/* Convolutions through the primitives of oneDNN 2 or 3. They read the images in place, with the channels last, so
  * only the filters are reordered. */
 #include "../signals.h"
 #include "methods.h"
@@ -19,9 +19,9 @@ typedef enum { FORWARD, TO_INPUT, TO_FILTERS } pass;
 /* PACKED is the filters in the layout that the primitive picks. */
 typedef enum { X, Y, FILTERS, BIAS, PACKED, SCRATCHPAD, ROLES } role;
 
-/* Compared as bytes. */
+/* The key of a cached plan. It is compared with memcmp, so it has no padding. */
 typedef struct {
-    ddprt_sweep sweep;
+    ddprt_conv_geometry geometry;
     int pass, has_bias, threads, unused;
 } request;
 
@@ -33,7 +33,7 @@ typedef struct {
     size_t packed_nbytes, scratchpad_nbytes;
 } plan;
 
-/* What is needed only while a plan is made. */
+/* The descriptors, which are needed only while a plan is made. */
 typedef struct {
     dnnl_primitive_attr_t attributes;
     dnnl_primitive_desc_t passes[TO_FILTERS + 1], reorder;
@@ -43,7 +43,7 @@ typedef struct {
 #else
     dnnl_memory_desc_t layouts[PACKED + 1][1];
 #endif
-} draft;
+} descriptors;
 
 static dnnl_engine_t engine;
 static dnnl_stream_t queue;
@@ -51,11 +51,11 @@ static plan plans[KEPT_PLANS];
 
 #if DNNL_VERSION_MAJOR >= 3
 
-static dnnl_status_t lay_out(draft *of, role which, const dnnl_dims_t sizes, dnnl_format_tag_t order) {
+static dnnl_status_t lay_out(descriptors *of, role which, const dnnl_dims_t sizes, dnnl_format_tag_t order) {
     return dnnl_memory_desc_create_with_tag(&of->layouts[which], which == BIAS ? 1 : 4, sizes, dnnl_f32, order);
 }
 
-static dnnl_status_t describe(draft *of, pass which, bool has_bias, const dnnl_dims_t strides,
+static dnnl_status_t describe(descriptors *of, pass which, bool has_bias, const dnnl_dims_t strides,
                               const dnnl_dims_t padding) {
     dnnl_primitive_desc_t *made = &of->passes[which];
     const_dnnl_memory_desc_t x = of->layouts[X], y = of->layouts[Y], packed = of->layouts[PACKED];
@@ -74,11 +74,11 @@ static dnnl_status_t describe(draft *of, pass which, bool has_bias, const dnnl_d
 
 #else
 
-static dnnl_status_t lay_out(draft *of, role which, const dnnl_dims_t sizes, dnnl_format_tag_t order) {
+static dnnl_status_t lay_out(descriptors *of, role which, const dnnl_dims_t sizes, dnnl_format_tag_t order) {
     return dnnl_memory_desc_init_by_tag(of->layouts[which], which == BIAS ? 1 : 4, sizes, dnnl_f32, order);
 }
 
-static dnnl_status_t describe(draft *of, pass which, bool has_bias, const dnnl_dims_t strides,
+static dnnl_status_t describe(descriptors *of, pass which, bool has_bias, const dnnl_dims_t strides,
                               const dnnl_dims_t padding) {
     dnnl_convolution_desc_t operation;
     const dnnl_memory_desc_t *x = of->layouts[X], *y = of->layouts[Y], *packed = of->layouts[PACKED];
@@ -96,7 +96,7 @@ static dnnl_status_t describe(draft *of, pass which, bool has_bias, const dnnl_d
 
 #endif
 
-static void discard_draft(draft *of) {
+static void discard_descriptors(descriptors *of) {
     dnnl_primitive_attr_destroy(of->attributes);
     dnnl_primitive_desc_destroy(of->reorder);
     for (int which = FORWARD; which <= TO_FILTERS; which++)
@@ -117,10 +117,10 @@ static void discard_plan(plan *of) {
     memset(of, 0, sizeof *of);
 }
 
-static dnnl_status_t write_draft(draft *of, const request *asked) {
-    ddprt_slide down = asked->sweep.down, across = asked->sweep.across;
-    dnnl_dim_t samples = (dnnl_dim_t)asked->sweep.samples, channels = (dnnl_dim_t)asked->sweep.channels,
-               outputs = (dnnl_dim_t)asked->sweep.outputs;
+static dnnl_status_t make_descriptors(descriptors *of, const request *asked) {
+    ddprt_conv_dim down = asked->geometry.height, across = asked->geometry.width;
+    dnnl_dim_t samples = (dnnl_dim_t)asked->geometry.samples, channels = (dnnl_dim_t)asked->geometry.channels,
+               outputs = (dnnl_dim_t)asked->geometry.outputs;
     dnnl_dims_t filters = {outputs, channels, down.kernel, across.kernel};
     dnnl_dims_t strides = {down.stride, across.stride}, padding = {down.padding, across.padding};
     TRY(lay_out(of, X, (dnnl_dims_t){samples, channels, down.size, across.size}, dnnl_nhwc));
@@ -137,12 +137,12 @@ static dnnl_status_t write_draft(draft *of, const request *asked) {
     return dnnl_success;
 }
 
-static dnnl_status_t make_plan(plan *made, draft *of, const request *asked) {
+static dnnl_status_t make_plan(plan *made, descriptors *of, const request *asked) {
     if (!engine)
         TRY(dnnl_engine_create(&engine, dnnl_cpu, 0));
     if (!queue)
         TRY(dnnl_stream_create(&queue, engine, dnnl_stream_default_flags));
-    TRY(write_draft(of, asked));
+    TRY(make_descriptors(of, asked));
     bool is_unpacked = asked->pass == TO_FILTERS;
     __auto_type packed =
         dnnl_primitive_desc_query_md(of->wanted, is_unpacked ? dnnl_query_diff_weights_md : dnnl_query_weights_md, 0);
@@ -173,9 +173,9 @@ static dnnl_status_t find_plan(plan **found, const request *asked) {
         oldest = (*found)->last_used < oldest->last_used ? *found : oldest;
     }
     discard_plan(oldest);
-    draft of = {0};
+    descriptors of = {0};
     dnnl_status_t status = make_plan(oldest, &of, asked);
-    discard_draft(&of);
+    discard_descriptors(&of);
     oldest->last_used = ++uses;
     *found = oldest;
     return status;
@@ -186,7 +186,7 @@ static dnnl_status_t reorder(const plan *of, role to, role from) {
     return dnnl_primitive_execute(of->reorder, queue, 2, arguments);
 }
 
-/* `data` has the places of X, Y, FILTERS and BIAS. */
+/* `data` has the addresses of X, Y, FILTERS and BIAS. */
 static dnnl_status_t execute(const request *asked, const void *data[ROLES], ddprt_stream *stream) {
     plan *of;
     TRY(find_plan(&of, asked));
@@ -213,8 +213,8 @@ static dnnl_status_t execute(const request *asked, const void *data[ROLES], ddpr
     return dnnl_stream_wait(queue);
 }
 
-static void run(pass which, const void *data[ROLES], const ddprt_sweep *sweep, ddprt_stream *stream) {
-    request asked = {*sweep, which, data[BIAS] != NULL, omp_get_max_threads(), 0};
+static void run(pass which, const void *data[ROLES], const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    request asked = {*geometry, which, data[BIAS] != NULL, omp_get_max_threads(), 0};
     sigset_t before;
     hold_signals(&before);
     dnnl_status_t status = execute(&asked, data, stream);
@@ -224,16 +224,16 @@ static void run(pass which, const void *data[ROLES], const ddprt_sweep *sweep, d
 }
 
 void ON_PATH(onednn_convolve)(float *y, const float *x, const float *filters, const float *bias,
-                              const ddprt_sweep *sweep, ddprt_stream *stream) {
-    run(FORWARD, (const void *[ROLES]){x, y, filters, bias}, sweep, stream);
+                              const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    run(FORWARD, (const void *[ROLES]){x, y, filters, bias}, geometry, stream);
 }
 
-void ON_PATH(onednn_input_gradient)(float *gradient, const float *slopes, const float *filters,
-                                    const ddprt_sweep *sweep, ddprt_stream *stream) {
-    run(TO_INPUT, (const void *[ROLES]){gradient, slopes, filters}, sweep, stream);
+void ON_PATH(onednn_input_gradient)(float *grad_input, const float *grad_output, const float *filters,
+                                    const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    run(TO_INPUT, (const void *[ROLES]){grad_input, grad_output, filters}, geometry, stream);
 }
 
-void ON_PATH(onednn_filter_gradient)(float *gradient, const float *slopes, const float *x, const ddprt_sweep *sweep,
-                                     ddprt_stream *stream) {
-    run(TO_FILTERS, (const void *[ROLES]){x, slopes, gradient}, sweep, stream);
+void ON_PATH(onednn_filter_gradient)(float *grad_filters, const float *grad_output, const float *x,
+                                     const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    run(TO_FILTERS, (const void *[ROLES]){x, grad_output, grad_filters}, geometry, stream);
 }

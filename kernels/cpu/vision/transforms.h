@@ -16,10 +16,10 @@ enum { FILTER_SIDE = 3, TILE_SIDE = 4, SIDE = 6, POINTS = SIDE * SIDE };
 #define FAR_SCALE (1 / (2 * FAR2 * (FAR2 - NEAR2)))
 
 /* The last two are the transposes of TO_OUTPUTS and FROM_FILTER, and carry gradients back through them. */
-typedef enum { FROM_INPUTS, FROM_FILTER, TO_OUTPUTS, FROM_SLOPES, TO_FILTER } transform;
+typedef enum { FROM_INPUTS, FROM_FILTER, TO_OUTPUTS, FROM_GRAD_OUTPUT, TO_FILTER } transform;
 
 DDPRT_INLINE size_t taken_by(transform which) {
-    return which == FROM_FILTER ? FILTER_SIDE : which == FROM_SLOPES ? TILE_SIDE : SIDE;
+    return which == FROM_FILTER ? FILTER_SIDE : which == FROM_GRAD_OUTPUT ? TILE_SIDE : SIDE;
 }
 
 DDPRT_INLINE size_t given_by(transform which) {
@@ -56,7 +56,7 @@ DDPRT_INLINE void to_outputs(vector *out, const vector *in) {
     out[3] = in[5] + NEAR2 * NEAR * odd[0] + FAR2 * FAR * odd[1];
 }
 
-DDPRT_INLINE void from_slopes(vector *out, const vector *in) {
+DDPRT_INLINE void from_grad_output(vector *out, const vector *in) {
     vector even[2] = {in[0] + NEAR2 * in[2], in[0] + FAR2 * in[2]};
     vector odd[2] = {in[1] + NEAR2 * in[3], in[1] + FAR2 * in[3]};
     out[0] = in[0];
@@ -79,7 +79,7 @@ DDPRT_INLINE void transform_line(transform which, float *dst, size_t dst_step, c
     case FROM_INPUTS: from_inputs(out, in); break;
     case FROM_FILTER: from_filter(out, in); break;
     case TO_OUTPUTS: to_outputs(out, in); break;
-    case FROM_SLOPES: from_slopes(out, in); break;
+    case FROM_GRAD_OUTPUT: from_grad_output(out, in); break;
     case TO_FILTER: to_filter(out, in); break;
     }
     UNROLLED for (size_t i = 0; i < given_by(which); i++) AT(dst + i * dst_step) = out[i];

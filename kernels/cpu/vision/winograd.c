@@ -19,7 +19,8 @@ typedef struct {
     size_t down, across, count, batch;
 } tiling;
 
-/* A matrix for each point. Rows and matrices are an odd number of cache lines apart, so as to use all of its sets. */
+/* A matrix for each point. Rows and matrices are an odd number of cache lines apart, so that they use all the cache's
+ * sets. */
 typedef struct {
     float *values;
     size_t row, point;
@@ -29,20 +30,20 @@ static size_t odd_lines(size_t floats) {
     return ((floats + LINE_FLOATS - 1) / LINE_FLOATS | 1) * LINE_FLOATS;
 }
 
-static tiling tiling_of(int height, int width, const ddprt_sweep *sweep) {
+static tiling tiling_of(int height, int width, const ddprt_conv_geometry *geometry) {
     size_t down = (height + TILE_SIDE - 1) / TILE_SIDE, across = (width + TILE_SIDE - 1) / TILE_SIDE;
-    size_t count = sweep->samples * down * across;
+    size_t count = geometry->samples * down * across;
     /* Each batch reads all the transformed filters, so large ones call for large batches. */
     return (tiling){down, across, count,
-                    least(count, sweep->channels * sweep->outputs > WIDE_FROM ? WIDE_TILES : NARROW_TILES)};
+                    least(count, geometry->channels * geometry->outputs > WIDE_FROM ? WIDE_TILES : NARROW_TILES)};
 }
 
-bool ON_PATH(winograd_suits)(const ddprt_sweep *sweep) {
-    ddprt_slide down = sweep->down, across = sweep->across;
+bool ON_PATH(winograd_suits)(const ddprt_conv_geometry *geometry) {
+    ddprt_conv_dim down = geometry->height, across = geometry->width;
     return down.kernel == FILTER_SIDE && across.kernel == FILTER_SIDE && down.stride == 1 && across.stride == 1 &&
-           down.padding < FILTER_SIDE && across.padding < FILTER_SIDE && sweep->channels % STRIP == 0 &&
-           sweep->outputs % STRIP == 0 && down.outputs > 2 && across.outputs > 2 &&
-           tiling_of(down.outputs, across.outputs, sweep).count >= LEAST_TILES;
+           down.padding < FILTER_SIDE && across.padding < FILTER_SIDE && geometry->channels % STRIP == 0 &&
+           geometry->outputs % STRIP == 0 && down.outputs > 2 && across.outputs > 2 &&
+           tiling_of(down.outputs, across.outputs, geometry).count >= LEAST_TILES;
 }
 
 typedef struct {
@@ -82,7 +83,7 @@ DDPRT_INLINE patch patch_of(image of, tiling tiles, size_t tile, int side) {
                    (int)least(side, of.width - column) - left};
 }
 
-/* A tile's rows are too short for the hardware to fetch ahead, so each tile asks for the new pixels of the next. */
+/* A tile's rows are too short for the hardware to prefetch, so each tile prefetches the new pixels of the next. */
 DDPRT_INLINE void prefetch(patch next, size_t channels, size_t channel) {
     if (channel % LINE_FLOATS != 0)
         return;
@@ -121,10 +122,10 @@ static void transform_inputs(matrices to, image from, tiling tiles, size_t first
         transform_tile(FROM_INPUTS, to, index, from, tiles, first + index);
 }
 
-static void transform_slopes(matrices to, image from, tiling tiles, size_t first, size_t count) {
+static void transform_grad_output(matrices to, image from, tiling tiles, size_t first, size_t count) {
     THREADED(count * POINTS * from.channels)
     for (size_t index = 0; index < count; index++)
-        transform_tile(FROM_SLOPES, to, index, from, tiles, first + index);
+        transform_tile(FROM_GRAD_OUTPUT, to, index, from, tiles, first + index);
 }
 
 static void write_outputs(image to, matrices from, const float *bias, tiling tiles, size_t first, size_t count) {
@@ -147,7 +148,7 @@ static void write_outputs(image to, matrices from, const float *bias, tiling til
 
 enum { TAPS = FILTER_SIDE * FILTER_SIDE };
 
-/* `is_backward` swaps the filters' inputs and outputs, and turns them half round. */
+/* `is_backward` swaps the filters' inputs and outputs, and rotates them by 180 degrees. */
 static void transform_filters(matrices to, const float *filters, size_t sources, size_t results, bool is_backward) {
     size_t source_step = TAPS * (is_backward ? results : 1), result_step = TAPS * (is_backward ? 1 : sources);
     THREADED(POINTS * sources * results)
@@ -215,8 +216,8 @@ static void multiply_into_filters(workspace space, size_t tiles, size_t sources,
 }
 
 static void convolve(image to, image from, const float *filters, const float *bias, bool is_backward,
-                     const ddprt_sweep *sweep, ddprt_stream *stream) {
-    tiling tiles = tiling_of(to.height, to.width, sweep);
+                     const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    tiling tiles = tiling_of(to.height, to.width, geometry);
     workspace space;
     if (!take_workspace(&space, from.channels, to.channels, tiles, stream))
         return;
@@ -229,40 +230,40 @@ static void convolve(image to, image from, const float *filters, const float *bi
     }
 }
 
-static image input_image(const float *values, int top, int left, const ddprt_sweep *sweep) {
-    return (image){(float *)values, sweep->down.size, sweep->across.size, top, left, sweep->channels};
+static image input_image(const float *values, int top, int left, const ddprt_conv_geometry *geometry) {
+    return (image){(float *)values, geometry->height.size, geometry->width.size, top, left, geometry->channels};
 }
 
-static image output_image(const float *values, int top, int left, const ddprt_sweep *sweep) {
-    return (image){(float *)values, sweep->down.outputs, sweep->across.outputs, top, left, sweep->outputs};
+static image output_image(const float *values, int top, int left, const ddprt_conv_geometry *geometry) {
+    return (image){(float *)values, geometry->height.outputs, geometry->width.outputs, top, left, geometry->outputs};
 }
 
 void ON_PATH(winograd_convolve)(float *y, const float *x, const float *filters, const float *bias,
-                                const ddprt_sweep *sweep, ddprt_stream *stream) {
-    image from = input_image(x, sweep->down.padding, sweep->across.padding, sweep);
-    convolve(output_image(y, 0, 0, sweep), from, filters, bias, false, sweep, stream);
+                                const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    image from = input_image(x, geometry->height.padding, geometry->width.padding, geometry);
+    convolve(output_image(y, 0, 0, geometry), from, filters, bias, false, geometry, stream);
 }
 
-void ON_PATH(winograd_input_gradient)(float *gradient, const float *slopes, const float *filters,
-                                      const ddprt_sweep *sweep, ddprt_stream *stream) {
-    image from =
-        output_image(slopes, FILTER_SIDE - 1 - sweep->down.padding, FILTER_SIDE - 1 - sweep->across.padding, sweep);
-    convolve(input_image(gradient, 0, 0, sweep), from, filters, NULL, true, sweep, stream);
+void ON_PATH(winograd_input_gradient)(float *grad_input, const float *grad_output, const float *filters,
+                                      const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    image from = output_image(grad_output, FILTER_SIDE - 1 - geometry->height.padding,
+                              FILTER_SIDE - 1 - geometry->width.padding, geometry);
+    convolve(input_image(grad_input, 0, 0, geometry), from, filters, NULL, true, geometry, stream);
 }
 
-void ON_PATH(winograd_filter_gradient)(float *gradient, const float *slopes, const float *x, const ddprt_sweep *sweep,
-                                       ddprt_stream *stream) {
-    image inputs = input_image(x, sweep->down.padding, sweep->across.padding, sweep);
-    image outputs = output_image(slopes, 0, 0, sweep);
-    tiling tiles = tiling_of(outputs.height, outputs.width, sweep);
+void ON_PATH(winograd_filter_gradient)(float *grad_filters, const float *grad_output, const float *x,
+                                       const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    image inputs = input_image(x, geometry->height.padding, geometry->width.padding, geometry);
+    image outputs = output_image(grad_output, 0, 0, geometry);
+    tiling tiles = tiling_of(outputs.height, outputs.width, geometry);
     workspace space;
     if (!take_workspace(&space, inputs.channels, outputs.channels, tiles, stream))
         return;
     for (size_t first = 0; first < tiles.count; first += tiles.batch) {
         size_t count = least(tiles.batch, tiles.count - first);
         transform_inputs(space.sources, inputs, tiles, first, count);
-        transform_slopes(space.results, outputs, tiles, first, count);
+        transform_grad_output(space.results, outputs, tiles, first, count);
         multiply_into_filters(space, count, inputs.channels, outputs.channels, first > 0);
     }
-    write_filters(gradient, space.filters, inputs.channels, outputs.channels);
+    write_filters(grad_filters, space.filters, inputs.channels, outputs.channels);
 }

@@ -1,4 +1,4 @@
-// Layers that take each element alone.
+// Elementwise layers.
 #include "activation.h"
 
 #include "../access.cuh"
@@ -20,14 +20,15 @@ __global__ void activate_kernel(float *y, const float *x, ddprt_activation activ
     });
 }
 
-__global__ void activate_backward_kernel(float *gradient, const float *kept, ddprt_activation activation, Floats span) {
+__global__ void activate_backward_kernel(float *gradient, const float *saved, ddprt_activation activation,
+                                         Floats span) {
     for_each(span, [&](size_t i, auto width) {
         constexpr int N = decltype(width)::value;
-        Values<float, N> slopes = load<N>(gradient + i), values = load<N>(kept + i);
+        Values<float, N> grads = load<N>(gradient + i), values = load<N>(saved + i);
 #pragma unroll
         for (int e = 0; e < N; e++)
-            slopes.at[e] = ddprt_input_gradient(activation, slopes.at[e], values.at[e]);
-        store(gradient + i, slopes);
+            grads.at[e] = ddprt_input_gradient(activation, grads.at[e], values.at[e]);
+        store(gradient + i, grads);
     });
 }
 
@@ -42,10 +43,11 @@ __global__ void add_kernel(float *sum, const float *a, const float *b, float sca
     });
 }
 
-// A thread has the four values of one block of Philox.
-__global__ void dropout_kernel(float *y, const float *x, ddprt_dropping dropping, size_t count, size_t positions) {
+// Each thread handles the four values of one block of Philox.
+__global__ void dropout_kernel(float *y, const float *x, ddprt_dropout_options dropout, size_t count,
+                               size_t positions) {
     for (size_t position = thread_index(); position < positions; position += thread_count()) {
-        ddprt_drop_factors factors = ddprt_drop(dropping, position);
+        ddprt_drop_factors factors = ddprt_drop(dropout, position);
         size_t i = position / DDPRT_DROPPED_APART * DDPRT_DROPPED_TOGETHER + position % DDPRT_DROPPED_APART;
 #pragma unroll
         for (int part = 0; part < 4; part++, i += DDPRT_DROPPED_APART)
@@ -61,10 +63,10 @@ void activate(float *y, const float *x, ddprt_activation activation, size_t coun
     launch(activate_kernel, span.grid(stream), stream, y, x, activation, span);
 }
 
-void activate_backward(float *gradient, const float *kept, ddprt_activation activation, size_t count,
+void activate_backward(float *gradient, const float *saved, ddprt_activation activation, size_t count,
                        ddprt_stream *stream) {
-    Floats span = span_of<WIDE<float>>(count, gradient, kept);
-    launch(activate_backward_kernel, span.grid(stream), stream, gradient, kept, activation, span);
+    Floats span = span_of<WIDE<float>>(count, gradient, saved);
+    launch(activate_backward_kernel, span.grid(stream), stream, gradient, saved, activation, span);
 }
 
 void add(float *sum, const float *a, const float *b, float scale, size_t count, ddprt_stream *stream) {
@@ -72,9 +74,9 @@ void add(float *sum, const float *a, const float *b, float scale, size_t count, 
     launch(add_kernel, span.grid(stream), stream, sum, a, b, scale, span);
 }
 
-void dropout(float *y, const float *x, ddprt_dropping dropping, size_t count, ddprt_stream *stream) {
+void dropout(float *y, const float *x, ddprt_dropout_options dropout, size_t count, ddprt_stream *stream) {
     size_t positions = round_up(count, DDPRT_DROPPED_TOGETHER) / 4;
-    launch(dropout_kernel, thread_each(positions, stream), stream, y, x, dropping, count, positions);
+    launch(dropout_kernel, thread_each(positions, stream), stream, y, x, dropout, count, positions);
 }
 
 } // namespace ddprt::sequence

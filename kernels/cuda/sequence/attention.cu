@@ -1,5 +1,5 @@
 // Attention as batched products in cuBLAS, around kernels for the softmax. The scores live only in scratch memory, for
-// as many heads at a time as fit in a fixed amount of it, and backward works them out again.
+// as many heads at a time as fit in a fixed amount of it, and backward recomputes them.
 #include "../entries.cuh"
 #include "activation.h"
 #include "entries.cuh"
@@ -13,7 +13,7 @@ constexpr size_t MOST_SCORES = 1 << 24;
 // A run of heads, which count through the whole batch. Each has matrices of [length][depth], and scores of
 // [query][key].
 struct Heads {
-    ddprt_attended of;
+    ddprt_attention_input of;
     size_t first, count;
 
     DDPRT_SHARED_CODE size_t rows() const {
@@ -32,7 +32,7 @@ struct Heads {
         return 1 / sqrtf((float)of.depth);
     }
 
-    // Where a row lies in one of the `parts` of an array: qkv has 3, and y has 1.
+    // The offset of a row in one of the `parts` of an array: qkv has 3, and y has 1.
     DDPRT_DEVICE size_t offset_of(size_t row, size_t part, size_t parts) const {
         size_t head = first + row / of.length, heads = of.settings.heads;
         return (((head / heads * of.length + row % of.length) * parts + part) * heads + head % heads) * of.depth;
@@ -43,10 +43,10 @@ struct Heads {
     }
 
     DDPRT_DEVICE float drop_factor(size_t row, size_t key) const {
-        if (of.settings.dropping.rate == 0)
+        if (of.settings.dropout.rate == 0)
             return 1;
         uint64_t position = ddprt_attention_position(first + row / of.length, row % of.length, key, of.length);
-        ddprt_drop_factors four = ddprt_drop(of.settings.dropping, position);
+        ddprt_drop_factors four = ddprt_drop(of.settings.dropout, position);
         return key & 2 ? (key & 1 ? four.at[3] : four.at[2]) : (key & 1 ? four.at[1] : four.at[0]);
     }
 };
@@ -80,19 +80,19 @@ __global__ void softmax_kernel(float *all_scores, float *log_sums, Heads heads) 
 }
 
 // Turns the scores into the weights, and the weights' gradients into the scores'.
-__global__ void softmax_backward_kernel(float *scores, float *slopes, const float *gradient, const float *y,
+__global__ void softmax_backward_kernel(float *scores, float *grad_scores, const float *grad_output, const float *y,
                                         const float *log_sums, Heads heads) {
     size_t length = heads.of.length;
     for_each_row(heads.rows(), [&](size_t row) {
         size_t in_y = heads.offset_of(row, 0, 1), seen = heads.keys_seen(row);
-        float mean = row_sum(heads.of.depth, [&](size_t i) { return y[in_y + i] * gradient[in_y + i]; });
+        float mean = row_sum(heads.of.depth, [&](size_t i) { return y[in_y + i] * grad_output[in_y + i]; });
         float log_sum = log_sums[heads.first * length + row];
         for (size_t key = lane_index(); key < length; key += WARP) {
             size_t i = row * length + key;
             float weight = key < seen ? expf(scores[i] - log_sum) : 0;
             float factor = key < seen ? heads.drop_factor(row, key) : 0;
             scores[i] = weight * factor;
-            slopes[i] = weight * (slopes[i] * factor - mean);
+            grad_scores[i] = weight * (grad_scores[i] * factor - mean);
         }
     });
 }
@@ -129,7 +129,7 @@ void sum_rows(float *sums, Over over, const float *weights, const float *matrix,
 
 // Calls visit(heads, scratch) for each run, with room for that many matrices and sets of scores for each head.
 template <class Visit>
-void for_each_run(const ddprt_attended &of, size_t matrices, size_t scores, ddprt_stream *stream, Visit visit) {
+void for_each_run(const ddprt_attention_input &of, size_t matrices, size_t scores, ddprt_stream *stream, Visit visit) {
     size_t all = of.batch * of.settings.heads;
     Heads most = {of, 0, lesser(all, greater<size_t>(1, MOST_SCORES / (of.length * of.length)))};
     float *scratch = scratch_of<float>(matrices * most.matrix_floats() + scores * most.score_floats(), stream);
@@ -139,7 +139,7 @@ void for_each_run(const ddprt_attended &of, size_t matrices, size_t scores, ddpr
 
 } // namespace
 
-void attend(float *y, float *log_sums, const ddprt_attended *of, ddprt_stream *stream) {
+void attend(float *y, float *log_sums, const ddprt_attention_input *of, ddprt_stream *stream) {
     for_each_run(*of, 3, 1, stream, [&](Heads heads, float *queries) {
         size_t matrix = heads.matrix_floats();
         float *keys = queries + matrix, *values = keys + matrix, *scores = values + matrix, *results = queries;
@@ -151,22 +151,23 @@ void attend(float *y, float *log_sums, const ddprt_attended *of, ddprt_stream *s
     });
 }
 
-void attend_backward(float *qkv_gradient, const float *gradient, const float *y, const float *log_sums,
-                     const ddprt_attended *of, ddprt_stream *stream) {
+void attend_backward(float *grad_qkv, const float *grad_output, const float *y, const float *log_sums,
+                     const ddprt_attention_input *of, ddprt_stream *stream) {
     for_each_run(*of, 7, 2, stream, [&](Heads heads, float *queries) {
         size_t matrix = heads.matrix_floats();
-        float *keys = queries + matrix, *values = keys + matrix, *given = values + matrix, *results = given + matrix;
-        float *scores = results + 3 * matrix, *slopes = scores + heads.score_floats();
+        float *keys = queries + matrix, *values = keys + matrix, *grad_rows = values + matrix,
+              *results = grad_rows + matrix;
+        float *scores = results + 3 * matrix, *grad_scores = scores + heads.score_floats();
         regroup<true>(queries, of->qkv, heads, 3, stream);
-        regroup<true>(given, gradient, heads, 1, stream);
+        regroup<true>(grad_rows, grad_output, heads, 1, stream);
         dot_rows(scores, queries, keys, heads.scale(), heads, stream);
-        dot_rows(slopes, given, values, 1, heads, stream);
-        launch(softmax_backward_kernel, warp_each(heads.rows(), stream), stream, scores, slopes, gradient, y, log_sums,
-               heads);
-        sum_rows(results, Over::KEYS, slopes, keys, heads.scale(), heads, stream);
-        sum_rows(results + matrix, Over::QUERIES, slopes, queries, heads.scale(), heads, stream);
-        sum_rows(results + 2 * matrix, Over::QUERIES, scores, given, 1, heads, stream);
-        regroup<false>(qkv_gradient, results, heads, 3, stream);
+        dot_rows(grad_scores, grad_rows, values, 1, heads, stream);
+        launch(softmax_backward_kernel, warp_each(heads.rows(), stream), stream, scores, grad_scores, grad_output, y,
+               log_sums, heads);
+        sum_rows(results, Over::KEYS, grad_scores, keys, heads.scale(), heads, stream);
+        sum_rows(results + matrix, Over::QUERIES, grad_scores, queries, heads.scale(), heads, stream);
+        sum_rows(results + 2 * matrix, Over::QUERIES, scores, grad_rows, 1, heads, stream);
+        regroup<false>(grad_qkv, results, heads, 3, stream);
     });
 }
 

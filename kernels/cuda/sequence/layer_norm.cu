@@ -21,40 +21,41 @@ __global__ void layer_norm_kernel(float *y, ddprt_moments *moments, const float 
     });
 }
 
-__global__ void layer_norm_backward_kernel(float *x_gradient, const float *gradient, ddprt_normed of,
+__global__ void layer_norm_backward_kernel(float *grad_input, const float *grad_output, ddprt_layer_norm_input of,
                                            const float *weight, bool accumulate) {
     for_each_row(of.rows, [&](size_t row) {
         size_t first = row * of.width;
         ddprt_moments moments = of.moments[row];
-        auto weighted = [&](size_t i) { return gradient[first + i] * (weight ? weight[i] : 1); };
+        auto weighted = [&](size_t i) { return grad_output[first + i] * (weight ? weight[i] : 1); };
         auto normed = [&](size_t i) { return (of.x[first + i] - moments.mean) * moments.scale; };
         float shift = row_sum(of.width, weighted) / (float)of.width;
-        float slope = row_sum(of.width, [&](size_t i) { return weighted(i) * normed(i); }) / (float)of.width;
+        float coefficient = row_sum(of.width, [&](size_t i) { return weighted(i) * normed(i); }) / (float)of.width;
         for (size_t i = lane_index(); i < of.width; i += WARP)
-            x_gradient[first + i] =
-                (accumulate ? x_gradient[first + i] : 0) + moments.scale * (weighted(i) - shift - slope * normed(i));
+            grad_input[first + i] = (accumulate ? grad_input[first + i] : 0) +
+                                    moments.scale * (weighted(i) - shift - coefficient * normed(i));
     });
 }
 
-// A thread has one column of one segment of the rows.
-__global__ void weight_partials_kernel(float *partials, const float *gradient, ddprt_normed of, Segments segments) {
+// Each thread sums one column of one segment of the rows.
+__global__ void weight_partials_kernel(float *partials, const float *grad_output, ddprt_layer_norm_input of,
+                                       Segments segments) {
     for (size_t task = thread_index(); task < segments.count * of.width; task += thread_count()) {
         size_t top = task / of.width * segments.length, i = top * of.width + task % of.width;
         float sum = 0;
 #pragma unroll 4
         for (size_t row = top; row < lesser(top + segments.length, of.rows); row++, i += of.width)
-            sum += gradient[i] * (of.x[i] - of.moments[row].mean) * of.moments[row].scale;
+            sum += grad_output[i] * (of.x[i] - of.moments[row].mean) * of.moments[row].scale;
         partials[task] = sum;
     }
 }
 
-__global__ void weight_total_kernel(float *weight_gradient, const float *partials, size_t segments, size_t width,
+__global__ void weight_total_kernel(float *grad_weight, const float *partials, size_t segments, size_t width,
                                     bool accumulate) {
     for (size_t column = thread_index(); column < width; column += thread_count()) {
-        double total = accumulate ? weight_gradient[column] : 0;
+        double total = accumulate ? grad_weight[column] : 0;
         for (size_t segment = 0; segment < segments; segment++)
             total += partials[segment * width + column];
-        weight_gradient[column] = (float)total;
+        grad_weight[column] = (float)total;
     }
 }
 
@@ -65,22 +66,22 @@ void layer_norm(float *y, ddprt_moments *moments, const float *x, const float *w
     launch(layer_norm_kernel, warp_each(rows, stream), stream, y, moments, x, weight, bias, eps, rows, width);
 }
 
-void layer_norm_backward(float *x_gradient, const float *gradient, ddprt_normed of, const float *weight,
+void layer_norm_backward(float *grad_input, const float *grad_output, ddprt_layer_norm_input of, const float *weight,
                          bool accumulate, ddprt_stream *stream) {
-    launch(layer_norm_backward_kernel, warp_each(of.rows, stream), stream, x_gradient, gradient, of, weight,
+    launch(layer_norm_backward_kernel, warp_each(of.rows, stream), stream, grad_input, grad_output, of, weight,
            accumulate);
 }
 
-void layer_norm_weight_gradient(float *weight_gradient, const float *gradient, ddprt_normed of, bool accumulate,
-                                ddprt_stream *stream) {
+void layer_norm_weight_gradient(float *grad_weight, const float *grad_output, ddprt_layer_norm_input of,
+                                bool accumulate, ddprt_stream *stream) {
     Segments segments = segments_of(greater<size_t>(of.rows, 1), FEWEST_ROWS, MOST_SEGMENTS);
     float *partials = scratch_of<float>(segments.count * of.width, stream);
     if (!partials)
         return;
-    launch(weight_partials_kernel, thread_each(segments.count * of.width, stream), stream, partials, gradient, of,
+    launch(weight_partials_kernel, thread_each(segments.count * of.width, stream), stream, partials, grad_output, of,
            segments);
-    launch(weight_total_kernel, thread_each(of.width, stream), stream, weight_gradient, partials, segments.count,
-           of.width, accumulate);
+    launch(weight_total_kernel, thread_each(of.width, stream), stream, grad_weight, partials, segments.count, of.width,
+           accumulate);
 }
 
 } // namespace ddprt::sequence

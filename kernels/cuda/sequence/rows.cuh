@@ -1,4 +1,4 @@
-// For kernels in which a warp has a row.
+// For kernels in which each warp handles one row.
 #ifndef DDPRT_CUDA_SEQUENCE_ROWS_CUH
 #define DDPRT_CUDA_SEQUENCE_ROWS_CUH
 
@@ -23,7 +23,7 @@ template <class Term> DDPRT_DEVICE float row_sum(size_t count, Term term) {
     return warp_reduce(sum);
 }
 
-// Every lane gets it.
+// Every lane gets the row's maximum.
 DDPRT_DEVICE float row_largest(const float *row, size_t count) {
     float largest = -INFINITY;
     for (size_t i = lane_index(); i < count; i += WARP)

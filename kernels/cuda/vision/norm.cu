@@ -23,7 +23,7 @@ __global__ void measure_runs(float *partials, const float *x, ddprt_rows of) {
     }
 }
 
-// A warp for each channel: a batch of images has a thousand runs or more.
+// Each channel gets a warp, because a batch of images has a thousand runs or more.
 __global__ void join_runs(float *norm, const float *partials, ddprt_rows of) {
     for (size_t channel = thread_index() / WARP; channel < of.channels; channel += thread_count() / WARP) {
         double mean = warp_reduce(ddprt_join_means(partials, of, channel, lane_index(), WARP));
@@ -33,8 +33,8 @@ __global__ void join_runs(float *norm, const float *partials, ddprt_rows of) {
     }
 }
 
-// One block, since no buffer may move before all the channels are known to be finite.
-__global__ void finish_norm(float *norm, bool has_batch, ddprt_running running, ddprt_rows of) {
+// This runs as one block, since no running statistic may change before all the channels are known to be finite.
+__global__ void finish_norm(float *norm, bool has_batch, ddprt_running_stats running, ddprt_rows of) {
     int not_finite = 0;
     for (size_t channel = threadIdx.x; has_batch && channel < of.channels; channel += blockDim.x)
         not_finite += !ddprt_are_finite(norm, of, channel);
@@ -52,20 +52,20 @@ __global__ void normalize_each(float *y, const float *x, const float *norm, cons
     }
 }
 
-__global__ void stop_inactive(float *slopes, const float *y, size_t count) {
+__global__ void relu_backward(float *grad_output, const float *y, size_t count) {
     for (size_t i = thread_index(); i < count; i += thread_count())
         if (y[i] <= 0)
-            slopes[i] = 0;
+            grad_output[i] = 0;
 }
 
-__global__ void sum_runs(float *partials, const float *slopes, const float *x, const float *norm, ddprt_rows of) {
+__global__ void sum_runs(float *partials, const float *grad_output, const float *x, const float *norm, ddprt_rows of) {
     for (size_t task = thread_index(); task < ddprt_runs(of) * of.channels; task += thread_count()) {
         size_t run = task / of.channels, channel = task % of.channels;
         float of_weight = 0, of_bias = 0;
         for (size_t row = 0; row < ddprt_run_length(of, run); row++) {
             size_t i = (run * DDPRT_RUN_ROWS + row) * of.channels + channel;
-            of_weight += slopes[i] * ddprt_standardized(x[i], norm + channel, of.channels);
-            of_bias += slopes[i];
+            of_weight += grad_output[i] * ddprt_standardized(x[i], norm + channel, of.channels);
+            of_bias += grad_output[i];
         }
         partials[2 * run * of.channels + channel] = of_weight;
         partials[(2 * run + 1) * of.channels + channel] = of_bias;
@@ -80,13 +80,13 @@ __global__ void finish_sums(float *sums, const float *partials, ddprt_rows of) {
     }
 }
 
-__global__ void scale_slopes(float *gradient, const float *slopes, const float *x, const float *norm, const float *sums,
-                             ddprt_rows of) {
+__global__ void input_gradient_kernel(float *grad_input, const float *grad_output, const float *x, const float *norm,
+                                      const float *sums, ddprt_rows of) {
     float share = 1 / (float)of.rows;
     for (size_t i = thread_index(); i < of.rows * of.channels; i += thread_count()) {
         size_t channel = i % of.channels;
-        float lost = sums ? ddprt_through_statistics(x[i], norm + channel, sums + channel, share, of.channels) : 0;
-        gradient[i] = (slopes[i] - lost) * ddprt_norm_gain(norm + channel, of.channels);
+        float lost = sums ? ddprt_statistics_term(x[i], norm + channel, sums + channel, share, of.channels) : 0;
+        grad_input[i] = (grad_output[i] - lost) * ddprt_norm_gain(norm + channel, of.channels);
     }
 }
 
@@ -96,7 +96,7 @@ float *take_partials(ddprt_rows of, ddprt_stream *stream) {
 
 } // namespace
 
-void norm_statistics(float *norm, const float *x, ddprt_running running, ddprt_rows of, ddprt_stream *stream) {
+void norm_statistics(float *norm, const float *x, ddprt_running_stats running, ddprt_rows of, ddprt_stream *stream) {
     if (x) {
         float *partials = take_partials(of, stream);
         if (!partials)
@@ -112,20 +112,22 @@ void normalize(float *y, const float *x, const float *norm, const float *addend,
     launch(normalize_each, thread_each(of.rows * of.channels, stream), stream, y, x, norm, addend, rectified, of);
 }
 
-void normalize_back(float *slopes, float *sums, const float *y, const float *x, const float *norm, ddprt_rows of,
-                    ddprt_stream *stream) {
+void normalize_backward(float *grad_output, float *sums, const float *y, const float *x, const float *norm,
+                        ddprt_rows of, ddprt_stream *stream) {
     if (y)
-        launch(stop_inactive, thread_each(of.rows * of.channels, stream), stream, slopes, y, of.rows * of.channels);
+        launch(relu_backward, thread_each(of.rows * of.channels, stream), stream, grad_output, y,
+               of.rows * of.channels);
     float *partials = norm ? take_partials(of, stream) : nullptr;
     if (!partials)
         return;
-    launch(sum_runs, thread_each(ddprt_runs(of) * of.channels, stream), stream, partials, slopes, x, norm, of);
+    launch(sum_runs, thread_each(ddprt_runs(of) * of.channels, stream), stream, partials, grad_output, x, norm, of);
     launch(finish_sums, thread_each(2 * of.channels * WARP, stream), stream, sums, partials, of);
 }
 
-void norm_gradient(float *gradient, const float *slopes, const float *x, const float *norm, const float *sums,
+void norm_gradient(float *grad_input, const float *grad_output, const float *x, const float *norm, const float *sums,
                    ddprt_rows of, ddprt_stream *stream) {
-    launch(scale_slopes, thread_each(of.rows * of.channels, stream), stream, gradient, slopes, x, norm, sums, of);
+    launch(input_gradient_kernel, thread_each(of.rows * of.channels, stream), stream, grad_input, grad_output, x, norm,
+           sums, of);
 }
 
 } // namespace ddprt::vision

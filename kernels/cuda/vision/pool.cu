@@ -4,68 +4,70 @@
 namespace ddprt::vision {
 namespace {
 
-// Averages if `winners` is NULL.
-__global__ void pool(float *y, int32_t *winners, const float *x, bool rectified, ddprt_sweep sweep, size_t count) {
+// `indices` is NULL for average pooling.
+__global__ void pool(float *y, int32_t *indices, const float *x, bool rectified, ddprt_conv_geometry geometry,
+                     size_t count) {
     for (size_t i = thread_index(); i < count; i += thread_count()) {
-        Place at = place_of(i, sweep.down.outputs, sweep.across.outputs, sweep.channels);
-        ddprt_range rows = ddprt_covered(sweep.down, at.row), columns = ddprt_covered(sweep.across, at.column);
-        const float *image = x + at.sample * ddprt_input_pixels(&sweep) * sweep.channels + at.channel;
+        ImageIndex at = image_index_of(i, geometry.height.outputs, geometry.width.outputs, geometry.channels);
+        ddprt_range rows = ddprt_covered(geometry.height, at.row), columns = ddprt_covered(geometry.width, at.column);
+        const float *image = x + at.sample * ddprt_input_pixels(&geometry) * geometry.channels + at.channel;
         float sum = 0, best = rectified ? 0 : -INFINITY;
-        int32_t winner = rectified ? -1 : rows.first * sweep.across.size + columns.first;
+        int32_t argmax = rectified ? -1 : rows.first * geometry.width.size + columns.first;
         for (int row = rows.first; row < rows.end; row++) {
             float of_row = 0; // one sum over a whole large image would drift
             for (int column = columns.first; column < columns.end; column++) {
-                int pixel = row * sweep.across.size + column;
-                float value = image[pixel * sweep.channels];
+                int pixel = row * geometry.width.size + column;
+                float value = image[pixel * geometry.channels];
                 of_row += value;
-                if (ddprt_beats(value, best))
-                    best = value, winner = pixel;
+                if (ddprt_is_new_max(value, best))
+                    best = value, argmax = pixel;
             }
             sum += of_row;
         }
-        y[i] = winners ? best : sum * ddprt_average_share(&sweep, rows, columns);
-        if (winners)
-            winners[i] = winner;
+        y[i] = indices ? best : sum * ddprt_average_share(&geometry, rows, columns);
+        if (indices)
+            indices[i] = argmax;
     }
 }
 
-__global__ void gather_slopes(float *gradient, const float *slopes, const int32_t *winners, ddprt_sweep sweep,
-                              size_t count) {
+__global__ void pool_gradient_kernel(float *grad_input, const float *grad_output, const int32_t *indices,
+                                     ddprt_conv_geometry geometry, size_t count) {
     for (size_t i = thread_index(); i < count; i += thread_count()) {
-        Place at = place_of(i, sweep.down.size, sweep.across.size, sweep.channels);
-        ddprt_range rows = covering(sweep.down, at.row), columns = covering(sweep.across, at.column);
+        ImageIndex at = image_index_of(i, geometry.height.size, geometry.width.size, geometry.channels);
+        ddprt_range rows = covering(geometry.height, at.row), columns = covering(geometry.width, at.column);
         float sum = 0;
         for (int row = rows.first; row < rows.end; row++)
             for (int column = columns.first; column < columns.end; column++) {
-                size_t output =
-                    ((at.sample * sweep.down.outputs + row) * sweep.across.outputs + column) * sweep.channels +
-                    at.channel;
-                if (!winners)
-                    sum += slopes[output] * ddprt_average_share(&sweep, ddprt_covered(sweep.down, row),
-                                                                ddprt_covered(sweep.across, column));
-                else if (winners[output] == at.row * sweep.across.size + at.column)
-                    sum += slopes[output];
+                size_t output = ((at.sample * geometry.height.outputs + row) * geometry.width.outputs + column) *
+                                    geometry.channels +
+                                at.channel;
+                if (!indices)
+                    sum += grad_output[output] * ddprt_average_share(&geometry, ddprt_covered(geometry.height, row),
+                                                                     ddprt_covered(geometry.width, column));
+                else if (indices[output] == at.row * geometry.width.size + at.column)
+                    sum += grad_output[output];
             }
-        gradient[i] = sum;
+        grad_input[i] = sum;
     }
 }
 
 } // namespace
 
-void max_pool(float *y, int32_t *winners, const float *x, bool rectified, const ddprt_sweep *sweep,
+void max_pool(float *y, int32_t *indices, const float *x, bool rectified, const ddprt_conv_geometry *geometry,
               ddprt_stream *stream) {
-    size_t count = sweep->samples * ddprt_output_pixels(sweep) * sweep->channels;
-    launch(pool, thread_each(count, stream), stream, y, winners, x, rectified, *sweep, count);
+    size_t count = geometry->samples * ddprt_output_pixels(geometry) * geometry->channels;
+    launch(pool, thread_each(count, stream), stream, y, indices, x, rectified, *geometry, count);
 }
 
-void average_pool(float *y, const float *x, const ddprt_sweep *sweep, ddprt_stream *stream) {
-    max_pool(y, nullptr, x, false, sweep, stream);
+void average_pool(float *y, const float *x, const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    max_pool(y, nullptr, x, false, geometry, stream);
 }
 
-void pool_gradient(float *gradient, const float *slopes, const int32_t *winners, const ddprt_sweep *sweep,
-                   ddprt_stream *stream) {
-    size_t count = sweep->samples * ddprt_input_pixels(sweep) * sweep->channels;
-    launch(gather_slopes, thread_each(count, stream), stream, gradient, slopes, winners, *sweep, count);
+void pool_gradient(float *grad_input, const float *grad_output, const int32_t *indices,
+                   const ddprt_conv_geometry *geometry, ddprt_stream *stream) {
+    size_t count = geometry->samples * ddprt_input_pixels(geometry) * geometry->channels;
+    launch(pool_gradient_kernel, thread_each(count, stream), stream, grad_input, grad_output, indices, *geometry,
+           count);
 }
 
 } // namespace ddprt::vision

@@ -29,16 +29,16 @@ function functions.linear(x, weight, bias)
   out:close()
   rows:close()
   return record(result, { x, weight, bias }, function(gradient)
-    local slopes = gradient:view(-1, outputs)
-    gradients.add_rows(bias, slopes)
-    gradients.add_product(x, slopes, weights)
+    local grad_output = gradient:view(-1, outputs)
+    gradients.add_rows(bias, grad_output)
+    gradients.add_product(x, grad_output, weights)
     if weight._is_tracked then
-      local flipped, given = slopes:transpose(), rows_of(x, inputs)
+      local flipped, given = grad_output:transpose(), rows_of(x, inputs)
       gradients.add_product(weight, flipped, given)
       flipped:close()
       given:close()
     end
-    slopes:close()
+    grad_output:close()
   end)
 end
 
@@ -54,9 +54,9 @@ function functions.embedding(ids, weight)
   local result = rows:view(shape)
   rows:close()
   return record(result, { tape.constant(positions), weight }, function(gradient)
-    local slopes = gradient:view(-1, shape[#shape])
-    gradients.so_far(weight):scatter_add(positions, slopes, { dim = 1 })
-    slopes:close()
+    local grad_output = gradient:view(-1, shape[#shape])
+    gradients.so_far(weight):scatter_add(positions, grad_output, { dim = 1 })
+    grad_output:close()
   end)
 end
 
@@ -87,8 +87,8 @@ end
 
 --- What to drop in this call: nothing, outside a training step.
 ---@param rate number
----@return ddprt.Dropping
-local function draw_dropping(rate)
+---@return ddprt.DropoutOptions
+local function draw_dropout(rate)
   if rate == 0 or not tape.is_training() then return { rate = 0, key = 0, draw = 0 } end
   return generator.draw_with(tape.generator(), function(key, draw)
     return { rate = rate, key = key, draw = draw }
@@ -99,10 +99,10 @@ end
 ---@param rate number
 ---@return ddprt.Value
 function functions.dropout(x, rate)
-  local dropping = draw_dropping(rate)
-  if dropping.rate == 0 then return x end
-  return record(sequence.dropout(tensor.empty_like(data(x), "f32"), data(x), dropping), { x }, function(gradient)
-    gradients.hand_over(x, sequence.dropout(gradient, gradient, dropping))
+  local dropout = draw_dropout(rate)
+  if dropout.rate == 0 then return x end
+  return record(sequence.dropout(tensor.empty_like(data(x), "f32"), data(x), dropout), { x }, function(gradient)
+    gradients.hand_over(x, sequence.dropout(gradient, gradient, dropout))
   end)
 end
 
@@ -112,7 +112,7 @@ end
 ---@param rate number of dropout
 ---@return ddprt.Value
 function functions.attention(qkv, heads, causal, rate)
-  local settings = { heads = heads, causal = causal, dropping = draw_dropping(rate) }
+  local settings = { heads = heads, causal = causal, dropout = draw_dropout(rate) }
   local result, log_sums = sequence.attend(data(qkv), settings)
   return record(result, { tape.constant(log_sums), qkv }, function(gradient)
     gradients.hand_over(qkv, sequence.attend_backward(gradient, data(qkv), result, log_sums, settings))

@@ -163,7 +163,7 @@ end
 
 checks["drop attention's weights, and follow them in backward"] = function()
   -- With one-hot values, a head's output is its weights.
-  local length, settings = 19, { heads = 2, causal = true, dropping = { rate = 0, key = 5, draw = 6 } }
+  local length, settings = 19, { heads = 2, causal = true, dropout = { rate = 0, key = 5, draw = 6 } }
   local qkv = fixture.pattern({ 1, length, 6 * length }, 1):div(2)
   for head = 0, 1 do
     local values = qkv:narrow(3, (4 + head) * length, length):fill(0)
@@ -172,7 +172,7 @@ checks["drop attention's weights, and follow them in backward"] = function()
     end
   end
   local whole = sequence.attend(qkv, settings)
-  settings.dropping.rate = 0.5
+  settings.dropout.rate = 0.5
   local y, log_sums = sequence.attend(qkv, settings)
   compare.near(y, whole:clone():mul(2):where(y:ne(0), 0), 1e-6, "the kept weights")
   compare.near(y:norm(0) / whole:norm(0), 0.5, 0.13, "the share kept, of deviation 0.026")
@@ -185,8 +185,8 @@ checks["drop attention's weights, and follow them in backward"] = function()
     direction:div(direction:norm())
     local above = sequence.attend(qkv:clone():add(direction, 0.02), settings):dot(probe)
     local below = sequence.attend(qkv:clone():sub(direction, 0.02), settings):dot(probe)
-    local slope = gradient:dot(direction)
-    compare.near((above - below) / 0.04, slope, 1e-3 * slope, "the slope along part " .. part)
+    local derivative = gradient:dot(direction)
+    compare.near((above - below) / 0.04, derivative, 1e-3 * derivative, "the derivative along part " .. part)
   end
 end
 

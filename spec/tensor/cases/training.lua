@@ -1,19 +1,24 @@
 local compare = require "spec.tensor.compare"
 local ddprt = require "ddprt"
 local inputs = require "spec.tensor.inputs"
+local library = require "ddprt.ffi.library"
 local training = require "ddprt.ffi.training"
 
 local ROUNDING, list, near, place, same = compare.ROUNDING, inputs.list, compare.near, inputs.place, compare.same
+
+local function check_finite(x, flag, scale)
+  library.try(nil, library.C.ddprt_scale_and_check_finite(x, flag, scale or 1))
+end
 
 local function check_sgd(options, count, layout, label)
   local weights, velocity, gradients, lr = inputs.random(count), inputs.random(count), inputs.random(count), 0.125
   local x, moving = place(weights, "f32", layout), options.momentum > 0 and place(velocity, "f32", layout) or nil
   training.sgd(x, moving, place(gradients, "f32", count % 3 == 0 and "unaligned" or layout), lr, options)
   for index = 1, count do
-    local slope = gradients[index] + options.weight_decay * weights[index]
-    velocity[index] = options.momentum * velocity[index] + slope
+    local gradient = gradients[index] + options.weight_decay * weights[index]
+    velocity[index] = options.momentum * velocity[index] + gradient
     weights[index] = weights[index]
-      - lr * (options.nesterov and slope + options.momentum * velocity[index] or velocity[index])
+      - lr * (options.nesterov and gradient + options.momentum * velocity[index] or velocity[index])
   end
   -- At most eight roundings, of values under 16.
   near(x, weights, 8 * 16 * ROUNDING, "the weights, " .. label)
@@ -52,7 +57,7 @@ local function check_cross_entropy(rows, classes, offset, label_dtype, options)
   end
   local placed = place(logits, "f32", "unaligned", { rows, classes })
   local found = { training.cross_entropy(placed, place(labels, label_dtype), options) }
-  -- expf is within 4 roundings, in a term and in the total; a loss is under 16, and a slope under 1.
+  -- expf is within 4 roundings, in a term and in the total; a loss is under 16, and a gradient under 1.
   local label = ("%d x %d"):format(rows, classes)
   near(found[1], losses, 2 * 16 * ROUNDING, "the losses, " .. label)
   near(found[2], gradient, 12 * ROUNDING, "the gradient, " .. label)
@@ -61,27 +66,47 @@ local function check_cross_entropy(rows, classes, offset, label_dtype, options)
 end
 
 return function(case)
-  case("screens: keeps a finite buffer, and zeroes any other and raises the flag", function()
+  case("check_finite keeps a finite buffer, and zeroes any other and raises the flag", function()
     inputs.each_size(true, function(count, layout, label)
       local values, flag = inputs.random(count), place({ 0 }, "i32")
       values[1] = count > 0 and (2 - 2 ^ -23) * 2 ^ 127 or nil
       local x = place(values, "f32", layout)
-      training.screen(x, flag)
+      check_finite(x, flag)
       same(x, values, "finite " .. label)
       same(flag, 0, "the flag, " .. label)
       for position, bad in
         pairs(count > 0 and { [0] = 0 / 0, [math.floor(count / 2)] = 1 / 0, [count - 1] = -1 / 0 } or {})
       do
         x:fill(1):narrow(1, position, 1):fill(bad)
-        training.screen(x, flag:fill(0))
+        check_finite(x, flag:fill(0))
         same({ x:norm(0), flag:item() }, { 0, 1 }, ("%s at %d of %s"):format(bad, position, label))
       end
     end)
   end)
 
-  case("screens: leaves a finite buffer alone when the flag is up already", function()
+  case("check_finite scales each value once, and finds a product that overflows", function()
+    inputs.each_size(true, function(count, layout, label)
+      local values, flag = inputs.random(count), place({ 0 }, "i32")
+      local x = place(values, "f32", layout)
+      check_finite(x, flag, 0.25)
+      same(
+        x,
+        list(count, function(index)
+          return values[index] / 4
+        end),
+        "a quarter of " .. label
+      )
+      same(flag, 0, "the flag, " .. label)
+      if count == 0 then return end
+      x:narrow(1, math.floor(count * 0.8), 1):fill(2 ^ 127)
+      check_finite(x, flag, 2)
+      same({ x:norm(0), flag:item() }, { 0, 1 }, "an overflow in " .. label)
+    end)
+  end)
+
+  case("check_finite leaves a finite buffer alone when the flag is up already", function()
     local x, flag = ddprt.tensor { 1, 2 }, inputs.tensor({ 1 }, "i32")
-    training.screen(x, flag)
+    check_finite(x, flag)
     same({ x:sum(), flag:item() }, { 3, 1 }, "the sum and the flag")
   end)
 

@@ -39,10 +39,10 @@ return function(inputs, outputs, kernel, options)
       local bias = self.bias and this:parameter(self, "bias", { outputs }) or nil
       local result, source = geometry.new_result(this, x, window, outputs), image.channels_last(x)
       vision.convolve(result, data(source), data(weight), bias and data(bias), window)
-      return image.show(tape.record(result, { source, weight, bias }, function(slopes)
-        image.write_gradient(weight, vision.convolve_filter_gradient, slopes, data(source), window)
-        gradient.add_rows(bias, slopes)
-        image.write_gradient(source, vision.convolve_input_gradient, slopes, data(weight), window)
+      return image.show(tape.record(result, { source, weight, bias }, function(grad_output)
+        image.write_gradient(weight, vision.convolve_filter_gradient, grad_output, data(source), window)
+        gradient.add_rows(bias, grad_output)
+        image.write_gradient(source, vision.convolve_input_gradient, grad_output, data(weight), window)
       end))
     end,
   }

@@ -71,9 +71,11 @@ local function transposition(from, orders, back)
     copy_permuted(result, data(from), orders[#shape])
     return result
   end
-  return shape, make, function(slopes)
-    image.write_gradient(from, copy_permuted, slopes, back[#shape])
-  end
+  return shape,
+    make,
+    function(grad_output)
+      image.write_gradient(from, copy_permuted, grad_output, back[#shape])
+    end
 end
 
 --- Records an operation that runs only if its result is asked for.
@@ -130,20 +132,28 @@ local function add_row(input, sums, row)
 end
 
 ---@param self ddprt.Image
----@param slopes ddprt.Tensor
-local function backward(self, slopes)
+---@param grad_output ddprt.Tensor
+local function backward(self, grad_output)
   local norm, x = self.norm, data(self.source)
-  local sums = vision.normalize_back(slopes, self.is_rectified and data(self.result) or nil, x, norm and norm.table)
+  local sums =
+    vision.normalize_backward(grad_output, self.is_rectified and data(self.result) or nil, x, norm and norm.table)
   if norm and sums then
-    image.write_gradient(self.source, vision.norm_gradient, slopes, x, norm.table, norm.is_of_batch and sums or nil)
+    image.write_gradient(
+      self.source,
+      vision.norm_gradient,
+      grad_output,
+      x,
+      norm.table,
+      norm.is_of_batch and sums or nil
+    )
     add_row(norm.weight, sums, 0)
     add_row(norm.bias, sums, 1)
     sums:close()
   elseif self.addend then
-    tape.add_gradient(self.source, slopes)
+    tape.add_gradient(self.source, grad_output)
   end
   local last = self.addend or not norm and self.source
-  if last then gradient.hand_over(last, slopes) end
+  if last then gradient.hand_over(last, grad_output) end
 end
 
 --- The value that users see, of work that is put off.
@@ -163,8 +173,8 @@ function image.put_off(fields, extended)
       addend and data(addend),
       fields.is_rectified == true
     )
-  end, function(slopes)
-    backward(fields, slopes)
+  end, function(grad_output)
+    backward(fields, grad_output)
   end)
   return show(fields)
 end

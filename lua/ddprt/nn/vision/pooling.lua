@@ -20,10 +20,10 @@ local ADAPTIVE = { kernel = { 0, 0 }, stride = { 0, 0 }, padding = { 0, 0 } }
 local function take_largest(result, x, window)
   local before_relu = x._image and x._image:before_relu()
   local source = before_relu or image.channels_last(x)
-  local winners = vision.max_pool(result, value.data(source), window, source == before_relu)
-  tape.constant(winners)
-  return image.show(tape.record(result, { source }, function(slopes)
-    image.write_gradient(source, vision.max_pool_gradient, slopes, winners, window)
+  local indices = vision.max_pool(result, value.data(source), window, source == before_relu)
+  tape.constant(indices)
+  return image.show(tape.record(result, { source }, function(grad_output)
+    image.write_gradient(source, vision.max_pool_gradient, grad_output, indices, window)
   end))
 end
 
@@ -31,8 +31,8 @@ end
 local function take_average(result, x, window)
   local source = image.channels_last(x)
   vision.average_pool(result, value.data(source), window)
-  return image.show(tape.record(result, { source }, function(slopes)
-    image.write_gradient(source, vision.average_pool_gradient, slopes, window)
+  return image.show(tape.record(result, { source }, function(grad_output)
+    image.write_gradient(source, vision.average_pool_gradient, grad_output, window)
   end))
 end
 

@@ -19,7 +19,7 @@ struct Thread {
     uint3 index;
     void *context;
     unsigned slot;
-    // Of the meeting that it waits at:
+    // The barrier or the warp operation that it waits at:
     Site site;
     Exchange kind;
     unsigned mask, source_lane;
@@ -65,7 +65,7 @@ template <class Visit> void for_lanes(unsigned mask, Visit visit) {
         visit(unsigned(__builtin_ctz(mask)));
 }
 
-// The lanes that `waiter` names and that have not come to its meeting.
+// The lanes that `waiter` names and that have not reached its warp operation.
 unsigned absent_lanes(const Thread *warp, unsigned width, const Thread &waiter) {
     unsigned absent = 0;
     for_lanes(waiter.mask, [&](unsigned lane) {
@@ -190,13 +190,13 @@ void fail_thread(cudaError_t error, const char *format, ...) {
     __builtin_unreachable();
 }
 
-int meet_block(bool predicate, Site site) {
+int sync_block(bool predicate, Site site) {
     running->site = site;
     running->value = predicate;
     return int(suspend(State::at_block));
 }
 
-uint64_t meet_warp(Exchange kind, unsigned mask, uint64_t value, unsigned source_lane, Site site) {
+uint64_t sync_warp(Exchange kind, unsigned mask, uint64_t value, unsigned source_lane, Site site) {
     if (!(mask >> (running - threads) % warpSize & 1))
         fail_thread(cudaErrorLaunchFailure, "is not in its own mask %#x at %s:%d", mask, site.file, site.line);
     running->site = site;

@@ -1,4 +1,4 @@
-// What a CUDA thread knows of the others: its place, barriers, shuffles and votes.
+// What a CUDA thread knows of the others: its indices, barriers, shuffles and votes.
 #ifndef EMULATED_THREADS_H
 #define EMULATED_THREADS_H
 
@@ -22,8 +22,8 @@ struct Site {
 enum class Exchange { shuffle, ballot };
 
 // Each suspends the thread until the others have come. The first returns how many came with a true predicate.
-int meet_block(bool predicate, Site site);
-uint64_t meet_warp(Exchange kind, unsigned mask, uint64_t value, unsigned source_lane, Site site);
+int sync_block(bool predicate, Site site);
+uint64_t sync_warp(Exchange kind, unsigned mask, uint64_t value, unsigned source_lane, Site site);
 
 } // namespace emulated
 #pragma GCC visibility pop
@@ -42,7 +42,7 @@ template <class T> auto shuffle(unsigned mask, T value, unsigned source_lane, Si
     static_assert(std::is_arithmetic_v<decltype(widened)>, "only numbers can be shuffled");
     uint64_t bits = 0;
     memcpy(&bits, &widened, sizeof widened);
-    bits = meet_warp(Exchange::shuffle, mask, bits, source_lane, site);
+    bits = sync_warp(Exchange::shuffle, mask, bits, source_lane, site);
     memcpy(&widened, &bits, sizeof widened);
     return widened;
 }
@@ -52,15 +52,15 @@ template <class T> auto shuffle(unsigned mask, T value, unsigned source_lane, Si
 #define EMULATED_SITE emulated::Site site = emulated::Site::here()
 
 inline void __syncthreads(EMULATED_SITE) {
-    emulated::meet_block(false, site);
+    emulated::sync_block(false, site);
 }
 
 inline int __syncthreads_or(int predicate, EMULATED_SITE) {
-    return emulated::meet_block(predicate, site) != 0;
+    return emulated::sync_block(predicate, site) != 0;
 }
 
 inline unsigned __ballot_sync(unsigned mask, int predicate, EMULATED_SITE) {
-    return unsigned(emulated::meet_warp(emulated::Exchange::ballot, mask, predicate != 0, 0, site));
+    return unsigned(emulated::sync_warp(emulated::Exchange::ballot, mask, predicate != 0, 0, site));
 }
 
 template <class T> auto __shfl_up_sync(unsigned mask, T value, unsigned delta, EMULATED_SITE) {

@@ -1,4 +1,5 @@
-#include "../access.cuh"
+// Crops and flips of images.
+#include "access.cuh"
 #include "augment.h"
 
 namespace ddprt {

@@ -1,5 +1,7 @@
-#include "../path.h"
+/* Crops and flips of images. */
 #include "augment.h"
+
+#include "path.h"
 
 /* One channel of one image. */
 DDPRT_INLINE void crop_plane(char *restrict result, const char *restrict image, ddprt_crop crop, int64_t height,

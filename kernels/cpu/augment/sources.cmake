@@ -1,1 +1,0 @@
-list(APPEND path_sources augment/table.c)
