@@ -11,13 +11,13 @@ local csv = {}
 
 ---@alias ddprt.CellKind "missing"|"number"|"point"|"comma"|"point_or_group"|"comma_or_group"|"text"
 ---@alias ddprt.Cell { text: string, line: integer }
----@alias ddprt.CsvPlace { offset: integer, line: integer, separator: string }
+---@alias ddprt.CsvPosition { offset: integer, line: integer, separator: string }
 
 ---@class ddprt.CsvRow
 ---@field cells string[] without the empty ones at the end
 ---@field count integer with them
 ---@field line integer
----@field place ddprt.CsvPlace from which it is the next row
+---@field start ddprt.CsvPosition where the row starts
 
 local KINDS = {}
 for _, kind in ipairs { "missing", "number", "point", "comma", "point_or_group", "comma_or_group", "text" } do
@@ -41,7 +41,7 @@ end
 ---@class ddprt.CsvText
 ---@field path string
 ---@field package bytes ddprt.Tensor
----@field package start any their address
+---@field package address any of the bytes
 ---@field package nbytes integer
 local Text = {}
 Text.__index = Text
@@ -53,24 +53,27 @@ local DOS_END_OF_FILE = 26
 ---@return ddprt.CsvText
 function csv.open(path)
   local bytes = arrays.text(path, "table", "WINDOWS-1252")
-  local start, nbytes = bytes:pointer(), bytes:numel()
-  if nbytes > 0 and start[nbytes - 1] == DOS_END_OF_FILE then nbytes = nbytes - 1 end
-  return setmetatable({ path = path, bytes = bytes, start = ffi.cast("const char *", start), nbytes = nbytes }, Text)
+  local address, nbytes = bytes:pointer(), bytes:numel()
+  if nbytes > 0 and address[nbytes - 1] == DOS_END_OF_FILE then nbytes = nbytes - 1 end
+  return setmetatable(
+    { path = path, bytes = bytes, address = ffi.cast("const char *", address), nbytes = nbytes },
+    Text
+  )
 end
 
 ---@param self ddprt.CsvText
----@param place ddprt.CsvPlace
+---@param start ddprt.CsvPosition
 ---@return any
-local function cursor_at(self, place)
-  local offset = math.min(place.offset, self.nbytes)
-  return library.new("ddprt_csv_cursor", self.start, self.nbytes, offset, place.line, place.separator:byte())
+local function cursor_at(self, start)
+  local offset = math.min(start.offset, self.nbytes)
+  return library.new("ddprt_csv_cursor", self.address, self.nbytes, offset, start.line, start.separator:byte())
 end
 
 ---@param self ddprt.CsvText
 ---@param cell any
 ---@return ddprt.Cell
 local function cell_of(self, cell)
-  local text = ffi.string(self.start + cell.offset, cell.nbytes)
+  local text = ffi.string(self.address + cell.offset, cell.nbytes)
   return { text = cell.is_quoted and text:gsub('""', '"'):gsub("\r\n?", "\n") or text, line = integer(cell.line) }
 end
 
@@ -79,12 +82,12 @@ end
 ---@return string
 ---@return integer
 function Text:line_at(offset)
-  local start, stop = self.start, offset
-  while stop < self.nbytes and start[stop] ~= 10 and start[stop] ~= 13 do
+  local bytes, stop = self.address, offset
+  while stop < self.nbytes and bytes[stop] ~= 10 and bytes[stop] ~= 13 do
     stop = stop + 1
   end
-  local is_crlf = stop + 1 < self.nbytes and start[stop] == 13 and start[stop + 1] == 10
-  return ffi.string(start + offset, stop - offset), math.min(self.nbytes, stop + (is_crlf and 2 or 1))
+  local is_crlf = stop + 1 < self.nbytes and bytes[stop] == 13 and bytes[stop + 1] == 10
+  return ffi.string(bytes + offset, stop - offset), math.min(self.nbytes, stop + (is_crlf and 2 or 1))
 end
 
 --- Leaves out the last lines, not counting those with nothing but separators.
@@ -92,7 +95,7 @@ end
 function Text:drop_last_lines(count)
   while count > 0 and self.nbytes > 0 do
     local first = self.nbytes - 1
-    while first > 0 and self.start[first - 1] ~= 10 and self.start[first - 1] ~= 13 do
+    while first > 0 and self.address[first - 1] ~= 10 and self.address[first - 1] ~= 13 do
       first = first - 1
     end
     if self:line_at(first):find '[^%s,;|"]' then count = count - 1 end
@@ -101,15 +104,15 @@ function Text:drop_last_lines(count)
 end
 
 --- The next rows: `most` of them, or fewer if they pass `most_nbytes`, or come to one that cannot be read.
----@param place ddprt.CsvPlace
+---@param start ddprt.CsvPosition
 ---@param most integer
 ---@param most_nbytes integer
 ---@return ddprt.CsvRow[]
 ---@return string? problem
-function Text:rows(place, most, most_nbytes)
-  local rows, cursor, counts = {}, cursor_at(self, place), library.new "size_t[2]"
-  while #rows < most and cursor.offset < place.offset + most_nbytes do
-    local before = { offset = integer(cursor.offset), line = integer(cursor.line), separator = place.separator }
+function Text:rows(start, most, most_nbytes)
+  local rows, cursor, counts = {}, cursor_at(self, start), library.new "size_t[2]"
+  while #rows < most and cursor.offset < start.offset + most_nbytes do
+    local before = { offset = integer(cursor.offset), line = integer(cursor.line), separator = start.separator }
     if C.ddprt_csv_row(nil, counts, counts + 1, cursor, 0) ~= 0 then return rows, ffi.string(C.ddprt_last_error()) end
     local filled = integer(counts[1])
     if filled == 0 then break end
@@ -118,7 +121,7 @@ function Text:rows(place, most, most_nbytes)
     for column = 1, filled do
       texts[column] = cell_of(self, cells[column - 1]).text
     end
-    table.insert(rows, { cells = texts, count = integer(counts[0]), line = integer(cells[0].line), place = before })
+    table.insert(rows, { cells = texts, count = integer(counts[0]), line = integer(cells[0].line), start = before })
   end
   return rows
 end
@@ -126,13 +129,13 @@ end
 local UNEVEN = "quote cells that hold the separator; skip_first and skip_last leave out lines around the table"
 
 --- The number of rows, and for each column its first cell of each kind.
----@param place ddprt.CsvPlace
+---@param start ddprt.CsvPosition
 ---@param width integer
 ---@return integer
 ---@return table<ddprt.CellKind, ddprt.Cell>[]
-function Text:survey(place, width)
+function Text:survey(start, width)
   local columns, rows, found = library.new("ddprt_csv_column[?]", width), library.new "size_t[1]", {}
-  if C.ddprt_csv_survey(columns, rows, cursor_at(self, place), width) ~= 0 then
+  if C.ddprt_csv_survey(columns, rows, cursor_at(self, start), width) ~= 0 then
     local problem = ffi.string(C.ddprt_last_error())
     blame.raise("%s: %s%s", self.path, problem, problem:find "columns$" and ": " .. UNEVEN or "")
   end
@@ -148,7 +151,7 @@ end
 
 --- The rows of samples.
 ---@class ddprt.CsvBody
----@field place ddprt.CsvPlace
+---@field start ddprt.CsvPosition
 ---@field width integer
 ---@field count integer
 
@@ -158,7 +161,7 @@ end
 ---@param body ddprt.CsvBody
 ---@param columns integer[]
 ---@param decimal string
----@param origins table<integer, number>? what to subtract first, by place among `columns`
+---@param origins table<integer, number>? what to subtract first, by index among `columns`
 ---@return ddprt.Tensor
 ---@return ddprt.Rounding[]
 function Text:numbers(body, columns, decimal, origins)
@@ -167,7 +170,7 @@ function Text:numbers(body, columns, decimal, origins)
   for index, column in ipairs(columns) do
     picks[index - 1].column, picks[index - 1].origin = column - 1, origins and origins[index] or 0
   end
-  try(self.path, C.ddprt_csv_numbers(numbers, picks, cursor_at(self, body.place), body.width, decimal:byte()))
+  try(self.path, C.ddprt_csv_numbers(numbers, picks, cursor_at(self, body.start), body.width, decimal:byte()))
   arrays.expect_unchanged(self.bytes)
   for index = 1, #columns do
     local found = picks[index - 1].rounding
@@ -177,20 +180,20 @@ function Text:numbers(body, columns, decimal, origins)
   return numbers, roundings
 end
 
---- A column's distinct cells as they first come, and for each row which of them it has, from 0.
+--- A column's distinct cells in order of first appearance, and for each row which of them it has, from 0.
 ---@param body ddprt.CsvBody
 ---@param column integer
 ---@return ddprt.Cell[]
 ---@return ddprt.Tensor
 function Text:codes(body, column)
   local codes, count, found = tensor.empty(body.count, "i32", "cpu"), library.new "size_t[1]", {}
-  local room = tensor.empty(body.count * ffi.sizeof "ddprt_csv_cell", "u8", "cpu") -- of which little is ever touched
-  local distinct = ffi.cast("ddprt_csv_cell *", room:pointer())
-  try(self.path, C.ddprt_csv_codes(codes, distinct, count, cursor_at(self, body.place), body.width, column - 1))
+  local storage = tensor.empty(body.count * ffi.sizeof "ddprt_csv_cell", "u8", "cpu") -- mostly untouched
+  local distinct = ffi.cast("ddprt_csv_cell *", storage:pointer())
+  try(self.path, C.ddprt_csv_codes(codes, distinct, count, cursor_at(self, body.start), body.width, column - 1))
   for index = 1, integer(count[0]) do
     found[index] = cell_of(self, distinct[index - 1])
   end
-  room:close()
+  storage:close()
   return found, codes
 end
 

@@ -1,4 +1,4 @@
---- One array from a file, whose format is told by its first bytes. Its header is checked against its size first.
+--- One array from a file, whose first bytes show its format. The header is checked against the file's size first.
 local arrays = require "ddprt.ffi.arrays"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
@@ -14,7 +14,7 @@ local array = {}
 ---@param path string
 ---@param header ddprt.StoredArray
 ---@return ddprt.StoredArray
-local function filling_the_file(path, header)
+local function check_size(path, header)
   local needed = tensor.count_of(header.shape) * header.nbytes
   local found = arrays.content_nbytes(path, header.offset + needed) - header.offset
   local shape = tensor.show_shape(header.shape)
@@ -34,7 +34,7 @@ local function header_of(path, name)
   local read_header = start:find "^\147NUMPY" and npy_header or start:find "^%z%z[\8-\14][\1-\8]" and idx_header
   if read_header then
     if name then blame.raise("%s holds one array, which has no name: leave out %s", path, check.show(name)) end
-    return filling_the_file(path, files.with_reader(path, read_header))
+    return check_size(path, files.with_reader(path, read_header))
   end
   local advice = formats.explain(start, "array") or "ddprt.data.csv and ddprt.data.text read text"
   return blame.raise("%s is not an IDX, .npy or safetensors file: %s", path, advice) --[[@as any]]

@@ -54,7 +54,7 @@ local function load(parts, augment)
     done = done + part.count
     bytes:close()
     records:close()
-    collectgarbage() -- the views, and so the file's pages
+    collectgarbage() -- frees the views, and with them the file's pages
   end
   local set = dataset.new(images:view(count, 3, 32, 32), labels, { augment = augment, classes = #NAMES })
   set.class_names, set.mean, set.deviation = { unpack(NAMES) }, per_channel(MEAN), per_channel(DEVIATION)

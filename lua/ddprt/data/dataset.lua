@@ -31,7 +31,7 @@ local dataset = {}
 ---@field _augment { crop: integer, flip: boolean }|false
 ---@field _transform false|fun(inputs: ddprt.Tensor): ddprt.Tensor
 ---@field _is_own boolean whether it is this rank's part, and other ranks have others
----@field _cut false|{ rows: ddprt.Tensor|false, count: integer, how: string } for such a part: from what, and how
+---@field _cut false|{ rows: ddprt.Tensor|false, count: integer, how: string } such a part's origin
 local Dataset = {}
 Dataset.__index = check.strict("a data set", Dataset)
 
@@ -162,7 +162,7 @@ function dataset.subset(self, positions)
   return dataset.with(self, { count = positions:numel(), _rows = rows, class_counts = false })
 end
 
---- Closes `t`, unless it is as wanted already.
+--- Returns `t` on the run's device and in this dtype. If that takes a copy, it closes `t`.
 ---@param t ddprt.Tensor
 ---@param dtype ddprt.Dtype|false
 ---@return ddprt.Tensor

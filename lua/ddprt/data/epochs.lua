@@ -23,7 +23,7 @@ end
 --- Adds a segment, unless the last one says the same.
 ---@param segments ddprt.EpochSegment[]
 ---@param segment ddprt.EpochSegment
-function epochs.go_on(segments, segment)
+function epochs.extend(segments, segment)
   local last = segments[#segments]
   if last.steps_per_epoch ~= segment.steps_per_epoch or last.done - last.step ~= segment.done - segment.step then
     table.insert(segments, segment)

@@ -14,9 +14,9 @@ local values = require "ddprt.ffi.values"
 ---@field epoch integer of the next samples
 ---@field samples integer that all ranks together have taken in it
 ---@field segments? ddprt.EpochSegment[] of a data set
----@field is_untested? boolean as the feed's
+---@field is_untested? boolean as in `ddprt.Feed`
 ---@field batches? integer that a function has been asked for in it
----@field has_run_out? boolean whether this rank's function has
+---@field has_run_out? boolean whether this rank's function has returned nothing
 ---@field state? table the function's own, not a copy
 
 ---@class ddprt.Feed
@@ -25,7 +25,7 @@ local values = require "ddprt.ffi.values"
 ---@field is_exhausted boolean whether a function has no more epochs to give
 ---@field depends_on_ranks boolean whether another rank count would see other samples
 ---@field is_untested? boolean whether the run ended with the last epoch, and so left out its evaluation
----@field fact string for the ranks to agree on
+---@field fact string a description that must be the same on all ranks
 --- Every rank calls `next`. It returns nil, and moves on to the next epoch, if it finds that this one is over. Where it
 --- can tell that a step ends the epoch, it moves on at once.
 ---@field next fun(self: ddprt.Feed, step: integer): ddprt.FedBatch[]?
@@ -34,7 +34,7 @@ local values = require "ddprt.ffi.values"
 ---@field restore fun(self: ddprt.Feed, position: ddprt.FeedPosition, step: integer)
 ---@field epochs_at? fun(step: integer): number how many epochs are over after that step; nil for a function
 
---- A step takes the next samples of the epoch's order, cut into a run for each rank, and that into micro-batches.
+--- A step takes the next samples of the epoch's order, split into a slice for each rank, and then into micro-batches.
 ---@param set ddprt.Dataset
 ---@param job ddprt.Job
 ---@return ddprt.Feed
@@ -42,7 +42,7 @@ local function of_dataset(set, job)
   local world, batch_size, accumulate = comm.world(), assert(job.batch_size), assert(job.accumulate)
   local count, taken = set.count * (set._is_own and world.size or 1), world.size * batch_size * accumulate
   order.expect_one_step(count, world.size, batch_size, accumulate)
-  local run_of, samples = order.new(set.count, job.seed, set._is_own and "per_rank" or "shared"), 0
+  local slice_of, samples = order.new(set.count, job.seed, set._is_own and "per_rank" or "shared"), 0
   local feed = {
     epoch = 1,
     steps_per_epoch = math.floor(count / taken),
@@ -64,7 +64,7 @@ local function of_dataset(set, job)
     local first = set._is_own and math.floor(samples / world.size) or samples + world.rank * batch_size * accumulate
     local batches, options = {}, { epoch = feed.epoch }
     for index = 1, accumulate do
-      local positions = run_of(feed.epoch, first + (index - 1) * batch_size, batch_size)
+      local positions = slice_of(feed.epoch, first + (index - 1) * batch_size, batch_size)
       local inputs, labels = set:batch(positions, options)
       positions:close()
       batches[index] = { inputs = inputs, labels = labels, weight = 1 / accumulate }
@@ -85,10 +85,10 @@ local function of_dataset(set, job)
 
   function feed.restore(_, position, step)
     feed.epoch, samples = position.epoch, position.samples
-    -- Counted back from this epoch's end, so that every later one ends on a whole number.
+    -- This counts back from the epoch's end, so that every later epoch ends on a whole number.
     local done = feed.epoch * feed.steps_per_epoch - feed:steps_until(feed.epoch)
     segments = { unpack(position.segments or segments) }
-    epochs.go_on(segments, { step = step, done = done, steps_per_epoch = feed.steps_per_epoch })
+    epochs.extend(segments, { step = step, done = done, steps_per_epoch = feed.steps_per_epoch })
   end
 
   function feed.epochs_at(step)

@@ -9,13 +9,13 @@ local values = require "ddprt.ffi.values"
 
 local identity = {}
 
---- To compare the ranks, a file of more bytes than this is read only in `SAMPLED_ROWS` places.
+--- To compare the ranks, a file of more bytes than this is sampled: only `SAMPLED_ROWS` rows are read.
 local MOST_NBYTES, SAMPLED_ROWS = 2 ^ 28, 1024
 
 --- In the order in which they are compared.
 identity.ASPECTS = { "size", "inputs", "labels", "split", "skew", "augment", "normalising" }
 
---- Of read-only tensors, which hold a file's data and are often shared by the training and the test set.
+--- The descriptions of read-only tensors, which hold a file's data. The training and the test set often share one.
 ---@type table<ddprt.Tensor, string?>
 local known = setmetatable({}, { __mode = "k" })
 
@@ -32,7 +32,7 @@ end
 ---@param all ddprt.Tensor
 ---@param count integer
 ---@return ddprt.Tensor
-function identity.spread(all, count)
+local function sample_rows(all, count)
   local positions = {}
   for index = 1, count do
     positions[index] = math.floor((all:shape(1) - 1) * (index - 1) / (count - 1))
@@ -44,7 +44,7 @@ end
 ---@return string
 local function describe_quickly(t)
   local is_large_file = tensor.nbytes(t) > MOST_NBYTES and t:shape(1) > 16 * SAMPLED_ROWS and storage.why_read_only(t)
-  return describe(is_large_file and identity.spread(t, SAMPLED_ROWS) or t)
+  return describe(is_large_file and sample_rows(t, SAMPLED_ROWS) or t)
 end
 
 ---@param set ddprt.Dataset

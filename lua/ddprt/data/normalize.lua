@@ -19,7 +19,7 @@ local function statistics_shape(batch_shape)
   return #batch_shape == 2 and { batch_shape[2] } or #batch_shape == 4 and { batch_shape[2], 1, 1 } or { 1 }
 end
 
---- The mean, over all samples, of each group of the values that `change` leaves.
+--- The mean of each feature or channel over all samples, after `change` has modified each batch in place.
 ---@param set ddprt.Dataset
 ---@param change fun(inputs: ddprt.Tensor, given: ddprt.Tensor) gets a batch as f32, and as the set gave it
 ---@return number[]
@@ -42,7 +42,7 @@ local function means_of(set, change)
   return means, shape
 end
 
---- The mean square of each group's distances from its centre, after `change`.
+--- The mean square of each feature's or channel's distances from its centre, after `change`.
 ---@param set ddprt.Dataset
 ---@param centres ddprt.Tensor
 ---@param scale number? of the distances
@@ -75,17 +75,17 @@ local function deviations_of(train, mean)
   return deviations
 end
 
---- Leaves in `inputs` what rounding took from the integers.
+--- Replaces `inputs` with the errors of rounding the integers to f32.
 ---@param inputs ddprt.Tensor
 ---@param given ddprt.Tensor
 local function to_rounding_errors(inputs, given)
   inputs:copy(given:to("i64"):sub(inputs:to "i64"))
 end
 
---- Raises if rounding large integers to f32 blurs a group, as it does to Unix times.
+--- Raises if rounding large integers to f32 loses the differences within a feature, as it does to Unix times.
 ---@param train ddprt.Dataset
 ---@param deviations number[]
-local function expect_integers_held(train, deviations)
+local function expect_integers_fit(train, deviations)
   local errors, shape = means_of(train, to_rounding_errors)
   for group, variance in ipairs(variances_of(train, values.tensor(errors):view(shape), nil, to_rounding_errors)) do
     -- For values that are spread evenly, the readers' limit on the largest error comes to this.
@@ -106,17 +106,18 @@ local function statistics_of(train)
     has_large_integers = has_large_integers or is_wide and math.max(-given:min(), given:max()) > EXACT_UP_TO
   end)
   local mean = values.tensor(means):view(shape)
-  local deviations, misses = deviations_of(train, mean), nil
+  local deviations, mean_errors = deviations_of(train, mean), nil
   -- A mean is off by a rounding or two. For a feature that is constant or nearly so, that would be its deviation.
   for group, deviation in ipairs(deviations) do
     if deviation > 0 and deviation < 2 ^ -16 * math.abs(means[group]) then
-      misses = misses or means_of(train, function(inputs)
-        inputs:sub(mean:expand(inputs:shape()))
-      end)
+      mean_errors = mean_errors
+        or means_of(train, function(inputs)
+          inputs:sub(mean:expand(inputs:shape()))
+        end)
     end
   end
-  if misses then deviations = deviations_of(train, mean:add(values.tensor(misses):view(shape))) end
-  if has_large_integers then expect_integers_held(train, deviations) end
+  if mean_errors then deviations = deviations_of(train, mean:add(values.tensor(mean_errors):view(shape))) end
+  if has_large_integers then expect_integers_fit(train, deviations) end
   local deviation = values.tensor(deviations):view(shape)
   return mean, deviation:where(deviation:gt(0), 1)
 end

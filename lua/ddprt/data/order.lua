@@ -18,7 +18,7 @@ function order.expect_one_step(count, ranks, batch_size, accumulate)
   blame.raise(format, taken, ranks, batch_size, accumulate > 1 and ", accumulate " .. accumulate or "", count)
 end
 
---- Returns a function that gives a run of an epoch's order, as a view of an i32 vector on the CPU.
+--- Returns a function that gives a slice of an epoch's order, as a view of an i32 vector on the CPU.
 ---@param count integer
 ---@param seed integer
 ---@param kind "shared"|"per_rank"

@@ -1,4 +1,4 @@
---- Checks that a training set and a test set that were made apart mean the same by their numbers.
+--- Checks that a training set and a test set that were loaded separately agree on their classes, columns and scaling.
 local blame = require "ddprt.base.blame"
 local dataset = require "ddprt.data.dataset"
 local quote = require("ddprt.data.csv.sheet").quote
@@ -8,32 +8,33 @@ local READ_TOGETHER = "read both files in one call, as in csv(path, { test = pat
 ---@param train ddprt.Dataset
 ---@param test ddprt.Dataset
 local function expect_same_classes(train, test)
-  for place, name in ipairs(train.class_names and test.class_names or {}) do
-    local own = train.class_names[place]
+  if not (train.class_names and test.class_names) then return end
+  for position, name in ipairs(test.class_names) do
+    local own = train.class_names[position]
     if own and own ~= name then
       local format = "class %d is %s in the training set, but %s in the test set: %s"
-      blame.raise(format, place - 1, quote(own), quote(name), READ_TOGETHER)
+      blame.raise(format, position - 1, quote(own), quote(name), READ_TOGETHER)
     end
   end
 end
 
---- Other names may be meant, but the same names in another order are not.
+--- Different names may be intended, but the same names in another order are a mistake.
 ---@param train ddprt.Dataset
 ---@param test ddprt.Dataset
 local function expect_same_columns(train, test)
-  local places = {}
-  for place, name in ipairs(train.columns or {}) do
-    places[name] = place
+  local positions = {}
+  for position, name in ipairs(train.columns or {}) do
+    positions[name] = position
   end
-  for place, name in ipairs(test.columns or {}) do
-    if places[name] and train.columns[place] ~= name then
+  for position, name in ipairs(test.columns or {}) do
+    if positions[name] and train.columns[position] ~= name then
       local format = "%s is feature %d of the training set, but feature %d of the test set: %s"
-      blame.raise(format, quote(name), places[name], place, READ_TOGETHER)
+      blame.raise(format, quote(name), positions[name], position, READ_TOGETHER)
     end
   end
 end
 
---- It passes over a function, of which nothing is known.
+--- A data function is not checked.
 ---@param train ddprt.Dataset|ddprt.BatchSource
 ---@param test ddprt.Dataset|ddprt.BatchSource|nil
 return function(train, test)

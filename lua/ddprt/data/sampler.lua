@@ -1,5 +1,5 @@
 --- Which samples a rank takes at each step. Every epoch has a new order, the same on all ranks, and a step's samples
---- are the next ones of it, cut into a run for each rank. So 2 ranks of 64 see what 1 rank of 128 sees.
+--- are the next ones of it, split into a slice for each rank. So 2 ranks of 64 see what 1 rank of 128 sees.
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
@@ -8,7 +8,7 @@ local order = require "ddprt.data.order"
 ---@class ddprt.Sampler
 ---@field steps_per_epoch integer samples too few for a last step are left out of that epoch
 ---@field package _batch_size integer
----@field package _run_of fun(epoch: integer, first: integer, length: integer): ddprt.Tensor
+---@field package _slice_of fun(epoch: integer, first: integer, length: integer): ddprt.Tensor
 local Sampler = {}
 Sampler.__index = check.strict("a sampler", Sampler)
 
@@ -21,7 +21,7 @@ function Sampler:positions(step)
   local before = check.value("positions: the step", step, check.count) - 1
   local epoch, world = math.floor(before / self.steps_per_epoch) + 1, comm.world()
   local first = (before % self.steps_per_epoch * world.size + world.rank) * self._batch_size
-  return self._run_of(epoch, first, self._batch_size):clone(), epoch
+  return self._slice_of(epoch, first, self._batch_size):clone(), epoch
 end
 
 ---@param count integer samples
@@ -34,6 +34,6 @@ return function(count, batch_size, options)
   local seed = check.options("sampler", options, { seed = { kind = check.whole } }).seed or generator.use_seed()
   local ranks = comm.world().size
   order.expect_one_step(count, ranks, batch_size, 1)
-  local steps, run_of = math.floor(count / (batch_size * ranks)), order.new(count, seed, "shared")
-  return setmetatable({ steps_per_epoch = steps, _batch_size = batch_size, _run_of = run_of }, Sampler)
+  local steps, slice_of = math.floor(count / (batch_size * ranks)), order.new(count, seed, "shared")
+  return setmetatable({ steps_per_epoch = steps, _batch_size = batch_size, _slice_of = slice_of }, Sampler)
 end

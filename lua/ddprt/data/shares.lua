@@ -1,7 +1,7 @@
 --- How many samples of each class each rank gets. A class is shared out by a draw from a Dirichlet distribution, as in
 --- Yurochkin et al. (2019); the shares are then scaled until all ranks have equally many samples, and so steps.
 
-local SCALINGS, FAINTEST = 200, -30
+local SCALINGS, LEAST_LOG_SHARE = 200, -30
 
 --- The logarithm of a draw from Gamma(alpha), by Marsaglia and Tsang's method. For a small alpha the draw underflows.
 ---@param alpha number
@@ -51,7 +51,7 @@ local function draw_cells(counts, ranks, alpha, draws)
     end
     for rank, log in ipairs(logs) do
       -- No share may be 0, which no scaling could raise.
-      table.insert(cells, { rank = rank, class = class, amount = math.exp(math.max(log - largest, FAINTEST)) })
+      table.insert(cells, { rank = rank, class = class, amount = math.exp(math.max(log - largest, LEAST_LOG_SHARE)) })
     end
   end
   return cells
@@ -64,12 +64,12 @@ end
 ---@param draws ddprt.Generator
 ---@return integer[][]
 return function(counts, ranks, alpha, draws)
-  local cells, shares, left, room, total = draw_cells(counts, ranks, alpha, draws), {}, {}, {}, 0
+  local cells, shares, left, capacity, total = draw_cells(counts, ranks, alpha, draws), {}, {}, {}, 0
   for class, count in ipairs(counts) do
     left[class], total = count, total + count
   end
   for rank = 1, ranks do
-    shares[rank], room[rank] = {}, math.floor(total / ranks)
+    shares[rank], capacity[rank] = {}, math.floor(total / ranks)
     for class = 1, #counts do
       shares[rank][class] = 0
     end
@@ -92,9 +92,9 @@ return function(counts, ranks, alpha, draws)
   for round = 1, 2 do
     for _, cell in ipairs(cells) do
       local rank, class = cell.rank, cell.class
-      local given = math.min(round == 1 and math.floor(cell.amount) or math.huge, left[class], room[rank])
-      shares[rank][class], left[class], room[rank] =
-        shares[rank][class] + given, left[class] - given, room[rank] - given
+      local given = math.min(round == 1 and math.floor(cell.amount) or math.huge, left[class], capacity[rank])
+      shares[rank][class], left[class], capacity[rank] =
+        shares[rank][class] + given, left[class] - given, capacity[rank] - given
     end
   end
   return shares

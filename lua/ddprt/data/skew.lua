@@ -1,4 +1,4 @@
---- `ddprt.data.skew`: a part of a data set for each rank, with unlike mixes of the classes.
+--- `ddprt.data.skew`: a part of a data set for each rank, each with a different mix of the classes.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
@@ -26,7 +26,7 @@ local function classes_in(set)
   return labels, tensor.empty(set.classes or labels:max() + 1, "i32", "cpu"):fill(0):scatter_add(labels, 1):totable()
 end
 
---- Returns this rank's part. Every rank works out the same split for itself.
+--- Returns this rank's part. Every rank computes the same split for itself.
 ---@param set ddprt.Dataset
 ---@param options { alpha: number, seed: integer? }
 ---@return ddprt.Dataset

@@ -26,8 +26,8 @@ local function describe(given)
   return tensor.is(given) and "shape " .. tensor.show_shape(given:shape()) or check.show(given)
 end
 
---- Completes the request, and returns copies on the run's device of what the function gave, since it may fill the same
---- tensors again; or nothing if it has run out.
+--- Completes the request and calls the function. Returns its batch on the run's device, or nothing if it has run out.
+--- The batch is a copy, since the function may fill the same tensors again.
 ---@param give ddprt.BatchSource
 ---@param request ddprt.BatchRequest
 ---@return ddprt.Tensor? inputs

@@ -8,7 +8,7 @@ local value = require "ddprt.nn.value"
 
 local containers = {}
 
---- The names of the functions that make layers, by function: it is easy to forget to call one.
+--- The name of each function that makes a layer, for the error when a user passes one without calling it.
 ---@type table<function, string>
 containers.constructors = {}
 

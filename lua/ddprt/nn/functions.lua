@@ -1,4 +1,4 @@
---- What the layers compute, each with its gradient. They have checked the arguments.
+--- What the layers compute, each with its gradient. The layers have checked the arguments.
 local generator = require "ddprt.ffi.generator"
 local gradients = require "ddprt.nn.gradient"
 local rows_of = require "ddprt.nn.rows"
@@ -17,7 +17,7 @@ local functions = {}
 ---@param bias ddprt.Value?
 ---@return ddprt.Value
 function functions.linear(x, weight, bias)
-  x = tape.keep(x, weight)
+  x = tape.save(x, weight)
   local shape, weights = x:shape(), data(weight)
   local outputs, inputs = unpack(weights:shape())
   local rows = rows_of(x, inputs)
@@ -33,9 +33,9 @@ function functions.linear(x, weight, bias)
     gradients.add_rows(bias, grad_output)
     gradients.add_product(x, grad_output, weights)
     if weight._is_tracked then
-      local flipped, given = grad_output:transpose(), rows_of(x, inputs)
-      gradients.add_product(weight, flipped, given)
-      flipped:close()
+      local transposed, given = grad_output:transpose(), rows_of(x, inputs)
+      gradients.add_product(weight, transposed, given)
+      transposed:close()
       given:close()
     end
     grad_output:close()
@@ -55,7 +55,7 @@ function functions.embedding(ids, weight)
   rows:close()
   return record(result, { tape.constant(positions), weight }, function(gradient)
     local grad_output = gradient:view(-1, shape[#shape])
-    gradients.so_far(weight):scatter_add(positions, grad_output, { dim = 1 })
+    gradients.accumulator(weight):scatter_add(positions, grad_output, { dim = 1 })
     grad_output:close()
   end)
 end
@@ -68,7 +68,7 @@ end
 ---@param eps number
 ---@return ddprt.Value
 function functions.layer_norm(x, width, weight, bias, eps)
-  x = weight and tape.keep(x, weight) or x
+  x = weight and tape.save(x, weight) or x
   local result, gains = tensor.empty_like(data(x), "f32"), weight and data(weight)
   local rows = rows_of(x, width)
   local moments = sequence.layer_norm(result, rows, gains, bias and data(bias), eps)
@@ -85,7 +85,7 @@ function functions.layer_norm(x, width, weight, bias, eps)
   end)
 end
 
---- What to drop in this call: nothing, outside a training step.
+--- The dropout options for this call. Outside a training step, they drop nothing.
 ---@param rate number
 ---@return ddprt.DropoutOptions
 local function draw_dropout(rate)
@@ -102,7 +102,7 @@ function functions.dropout(x, rate)
   local dropout = draw_dropout(rate)
   if dropout.rate == 0 then return x end
   return record(sequence.dropout(tensor.empty_like(data(x), "f32"), data(x), dropout), { x }, function(gradient)
-    gradients.hand_over(x, sequence.dropout(gradient, gradient, dropout))
+    gradients.add_and_close(x, sequence.dropout(gradient, gradient, dropout))
   end)
 end
 
@@ -115,7 +115,7 @@ function functions.attention(qkv, heads, causal, rate)
   local settings = { heads = heads, causal = causal, dropout = draw_dropout(rate) }
   local result, log_sums = sequence.attend(data(qkv), settings)
   return record(result, { tape.constant(log_sums), qkv }, function(gradient)
-    gradients.hand_over(qkv, sequence.attend_backward(gradient, data(qkv), result, log_sums, settings))
+    gradients.add_and_close(qkv, sequence.attend_backward(gradient, data(qkv), result, log_sums, settings))
   end)
 end
 

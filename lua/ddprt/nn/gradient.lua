@@ -3,10 +3,11 @@ local tape = require "ddprt.nn.tape"
 
 local gradient = {}
 
---- Adds `part`, of the input's count, to its gradient, and closes it. A result's first part is kept without a copy.
+--- Adds `part`, which has as many elements as the input, to the input's gradient, and closes it. If an intermediate
+--- result has no gradient yet, `part`'s memory becomes its gradient, with no copy.
 ---@param input ddprt.Value
 ---@param part ddprt.Tensor contiguous f32 that nothing else will use
-function gradient.hand_over(input, part)
+function gradient.add_and_close(input, part)
   if input._is_tracked and not (input._parameter or input._gradient) then
     input._gradient, input._has_gradient = part:view(input:shape()), true
   else
@@ -15,7 +16,7 @@ function gradient.hand_over(input, part)
   part:close()
 end
 
---- Adds `left * right`, a matrix of the input's count.
+--- Adds `left * right`, a matrix with as many elements as the input.
 ---@param input ddprt.Value
 ---@param left ddprt.Tensor
 ---@param right ddprt.Tensor
@@ -29,7 +30,7 @@ function gradient.add_product(input, left, right)
   out:close()
 end
 
---- Adds the sum of the rows of `part`, each of which has the input's count.
+--- Adds the sum of the rows of `part`, each of which has as many elements as the input.
 ---@param input ddprt.Value?
 ---@param part ddprt.Tensor
 function gradient.add_rows(input, part)
@@ -41,10 +42,10 @@ function gradient.add_rows(input, part)
   out:close()
 end
 
---- The input's gradient so far, for an operation that adds to only some of it.
+--- The input's gradient, zeroed if it is new, for an operation that adds to only some of its elements.
 ---@param input ddprt.Value which is tracked
 ---@return ddprt.Tensor
-function gradient.so_far(input)
+function gradient.accumulator(input)
   local whole, has_part = tape.gradient_of(input)
   return has_part and whole or whole:fill(0)
 end

@@ -1,4 +1,4 @@
---- Models.
+--- `ddprt.nn`: layers, losses, and functions of whole models.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local containers = require "ddprt.nn.containers"
@@ -28,7 +28,7 @@ local function parameters(model)
   return tensors_of(module.parameters(model))
 end
 
---- The same for its buffers.
+--- A model's buffers, in the same form.
 ---@param model ddprt.Module
 ---@return ddprt.NamedTensor[]
 local function buffers(model)
@@ -55,7 +55,7 @@ local function without_gradients(forward, ...)
   return unpack(results, 1, results.count)
 end
 
---- This rank's gradients, by name, of the loss that `forward` returns; and that loss. It communicates nothing.
+--- Returns this rank's gradients, by name, of the loss that `forward` returns, and that loss. It communicates nothing.
 ---@param model ddprt.Module
 ---@param forward fun(): ddprt.Value
 ---@return table<string, ddprt.Tensor>
@@ -67,8 +67,8 @@ local function gradients(model, forward)
     list[index], names[parameter.value] = parameter.value, parameter.name
     value.data(parameter.value)
   end
-  -- A hook or a policy may call this in the middle of a step, whose gradients are set aside meanwhile. So a hook
-  -- must not give way to that step's backward either.
+  -- A hook or a policy may call this in the middle of a step, whose gradients are set aside meanwhile. A hook
+  -- must not yield to that step's backward until they are back.
   local aside, task = {}, suspend.task
   for index, parameter in ipairs(list) do
     aside[index], parameter._gradient = { parameter._gradient, parameter._has_gradient }, false

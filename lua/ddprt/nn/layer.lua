@@ -1,4 +1,4 @@
---- What the built-in layers share: first weights, and checks whose errors name the layer and the line that made it.
+--- What the built-in layers share: initial weights, and checks whose errors name the layer and the line that made it.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local module = require "ddprt.nn.module"
@@ -32,7 +32,7 @@ function layer.filled(shape, number)
   end)
 end
 
---- A layer as the user wrote it, and where.
+--- A layer's description for error messages: its call as the user wrote it, and that call's file and line.
 ---@class ddprt.Layer
 ---@field title string
 ---@field package site string?

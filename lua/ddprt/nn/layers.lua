@@ -1,4 +1,4 @@
---- The built-in modules, but for those of images. Names, layouts and first weights are PyTorch's.
+--- The built-in layers, except those for images. Names, layouts and initial weights are PyTorch's.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local functions = require "ddprt.nn.functions"
@@ -41,7 +41,7 @@ local EMBEDDING = { deviation = { kind = check.not_negative, default = 1 } }
 --- A row of `width` for each of the integers from 0 to `count` - 1.
 ---@param count integer
 ---@param width integer
----@param options? { deviation: number? } of the first weights
+---@param options? { deviation: number? } of the initial weights
 ---@return ddprt.Module
 function layers.embedding(count, width, options)
   check.value("nn.embedding: the number of rows", count, check.count)
@@ -56,7 +56,7 @@ function layers.embedding(count, width, options)
       ids = this:input(ids)
       local given = value.data(ids)
       if tensor.is_float(given) then this:refuse(ids, "integers") end
-      -- On a GPU this would wait for the device. There the kernel reports a bad one, a little later.
+      -- On a GPU this check would wait for the device, so there the kernel reports a bad index, a little later.
       if given:device() == "cpu" and given:numel() > 0 and (given:min() < 0 or given:max() >= count) then
         local bad = given:min() < 0 and given:min() or given:max()
         this:raise(" needs integers from 0 to %d, but got %.0f", count - 1, bad)

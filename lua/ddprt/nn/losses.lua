@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
+local layer = require "ddprt.nn.layer"
 local rows_of = require "ddprt.nn.rows"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
@@ -12,7 +13,7 @@ local data, show_shape = value.data, tensor.show_shape
 
 local losses = {}
 
---- Whether two shapes are the same but for sizes of 1, so that their elements pair off in only one way.
+--- Whether two shapes are the same except for sizes of 1, so that their elements pair off in only one way.
 ---@param a integer[]
 ---@param b integer[]
 ---@return boolean
@@ -26,15 +27,11 @@ end
 local CROSS_ENTROPY = {
   -- The kernels read labels as i32, and a larger one becomes that type's least or greatest.
   ignore_index = { kind = check.whole_between(1 - 2 ^ 31, 2 ^ 31 - 2) },
-  label_smoothing = {
-    kind = check.finite("a number from 0 to 1", function(share)
-      return share >= 0 and share <= 1
-    end),
-  },
+  label_smoothing = { kind = layer.share },
 }
 
---- The mean negative log-likelihood of the labels that are not ignored, under the softmax of their logits. With no such
---- label it is 0, and so is its gradient: other ranks may have some.
+--- The mean negative log-likelihood of the labels that are not ignored, under the softmax of their logits. If all are
+--- ignored, the loss and its gradient are 0 and not NaN, because other ranks may have labels.
 ---@param logits ddprt.Value [..., classes]
 ---@param labels ddprt.Tensor integers from 0, in the shape of the logits' other dimensions
 ---@param options? { ignore_index: integer?, label_smoothing: number? } by default -100 and 0
@@ -64,9 +61,9 @@ function losses.cross_entropy(logits, labels, options)
   rows:close()
   each:close()
   hits:close()
-  tape.constant(counted) -- which closes it
+  tape.constant(counted) -- so that the tape closes it
   local loss = tape.record(mean, { logits }, function(gradient)
-    gradients.hand_over(logits, grad_logits:mul(gradient:div(divisor)):view(-1))
+    gradients.add_and_close(logits, grad_logits:mul(gradient:div(divisor)):view(-1))
     grad_logits:close()
     divisor:close()
   end)
@@ -79,7 +76,7 @@ end
 
 --- The squared difference between each output and its target.
 ---@param outputs ddprt.Value
----@param targets ddprt.Value|ddprt.Tensor of the same shape, but for sizes of 1
+---@param targets ddprt.Value|ddprt.Tensor of the same shape, except for sizes of 1
 ---@return ddprt.Value
 function losses.mse_loss(outputs, targets)
   outputs, targets = value.of("mse_loss: the outputs", outputs), value.of("mse_loss: the targets", targets)
@@ -91,8 +88,8 @@ function losses.mse_loss(outputs, targets)
   if not (targets._is_tracked or targets._tape) then
     targets = tape.constant(tensor.empty_like(data(targets), "f32"):copy(data(targets)))
   end
-  local miss = outputs - targets:view(shape)
-  return tape.note_mean((miss * miss):mean(), { count = tensor.count_of(shape), kind = "squares" })
+  local errors = outputs - targets:view(shape)
+  return tape.note_mean((errors * errors):mean(), { count = tensor.count_of(shape), kind = "squares" })
 end
 
 --- For a loss that masks some of its terms: their sum over their count, or 0 if there are none.

@@ -8,7 +8,7 @@ local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 
-local data, record, hand_over = value.data, tape.record, gradients.hand_over
+local data, record, add_and_close = value.data, tape.record, gradients.add_and_close
 
 ---@class ddprt.Value
 ---@field exp fun(self: ddprt.Value): ddprt.Value
@@ -25,7 +25,7 @@ local methods = {}
 local function activate(name, x)
   local result = sequence.activate(name, data(x))
   return record(result, { x }, function(gradient)
-    hand_over(x, sequence.activate_backward(name, gradient, data(x), result))
+    add_and_close(x, sequence.activate_backward(name, gradient, data(x), result))
   end)
 end
 
@@ -61,7 +61,7 @@ end
 --- A contiguous copy of a view, which it closes.
 ---@param view ddprt.Tensor
 ---@return ddprt.Tensor
-local function settle(view)
+local function contiguous(view)
   local copy = view:clone()
   view:close()
   return copy
@@ -92,7 +92,7 @@ for name, chain in pairs(CHAIN_RULES) do
     local result = data(self):to "f32"
     return record(result[name](result), { self }, function(gradient)
       chain(gradient, data(self), result)
-      hand_over(self, gradient)
+      add_and_close(self, gradient)
     end)
   end
 end
@@ -102,12 +102,12 @@ end
 ---@return ddprt.Value
 function Value:view(...)
   check.self(self, Value, "view")
-  local is_view = is_contiguous(data(self)) -- only a tensor of the user's may not be
+  local is_view = is_contiguous(data(self)) -- only a user's own tensor can be strided
   local whole = is_view and data(self):view() or data(self):clone()
   local result = whole:view(...)
   whole:close()
   return record(result, { self }, function(gradient)
-    hand_over(self, gradient:view(-1))
+    add_and_close(self, gradient:view(-1))
   end, is_view)
 end
 
@@ -116,15 +116,15 @@ end
 ---@return ddprt.Value
 function Value:permute(...)
   check.self(self, Value, "permute")
-  local result, back = settle(data(self):permute(...)), {}
+  local result, back = contiguous(data(self):permute(...)), {}
   local order = type((...)) == "table" and (...) or { ... }
-  for place, dim in
+  for position, dim in
     ipairs(order --[[@as integer[] ]])
   do
-    back[tensor.c_dim("permute", result, dim) + 1] = place
+    back[tensor.c_dim("permute", result, dim) + 1] = position
   end
   return record(result, { self }, function(gradient)
-    hand_over(self, settle(gradient:permute(back)))
+    add_and_close(self, contiguous(gradient:permute(back)))
   end)
 end
 
@@ -132,8 +132,8 @@ end
 ---@return ddprt.Value
 function Value:transpose(...)
   check.self(self, Value, "transpose")
-  return record(settle(data(self):transpose(...)), { self }, function(gradient)
-    hand_over(self, settle(gradient:transpose()))
+  return record(contiguous(data(self):transpose(...)), { self }, function(gradient)
+    add_and_close(self, contiguous(gradient:transpose()))
   end)
 end
 
@@ -144,8 +144,8 @@ end
 ---@return ddprt.Value
 function Value:narrow(dim, offset, length)
   check.self(self, Value, "narrow")
-  return record(settle(data(self):narrow(dim, offset, length)), { self }, function(gradient)
-    gradients.so_far(self):narrow(dim, offset, length):add(gradient):close()
+  return record(contiguous(data(self):narrow(dim, offset, length)), { self }, function(gradient)
+    gradients.accumulator(self):narrow(dim, offset, length):add(gradient):close()
   end)
 end
 
@@ -154,14 +154,14 @@ end
 function Value:matmul(other)
   check.self(self, Value, "matmul")
   local right = value.of("matmul: the operand", other)
-  local left = tape.keep(self, right)
-  right = tape.keep(right, left)
+  local left = tape.save(self, right)
+  right = tape.save(right, left)
   return record(data(left):matmul(data(right)), { left, right }, function(gradient)
-    local left_flipped, right_flipped = data(left):transpose(), data(right):transpose()
-    gradients.add_product(left, gradient, right_flipped)
-    gradients.add_product(right, left_flipped, gradient)
-    left_flipped:close()
-    right_flipped:close()
+    local left_transposed, right_transposed = data(left):transpose(), data(right):transpose()
+    gradients.add_product(left, gradient, right_transposed)
+    gradients.add_product(right, left_transposed, gradient)
+    left_transposed:close()
+    right_transposed:close()
   end)
 end
 
@@ -193,7 +193,7 @@ local function reduce(name, x, options)
   sums:close()
   return record(name == "mean" and result:div(terms) or result, { x }, function(gradient)
     local each = (name == "mean" and gradient:div(terms) or gradient):view(kept)
-    hand_over(x, settle(each:expand(x:shape())))
+    add_and_close(x, contiguous(each:expand(x:shape())))
     each:close()
   end)
 end
@@ -221,14 +221,14 @@ function Value:softmax(options)
   local dim = tensor.c_dim("softmax", data(self), check.options("softmax", options, ALONG).dim) + 1
   local last, swapped = #self:shape(), {}
   if dim < last then
-    for place = 1, last do
-      swapped[place] = place == dim and last or place == last and dim or place
+    for position = 1, last do
+      swapped[position] = position == dim and last or position == last and dim or position
     end
     return self:permute(swapped):softmax():permute(swapped)
   end
   local result = sequence.softmax(data(self))
   return record(result, { self }, function(gradient)
-    hand_over(self, sequence.softmax_backward(gradient, result))
+    add_and_close(self, sequence.softmax_backward(gradient, result))
   end)
 end
 

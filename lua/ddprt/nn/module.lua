@@ -87,7 +87,7 @@ function module.buffer(contents)
   return buffer
 end
 
---- Those in `order`, then list entries, then by name, but with a weight before its bias as in PyTorch.
+--- A module's keys: those in `order`, then list entries, then the rest by name. `weight` goes first, as in PyTorch.
 ---@param fields table
 ---@return (string|number)[]
 local function keys_in_order(fields)

@@ -1,4 +1,4 @@
---- Operations of the user's own: a function of tensors, with its gradient.
+--- User-defined operations: a function of tensors, with its gradient.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local tape = require "ddprt.nn.tape"
@@ -10,7 +10,7 @@ local show_shape = tensor.show_shape
 --- A read-only tensor of the input's numbers that lasts until backward is past this operation.
 ---@param input ddprt.Value
 ---@return ddprt.Tensor
-local function lasting(input)
+local function saved_view(input)
   return value.data(input._is_fixed and input or tape.constant(value.data(input):clone())):view()
 end
 
@@ -31,12 +31,12 @@ return function(name, forward)
   check.value("nn.operation: the forward function", forward, check.callable)
   local site = blame.origin(forward) or blame.site()
   return function(...)
-    local arguments, count, inputs, places, lent = { ... }, select("#", ...), {}, {}, {}
-    for place = 1, count do
-      if value.is(arguments[place]) or tensor.is(arguments[place]) then
-        local index, input = #inputs + 1, value.of(name, arguments[place])
-        inputs[index], places[index], lent[index] = input, place, lasting(input)
-        arguments[place] = lent[index]
+    local arguments, count, inputs, positions, views = { ... }, select("#", ...), {}, {}, {}
+    for position = 1, count do
+      if value.is(arguments[position]) or tensor.is(arguments[position]) then
+        local index, input = #inputs + 1, value.of(name, arguments[position])
+        inputs[index], positions[index], views[index] = input, position, saved_view(input)
+        arguments[position] = views[index]
       end
     end
     local result, backward = forward(unpack(arguments, 1, count))
@@ -46,8 +46,8 @@ return function(name, forward)
     if type(backward) ~= "function" then
       blame.raise_at(site, "%s must return its backward function after its result, not %s", name, describe(backward))
     end
-    local function give_back()
-      for _, view in ipairs(lent) do
+    local function close_views()
+      for _, view in ipairs(views) do
         view:close()
       end
     end
@@ -55,18 +55,18 @@ return function(name, forward)
     local output = tape.record(result:to "f32", inputs, function(gradient)
       local parts = { backward(gradient) }
       for index, input in ipairs(inputs) do
-        local part, wanted = parts[places[index]], show_shape(input:shape())
+        local part, wanted = parts[positions[index]], show_shape(input:shape())
         if input._is_tracked and part ~= false then
           if not (tensor.is(part) and tensor.is_float(part) and show_shape(part:shape()) == wanted) then
             local format = "%s: the gradient of argument %d must be floats of shape %s, or false, not %s"
-            blame.raise_at(blame.origin(backward) or site, format, name, places[index], wanted, describe(part))
+            blame.raise_at(blame.origin(backward) or site, format, name, positions[index], wanted, describe(part))
           end
           tape.add_gradient(input, part)
         end
       end
-      give_back()
+      close_views()
     end)
-    if not output._is_tracked then give_back() end
+    if not output._is_tracked then close_views() end
     return output
   end
 end

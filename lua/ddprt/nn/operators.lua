@@ -1,5 +1,5 @@
---- A value's operators. The smaller operand is repeated to fit the larger. Unlike NumPy, it is never both: [n, 1] - [n]
---- is nearly always a mistake.
+--- A value's operators. One operand is broadcast to the shape of the other. Unlike NumPy, they never broadcast both:
+--- [n, 1] - [n] is nearly always a mistake.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
@@ -52,16 +52,16 @@ local function pair(symbol, a, b)
   return left, right, first
 end
 
---- Calls `result[method]` with the operand's numbers, repeated to its shape.
+--- Calls `result[method]` with the operand's numbers, broadcast to its shape.
 ---@param result ddprt.Tensor
 ---@param method string
 ---@param operand ddprt.Value
 ---@return ddprt.Tensor result
 local function apply(result, method, operand)
   local given = data(operand)
-  local spread = given:numel() == 1 and given:view() or given:expand(result:shape())
-  result[method](result, spread)
-  spread:close()
+  local broadcast = given:numel() == 1 and given:view() or given:expand(result:shape())
+  result[method](result, broadcast)
+  broadcast:close()
   return result
 end
 
@@ -72,10 +72,10 @@ local function copy_of(operand, shape)
   return apply(tensor.empty(shape, "f32", data(operand):device()), "copy", operand)
 end
 
---- Hands over `part`, summed along the dimensions in which the operand was repeated.
+--- Adds `part` to the operand's gradient, summed along the dimensions in which the operand was broadcast.
 ---@param operand ddprt.Value
 ---@param part ddprt.Tensor
-local function hand_over_summed(operand, part)
+local function add_summed(operand, part)
   local own, shape = operand:shape(), part:shape()
   for dim = #shape, 1, -1 do
     if shape[dim] ~= (own[dim - #shape + #own] or 1) then
@@ -84,7 +84,7 @@ local function hand_over_summed(operand, part)
       whole:close()
     end
   end
-  gradients.hand_over(operand, part:view(-1))
+  gradients.add_and_close(operand, part:view(-1))
   part:close()
 end
 
@@ -105,9 +105,9 @@ local function add(symbol, a, b)
   return record(result, { left, right }, function(gradient)
     if right._is_tracked then
       local part = left._is_tracked and gradient:clone() or gradient
-      hand_over_summed(right, sign == 1 and part or part:mul(-1))
+      add_summed(right, sign == 1 and part or part:mul(-1))
     end
-    if left._is_tracked then hand_over_summed(left, gradient) end
+    if left._is_tracked then add_summed(left, gradient) end
   end)
 end
 
@@ -122,21 +122,21 @@ end
 
 function Value.__mul(a, b)
   local left, right, shape = pair("*", a, b)
-  left, right = tape.keep(left, right), tape.keep(right, left)
+  left, right = tape.save(left, right), tape.save(right, left)
   return record(apply(copy_of(left, shape), "mul", right), { left, right }, function(gradient)
-    if right._is_tracked then hand_over_summed(right, apply(gradient:clone(), "mul", left)) end
-    if left._is_tracked then hand_over_summed(left, apply(gradient, "mul", right)) end
+    if right._is_tracked then add_summed(right, apply(gradient:clone(), "mul", left)) end
+    if left._is_tracked then add_summed(left, apply(gradient, "mul", right)) end
   end)
 end
 
 function Value.__div(a, b)
   local left, right, shape = pair("/", a, b)
-  right = tape.keep(right, left)
+  right = tape.save(right, left)
   local result = apply(copy_of(left, shape), "div", right)
   return record(result, { left, right }, function(gradient)
     apply(gradient, "div", right)
-    if right._is_tracked then hand_over_summed(right, gradient:clone():mul(result):mul(-1)) end
-    if left._is_tracked then hand_over_summed(left, gradient) end
+    if right._is_tracked then add_summed(right, gradient:clone():mul(result):mul(-1)) end
+    if left._is_tracked then add_summed(left, gradient) end
   end)
 end
 

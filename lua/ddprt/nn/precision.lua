@@ -8,8 +8,8 @@ local precision = {}
 
 precision.kind = check.one_of { "f32", "bf16", "fp16" }
 
---- Returns `action(...)`, whose products have this precision. Hooks that run meanwhile have a lane of their own, and so
---- keep f32.
+--- Returns `action(...)`, whose products have this precision. Hooks that run meanwhile have a stream of their own, and
+--- so keep f32.
 ---@generic T
 ---@param name ddprt.Precision
 ---@param action fun(...: any): T

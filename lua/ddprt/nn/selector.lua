@@ -53,7 +53,8 @@ local TIED = "%s: the Lua pattern %s matches '%s', which is tied to '%s' and goe
 ---@param given ddprt.Selector?
 ---@param parameters ddprt.NamedParameter[]
 function selector.expect_matches(what, given, parameters)
-  for _, test in ipairs(type(given) == "function" and {} or tests_of(given)) do
+  if type(given) == "function" then return end
+  for _, test in ipairs(tests_of(given)) do
     local names, has_matched = {}, false
     for index, parameter in ipairs(parameters) do
       for _, name in ipairs(parameter.names) do

@@ -15,7 +15,7 @@ local tape = {}
 ---@field backward fun(gradient: ddprt.Tensor)
 ---@field terms ddprt.Terms? if the output is their mean
 
-local CUT_OFF = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
+local DETACHED = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
   .. "them: compute it inside, or use value:tensor() for a constant"
 
 local CHANGED = "the forward function changed this parameter after it had used it, so backward would compute with the "
@@ -25,21 +25,21 @@ local CHANGED = "the forward function changed this parameter after it had used i
 ---@field operations ddprt.Operation[]
 ---@field uses table<ddprt.Value, integer>? of each parameter, if backward will follow
 ---@field versions table<ddprt.Value, number> of the parameters' weights, when each was first used
----@field key integer? that its generators derive from
----@field generators integer how many it has given out
+---@field key integer? the seed of its generators
+---@field generators integer how many generators it has made
 
 --- The tape of the forward pass under way.
 ---@type ddprt.Tape?
 local current
 
---- Stands for the tape of what is computed where no backward will follow.
+--- The `_tape` of values that are computed where no backward pass will follow.
 local UNRECORDED = {}
 
---- Whether it came from a parameter by a way that backward through `own` cannot follow.
+--- Whether the input was computed from a parameter outside the forward pass `own`, where backward cannot reach.
 ---@param input ddprt.Value
 ---@param own table
 ---@return boolean
-local function is_cut_off(input, own)
+local function is_detached(input, own)
   return input._tape ~= false and input._tape ~= own
 end
 
@@ -59,7 +59,7 @@ end
 function tape.record(result, inputs, backward, is_view)
   local output, uses = value.new(result, false), current and current.uses
   for _, input in ipairs(inputs) do
-    if uses and is_cut_off(input, uses) then blame.raise(CUT_OFF) end
+    if uses and is_detached(input, uses) then blame.raise(DETACHED) end
     if input._is_tracked or input._tape then
       output._tape, output._is_tracked = uses or UNRECORDED, uses ~= nil
     end
@@ -80,7 +80,7 @@ function tape.record(result, inputs, backward, is_view)
   return output
 end
 
---- Says what the result that was recorded last is the mean of, and returns it.
+--- Records that the last result is the mean of these terms, and returns it.
 ---@param mean ddprt.Value
 ---@param of ddprt.Terms
 ---@return ddprt.Value
@@ -89,7 +89,7 @@ function tape.note_mean(mean, of)
   return mean
 end
 
---- What a loss of the forward pass under way is the mean of, if it says.
+--- How many terms a loss of the current forward pass is the mean of, if that is known.
 ---@param loss ddprt.Value
 ---@return number? count
 ---@return integer? ignore_index
@@ -104,12 +104,12 @@ function tape.constant(constant)
   return tape.record(constant, {}, function() end)
 end
 
---- A factor of a product as backward will need it for the gradient of `other`. The user's own tensor is copied, since
---- it may be refilled or closed before then.
+--- Saves a factor of a product for backward, which needs it for the gradient of `other`. A user's own tensor is copied,
+--- since it may be refilled or closed before then.
 ---@param factor ddprt.Value
 ---@param other ddprt.Value
 ---@return ddprt.Value
-function tape.keep(factor, other)
+function tape.save(factor, other)
   local is_lasting = factor._tape or factor._parameter or factor._is_fixed
   if is_lasting or not (other._is_tracked and tape.is_training()) then return factor end
   return tape.constant(value.data(factor):clone())
@@ -126,7 +126,7 @@ function tape.gradient_of(input)
   return gradient, has_part
 end
 
---- Adds `scale` times `part`, of the input's count or of one element, to its gradient.
+--- Adds `scale` times `part`, which has one element or as many as the input, to the input's gradient.
 ---@param input ddprt.Value
 ---@param part ddprt.Tensor
 ---@param scale number?
@@ -171,7 +171,7 @@ function tape.is_training()
   return current ~= nil and current.uses ~= nil
 end
 
---- A new generator with a stream of this rank's own. In a training step it follows from the seed, the step, the
+--- A new generator whose numbers differ from rank to rank. In a training step it follows from the seed, the step, the
 --- micro-batch and how many came before it in this forward pass, so a checkpoint need not hold it.
 ---@return ddprt.Generator
 function tape.generator()
@@ -219,7 +219,7 @@ function tape.differentiate(parameters, forward, listener, pass)
       found
     )
   end
-  if is_cut_off(loss, uses) then blame.raise_at(blame.origin(forward) or blame.site(), CUT_OFF) end
+  if is_detached(loss, uses) then blame.raise_at(blame.origin(forward) or blame.site(), DETACHED) end
   local is_source = terms.sources(operations, loss)
   local weight = listener.on_loss(value.data(loss), terms.find(operations, loss) or nil, is_source) or 1
   if loss._is_tracked and weight ~= 0 then

@@ -1,5 +1,5 @@
---- What a loss is the mean of, and which parameters it depends on. Ranks and micro-batches are weighted by the first,
---- so that the result is the mean over all their terms.
+--- How many terms a loss is the mean of, and which parameters it depends on. Ranks and micro-batches are weighted by
+--- their numbers of terms, so that the result is the mean over all the terms.
 local tensor = require "ddprt.ffi.tensor"
 
 local terms = {}
@@ -26,7 +26,8 @@ function terms.sources(operations, loss)
   return is_source
 end
 
---- A loss with no terms may have another part. With this count, that part matters only where no rank has terms.
+--- The count for a loss whose means have no terms, but which has another part, such as a penalty. That part then
+--- matters only if no rank has terms.
 local NEXT_TO_NONE = 2 ^ -40
 
 --- How far each value is from being a penalty on the weights: 0 if it is made of parameters and numbers alone, 1 if
@@ -43,8 +44,8 @@ local function distances_from_penalty(operations)
         shape = tensor.show_shape(input:shape())
       end
     end
-    for _, input in ipairs(distance < 2 and operation.inputs or {}) do
-      if not (input._is_tracked or input._tape) and #input:shape() > 0 then
+    for _, input in ipairs(operation.inputs) do
+      if distance < 2 and not (input._is_tracked or input._tape) and #input:shape() > 0 then
         distance = math.max(distance, tensor.show_shape(input:shape()) == shape and 1 or 2)
       end
     end
@@ -72,7 +73,8 @@ local function outermost_means(operations, loss)
   return means
 end
 
---- The terms of all the loss's means together. Loss functions come before plain means, and penalties last.
+--- Counts the terms of the loss's means. Only those of the highest priority count: loss functions, then plain means,
+--- then penalties.
 ---@param operations ddprt.Operation[]
 ---@param loss ddprt.Value
 ---@return number? count
@@ -81,16 +83,16 @@ function terms.find(operations, loss)
   local means = outermost_means(operations, loss)
   local distances, best, total, ignored = nil, 0, nil, nil
   for _, mean in ipairs(means) do
-    local of, rank = assert(mean.terms), 3
+    local of, priority = assert(mean.terms), 3
     if of.kind == "mean" or of.kind == "squares" and #means > 1 then
       distances = distances or distances_from_penalty(operations)
       local distance = distances[mean.output]
-      rank = distance == 2 and (of.kind == "mean" and 2 or 3) or (distance == 1 or of.kind == "squares") and 1 or -1
+      priority = distance == 2 and (of.kind == "mean" and 2 or 3) or (distance == 1 or of.kind == "squares") and 1 or -1
     end
     local count = of.count
     if type(count) ~= "number" then count = count:item() end
-    if rank >= best then
-      best, total, ignored = rank, (rank == best and total or 0) + count, of.ignore_index or ignored
+    if priority >= best then
+      best, total, ignored = priority, (priority == best and total or 0) + count, of.ignore_index or ignored
     end
   end
   return total == 0 and not rawequal(means[1].output, loss) and NEXT_TO_NONE or total, ignored

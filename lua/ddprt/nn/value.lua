@@ -1,4 +1,4 @@
---- What a forward function computes with: a tensor, and its place in the record that backward follows.
+--- What a forward function computes with: a tensor, and what backward needs to know of it.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
@@ -7,7 +7,7 @@ local tensor = require "ddprt.ffi.tensor"
 
 local value = {}
 
---- How many parameters have been drawn before a trainer had them, and not loaded since.
+--- How many parameters have been initialised before a trainer had them, and not loaded since.
 value.early_draws = 0
 
 ---@class ddprt.ParameterOrigin
@@ -24,7 +24,7 @@ value.early_draws = 0
 ---@field _has_gradient boolean whether backward has written `_gradient` yet
 ---@field _is_tracked boolean whether it depends on a parameter
 ---@field _is_fixed boolean whether its numbers are read-only
----@field _tape table|false if it came from a parameter, what stands for the forward pass that computed it
+---@field _tape table|false if it came from a parameter, a token for the forward pass that computed it
 ---@field _deferred false|{ shape: integer[], make: fun(): ddprt.Tensor } how to make `_data`, if it is ever needed
 ---@field _image false|ddprt.Image the same numbers with the channels last
 ---@field _is_buffer boolean whether it is saved with its model, but never trained
@@ -58,7 +58,7 @@ function value.is(candidate)
   return getmetatable(candidate) == Value
 end
 
---- A tensor counts as a constant.
+--- Returns a value as it is, and wraps a tensor as a constant.
 ---@param what string
 ---@param candidate any
 ---@return ddprt.Value
@@ -70,7 +70,7 @@ function value.of(what, candidate)
   return value.new(candidate, false)
 end
 
---- Also returns whether the weights are random.
+--- Makes a parameter's initial weights, and also returns whether they are random.
 ---@param origin ddprt.ParameterOrigin
 ---@param stream_key integer
 ---@return ddprt.Tensor
@@ -85,7 +85,7 @@ end
 local FREED = "this value was freed at the end of the step or evaluation that computed it: to keep its numbers, take "
   .. "value:tensor():clone() inside the forward function"
 
---- Its tensor. A parameter that has no weights yet gets its first ones.
+--- A value's tensor. A parameter that has no weights yet is initialised.
 ---@param self ddprt.Value
 ---@return ddprt.Tensor
 function value.data(self)
@@ -104,7 +104,7 @@ function value.data(self)
   return self._data --[[@as ddprt.Tensor]]
 end
 
---- It makes no deferred tensor.
+--- A value's dtype, found without computing a deferred tensor.
 ---@param self ddprt.Value
 ---@return string
 function value.dtype(self)
@@ -131,7 +131,7 @@ end
 local CHANGED = "the job's seed is %d, but the script changed '%s' after it was drawn under the seed %d: call "
   .. "ddprt.seed(%d) before making the model"
 
---- Whether weights were computed from a draw, as by scaling it, and not put in its place: they keep some of its values,
+--- Whether weights were computed from the initial ones, as by scaling, and did not replace them: they keep some values,
 --- or are correlated with it beyond chance.
 ---@param weights ddprt.Tensor
 ---@param drawn ddprt.Tensor

@@ -87,7 +87,7 @@ local function read_as(file, name, dtype)
   return values
 end
 
---- A model holds f32 and i64, so only f64 can overflow.
+--- Raises if a stored value overflows the model's dtype. A model holds f32 and i64, so only f64 can.
 ---@param file ddprt.TensorReader
 ---@param name string
 local function expect_in_range(file, name)

@@ -41,13 +41,13 @@ end
 ---@return ddprt.Classes
 local function listed(list)
   local names, index, is_listed = {}, {}, {}
-  for place, name in ipairs(list) do
+  for position, name in ipairs(list) do
     if name ~= name then blame.raise "csv: classes has NaN" end
     local text = type(name) == "number" and ("%.16g"):format(name) or name --[[@as string]]
     local key = type(name) == "string" and key_of(name, ".") or name
     if is_listed[text] then blame.raise("csv: classes has %s twice", check.show(name)) end
-    index[key] = index[key] == nil and place - 1
-    names[place], index[text], is_listed[text] = text, place - 1, true
+    index[key] = index[key] == nil and position - 1
+    names[position], index[text], is_listed[text] = text, position - 1, true
   end
   return { count = #names, names = names, index = index }
 end
@@ -98,25 +98,26 @@ end
 ---@param seen table<string, ddprt.Cell>
 ---@param cell ddprt.Cell
 ---@return ddprt.Cell?
-local function near_twin(seen, cell)
+local function similar_label(seen, cell)
   local bare =
     cell.text:gsub("\239([\188\189])([\128-\191])", to_narrow):lower():gsub("[\194-\223][\128-\191]", to_small)
   for _, unseen in ipairs(UNSEEN) do
     bare = bare:gsub(unseen, "")
   end
   bare = bare:gsub("%s", ""):gsub("(%S)[-_]+%f[%w]", "%1")
-  local twin = seen[bare]
-  seen[bare] = twin or cell
-  return twin
+  local earlier = seen[bare]
+  seen[bare] = earlier or cell
+  return earlier
 end
 
---- Labels that are words, in the order of their bytes. What looks like a slip is refused, or it would be a class.
+--- Labels that are words, in the order of their bytes. A likely typo is refused, or it would become a class.
 ---@param labels ddprt.LabelColumn
 ---@return string[]
 local function words_in(labels)
   local sheet, column, words, seen, seen_bare = labels.sheet, labels.column, {}, {}, {}
   for _, cell in ipairs(labels.distinct) do
-    local folded, alike = cell.text:lower(), look_alike(seen, cell) or cell.text ~= "" and near_twin(seen_bare, cell)
+    local folded, alike =
+      cell.text:lower(), look_alike(seen, cell) or cell.text ~= "" and similar_label(seen_bare, cell)
     if alike and alike.text ~= cell.text then
       sheet:refuse(column, cell, "and line %d has %s: %s", alike.line, quote(alike.text), LIST_THEM)
     elseif csv.number_of(cell.text, labels.decimal) then
@@ -136,7 +137,7 @@ local function words_in(labels)
   return words
 end
 
---- Over a column of words, a header is just another word, but one that does not come again.
+--- Raises if the first label may be a header: it is a word that no other row has.
 ---@param labels ddprt.LabelColumn
 local function expect_first_is_sample(labels)
   local sheet, first = labels.sheet, labels.distinct[1]
@@ -146,7 +147,7 @@ local function expect_first_is_sample(labels)
   end
 end
 
---- The usual names `target` and `y` are given to quantities too, which may be whole numbers.
+--- Raises if a column named `target` or `y` has so many different whole numbers that it may be for a regression.
 ---@param labels ddprt.LabelColumn
 local function expect_no_quantity(labels)
   local sheet, count = labels.sheet, #labels.distinct
@@ -164,10 +165,10 @@ local function numbers_in(labels)
   local in_training, in_digits, count, largest = {}, {}, 0, 0
   for _, cell in ipairs(labels.distinct) do
     local key = key_of(cell.text, labels.decimal)
-    local twin = cell.text:find "^%d+$" and in_digits[key]
-    if twin and twin.text ~= cell.text then
+    local earlier = cell.text:find "^%d+$" and in_digits[key]
+    if earlier and earlier.text ~= cell.text then
       local cause = "and line %d has %s: list both in classes to keep them apart, or give their number to merge them"
-      labels.sheet:refuse(labels.column, cell, cause, twin.line, quote(twin.text))
+      labels.sheet:refuse(labels.column, cell, cause, earlier.line, quote(earlier.text))
     end
     if cell.text:find "^%d+$" then in_digits[key] = cell end
     if check.whole.test(key) and not in_training[key] then
@@ -175,7 +176,7 @@ local function numbers_in(labels)
     end
     in_training[key] = true
   end
-  -- Beside 0 and 100, -100 would be a class.
+  -- -100 means "ignore" only if the other labels are 0, 1, 2, ... Among labels such as 0 and 100, it may be a class.
   return { names = false, in_training = in_training, ignores = count > 1 and count == largest + 1 }
 end
 
@@ -203,8 +204,8 @@ end
 ---@return integer
 local function class_of(known, labels, cell, may_lack)
   local sheet, column, key = labels.sheet, labels.column, key_of(cell.text, labels.decimal)
-  local place = known.index and (known.index[cell.text] or known.index[key])
-  if place then return place end
+  local position = known.index and (known.index[cell.text] or known.index[key])
+  if position then return position end
   if csv.kind_of(cell.text) == "missing" then
     if not may_lack then
       sheet:refuse(column, cell, "where a label is needed: missing = 'skip' leaves out such rows")

@@ -4,7 +4,7 @@ local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 
 --- Row numbers count up, and start again where tables were joined. Shuffling or filtering the table leaves them all
---- different, and close together. A constant has nothing to lose.
+--- different, and close together. A constant column passes too, since leaving it out loses nothing.
 ---@param numbers ddprt.Tensor a vector
 ---@return boolean
 local function are_row_numbers(numbers)
@@ -27,7 +27,7 @@ local function has_row_names(sheet, kinds)
   return is_numeric and are_row_numbers(sheet.text:numbers(sheet, { 1 }, "."):view(-1))
 end
 
---- It raises for a first column with no name that could hold measurements.
+--- Whether to leave the column out. It raises for a first column with no name that could hold measurements.
 ---@param sheet ddprt.Sheet
 ---@param column integer
 ---@return boolean

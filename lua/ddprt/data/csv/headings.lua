@@ -2,7 +2,7 @@
 local csv = require "ddprt.ffi.csv"
 
 local FIRST_YEAR, LAST_YEAR = 1800, 2200
---- So many measurements are in order by chance in one row of 20,000.
+--- This many measurements are in order by chance in only one row of 20,000.
 local LONG_RUN = 8
 --- How many times the samples' range a number must lie outside it.
 local FAR = 10

@@ -45,10 +45,11 @@ local OPTIONS = {
   },
   subtract = {
     kind = check.kind("a number for each of some columns, as in { time = 1700000000 }", function(value)
-      for column, origin in pairs(type(value) == "table" and value or {}) do
+      if type(value) ~= "table" then return false end
+      for column, origin in pairs(value) do
         if not (COLUMN.test(column) and type(origin) == "number" and math.abs(origin) < 1e38) then return false end
       end
-      return type(value) == "table"
+      return true
     end),
     default = {},
   },
@@ -86,9 +87,10 @@ end
 local function usual_label(sheet)
   local found = {}
   for _, name in ipairs(USUAL_LABELS) do
-    -- Beside an x, a y is more likely to be a place.
-    for _, column in ipairs(name == "y" and #sheet:named "x" > 0 and {} or sheet:named(name)) do
-      table.insert(found, column)
+    -- If there is a column x too, y is more likely to be a coordinate.
+    local is_coordinate = name == "y" and #sheet:named "x" > 0
+    for _, column in ipairs(sheet:named(name)) do
+      if not is_coordinate then table.insert(found, column) end
     end
   end
   if #found ~= 1 then
@@ -97,26 +99,26 @@ local function usual_label(sheet)
   return found
 end
 
---- What the `subtract` option takes from the columns, by their places in each role.
+--- The numbers that the `subtract` option takes from the features and from the targets, by index among those.
 ---@param sheet ddprt.Sheet
 ---@param roles { features: integer[], answers: integer[] }
 ---@param options table
 ---@return table<string, table<integer, number>>
 local function origins_in(sheet, roles, options)
-  local places, origins = {}, { features = {}, answers = {} }
+  local slots, origins = {}, { features = {}, answers = {} }
   for _, role in ipairs { "features", options.target and "answers" or nil } do
     for index, column in ipairs(roles[role]) do
-      places[column] = { role = role, index = index }
+      slots[column] = { role = role, index = index }
     end
   end
   for _, key in ipairs(check.sorted_keys(options.subtract)) do
     local column = sheet:find(key)
-    local place = places[column]
-    if not place or origins[place.role][place.index] then
-      local cause = place and "twice" or "but it is neither a feature nor a target"
+    local slot = slots[column]
+    if not slot or origins[slot.role][slot.index] then
+      local cause = slot and "twice" or "but it is neither a feature nor a target"
       blame.raise("%s: subtract has %s, %s", sheet.path, sheet:describe(column), cause)
     end
-    origins[place.role][place.index] = options.subtract[key]
+    origins[slot.role][slot.index] = options.subtract[key]
   end
   return origins
 end
@@ -146,8 +148,8 @@ local function roles_in(sheet, options)
       role_of[column] = role.name
     end
   end
-  for column = 1, options.features and 0 or sheet.width do
-    if not (role_of[column] or is_filler(sheet, column)) then table.insert(features, column) end
+  for column = 1, sheet.width do
+    if not (options.features or role_of[column] or is_filler(sheet, column)) then table.insert(features, column) end
   end
   if #features == 0 then blame.raise("%s has no column left to learn from", sheet.path) end
   local roles = { features = features, answers = answers }
@@ -155,7 +157,7 @@ local function roles_in(sheet, options)
   return roles
 end
 
---- The test file's columns for the training file's: by name, or by place if neither has names.
+--- The test file's columns for the training file's: by name, or by position if neither has names.
 ---@param test ddprt.Sheet
 ---@param train ddprt.Sheet
 ---@param roles ddprt.CsvRoles
@@ -183,7 +185,7 @@ local function same_roles(test, train, roles)
   return found
 end
 
---- Of a matrix, whether each row is free of NaN.
+--- Whether each row of a matrix is free of NaN.
 ---@param matrix ddprt.Tensor
 ---@return ddprt.Tensor
 local function is_complete(matrix)
@@ -239,11 +241,11 @@ end
 ---@param known ddprt.Classes?
 local function describe(sets, sheet, roles, known)
   local columns, largest = sheet.names and {} or false, 0
-  for index, column in ipairs(columns and roles.features or {}) do
-    columns[index] = sheet.names[column]
+  for index, column in ipairs(roles.features) do
+    if columns then columns[index] = sheet.names[column] end
   end
-  for _, set in ipairs(known and sets or {}) do
-    largest = math.max(largest, set._labels:max())
+  for _, set in ipairs(sets) do
+    if known then largest = math.max(largest, set._labels:max()) end
   end
   for _, set in ipairs(sets) do
     set.columns, set.class_names = columns, known and known.names or false

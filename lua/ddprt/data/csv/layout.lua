@@ -9,7 +9,7 @@ local SAMPLED_ROWS, SAMPLED_NBYTES = 100, 2 ^ 20
 
 ---@class ddprt.CsvLayout
 ---@field names string[]? the header's
----@field place ddprt.CsvPlace of the first sample
+---@field start ddprt.CsvPosition of the first sample
 ---@field width integer
 
 ---@param text string?
@@ -47,8 +47,11 @@ end
 local function score_of(rows)
   local in_numbers, has_columns = 0, false
   for _, row in ipairs(rows) do
-    for _, cell in ipairs(row.count > 1 and row.cells or {}) do
-      in_numbers, has_columns = in_numbers + (is_number(cell) and #cell:gsub("%D", "") or 0), true
+    if row.count > 1 then
+      has_columns = true
+      for _, cell in ipairs(row.cells) do
+        if is_number(cell) then in_numbers = in_numbers + #cell:gsub("%D", "") end
+      end
     end
   end
   return has_columns and in_numbers or -1
@@ -86,7 +89,7 @@ local function first_rows(text, options)
   return best
 end
 
---- Which columns hold numbers, going by the later rows, which no title or header is among.
+--- Which columns hold numbers, judging by the later rows, among which there is no title or header.
 ---@param rows ddprt.CsvRow[]
 ---@param width integer
 ---@return integer[]
@@ -107,7 +110,7 @@ end
 ---@param columns integer[]
 ---@return integer numbers
 ---@return integer words
-local function tally(row, columns)
+local function count_kinds(row, columns)
   local numbers, words = 0, 0
   for _, column in ipairs(columns) do
     local cell = row.cells[column] or ""
@@ -136,7 +139,7 @@ local function names_in(row)
   for column, cell in ipairs(row.cells) do
     names[column] = column == 1 and cell:gsub("^#%s+", "") or cell
   end
-  if names[1] == "#" and row.place.separator == " " then table.remove(names, 1) end
+  if names[1] == "#" and row.start.separator == " " then table.remove(names, 1) end
   return names
 end
 
@@ -154,14 +157,17 @@ end
 ---@return integer?
 local function row_with_name(rows, width, name)
   for index, row in ipairs(rows) do
-    for column, cell in ipairs(#row.cells >= width and names_in(row) or {}) do
-      local is_match = cell:lower() == name:lower()
-      for later = index + 1, is_match and has_number(row) and #rows or 0 do
-        is_match = is_match and rows[later].cells[column] ~= cell -- or it is a label, such as y
+    if #row.cells >= width then
+      local may_be_sample = has_number(row)
+      for column, cell in ipairs(names_in(row)) do
+        local is_match = cell:lower() == name:lower()
+        for later = index + 1, #rows do -- a word that comes again, such as y, is a sample's label
+          is_match = is_match and not (may_be_sample and rows[later].cells[column] == cell)
+        end
+        if is_match then return index end
       end
-      if is_match then return index end
+      if may_be_sample then return nil end
     end
-    if #row.cells >= width and has_number(row) then return nil end
   end
 end
 
@@ -198,7 +204,7 @@ end
 local function find_header(path, rows, width, has_header)
   local columns, header = numeric_columns(rows, width), nil
   for index, row in ipairs(rows) do
-    local numbers, words = tally(row, columns)
+    local numbers, words = count_kinds(row, columns)
     local is_wide = #row.cells >= width
     local is_heading = is_wide and has_header ~= false and (has_header or #columns == 0 or numbers == 0 and words > 0)
     if header and is_heading and not has_header and #columns > 0 then
@@ -237,5 +243,5 @@ return function(text, options, name)
   end
   if not rows[first] then blame.raise("%s has no samples after line %d", text.path, rows[#rows].line) end
   local names = header and names_in(rows[header])
-  return { names = names, place = rows[first].place, width = names and #names or width }
+  return { names = names, start = rows[first].start, width = names and #names or width }
 end

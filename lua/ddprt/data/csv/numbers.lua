@@ -4,7 +4,7 @@ local csv = require "ddprt.ffi.csv"
 
 local numbers = {}
 
---- From here, doubles skip whole numbers.
+--- From this size on, doubles cannot hold every whole number.
 local EXACT_BELOW = 2 ^ 53
 local SMALLEST_NORMAL = 2 ^ -126
 
@@ -23,10 +23,10 @@ end
 ---@param sheet ddprt.Sheet
 ---@param column integer
 ---@param rounding ddprt.Rounding
-local function expect_held(sheet, column, rounding)
+local function expect_fits_f32(sheet, column, rounding)
   local least, greatest, where = rounding.least, rounding.greatest, sheet.path .. ": " .. sheet:describe(column)
   local largest = math.max(-least, greatest)
-  -- Even doubles may have merged these, which only the text shows.
+  -- Different numbers this long may be equal even as doubles, so the check compares their text.
   local is_too_long = largest >= EXACT_BELOW and greatest - least < 1000 * largest / EXACT_BELOW
   if is_too_long and count_spellings(sheet, column) > 1 then
     blame.raise(
@@ -47,31 +47,31 @@ end
 ---@param sheet ddprt.Sheet
 ---@param columns integer[]
 ---@param decimal string
----@param origins table<integer, number> what to subtract, by place among `columns`
+---@param origins table<integer, number> what to subtract, by index among `columns`
 ---@param is_training boolean a test file may have too few rows to show a column's range
 ---@return ddprt.Tensor
 function numbers.read(sheet, columns, decimal, origins, is_training)
   local matrix, roundings = sheet.text:numbers(sheet, columns, decimal, origins)
-  for index, column in ipairs(is_training and columns or {}) do
-    expect_held(sheet, column, roundings[index])
+  for index, column in ipairs(columns) do
+    if is_training then expect_fits_f32(sheet, column, roundings[index]) end
   end
   return matrix
 end
 
---- Of a matrix, how many columns end in the sum of three or more numbers above.
+--- How many columns of a matrix end in the sum of three or more numbers above.
 ---@param matrix ddprt.Tensor
 ---@return integer
 local function count_totals(matrix)
   local above, count = matrix:narrow(1, 0, matrix:shape(1) - 1), 0
   local last = matrix:narrow(1, matrix:shape(1) - 1, 1):totable()[1]
   for index, sum in ipairs(above:sum({ dim = 1 }):view(-1):totable()) do
-    local is_sum = math.abs(last[index] - sum) < 1e-3 * math.abs(sum) -- a sheet adds before it rounds for show
+    local is_sum = math.abs(last[index] - sum) < 1e-3 * math.abs(sum) -- a spreadsheet adds the unrounded values
     if is_sum and above:narrow(2, index - 1, 1):norm(0) >= 3 then count = count + 1 end
   end
   return count
 end
 
---- A row of totals has its name in a column that is not read, or has none, so it is told by its numbers.
+--- Raises for a last row of totals. Its name may be missing, or in a column that is not read, so this checks the sums.
 ---@param sheet ddprt.Sheet
 ---@param matrices ddprt.Tensor[]
 function numbers.expect_no_totals(sheet, matrices)

@@ -107,7 +107,7 @@ function Sheet:decimal_mark(columns, given)
   end
   if mark then return mark end
   local column, cell = self:earliest(columns, "comma_or_group")
-  if not column and self.place.separator ~= "," then
+  if not column and self.start.separator ~= "," then
     column, cell = self:earliest(columns, "point_or_group")
   end
   if column then self:refuse(column, cell, "which could be a fraction or thousands: give decimal = '.' or ','") end
@@ -134,7 +134,7 @@ function sheet.open(path, options, name)
   text:drop_last_lines(options.skip_last)
   local self = setmetatable(find_layout(text, options, name), Sheet) --[[@as ddprt.Sheet]]
   self.path, self.text = path, text
-  self.count, self.kinds = text:survey(self.place, self.width)
+  self.count, self.kinds = text:survey(self.start, self.width)
   return self
 end
 

@@ -15,9 +15,9 @@ local OPTIONS = { eps = { kind = check.positive, default = 1e-5 }, momentum = { 
 
 --- Makes the constructor nn.`name`.
 ---@param name string
----@param ranks integer[] the numbers of dimensions that an input may have
+---@param ndims integer[] the numbers of dimensions that an input may have
 ---@return fun(channels: integer, options?: { eps: number?, momentum: number? }): ddprt.Module
-return function(name, ranks)
+return function(name, ndims)
   return function(channels, options)
     check.value("nn." .. name .. ": the number of channels", channels, check.count)
     local chosen, this = check.options("nn." .. name, options, OPTIONS), layer.new(name, channels)
@@ -29,7 +29,7 @@ return function(name, ranks)
       running_var = module.buffer(tensor.empty(channels):fill(1)),
       num_batches_tracked = module.buffer(tensor.empty({}, "i64"):fill(0)),
       forward = function(self, given)
-        local x, shape = geometry.images(this, given, channels, ranks)
+        local x, shape = geometry.images(this, given, channels, ndims)
         local is_of_batch = tape.is_training()
         if is_of_batch and tensor.count_of(shape) < 2 * channels then
           this:refuse(x, "more than one value in each channel to train")
@@ -46,7 +46,7 @@ return function(name, ranks)
           momentum = chosen.momentum,
         })
         tape.constant(norm)
-        return image.put_off {
+        return image.deferred {
           source = source,
           norm = { table = norm, weight = weight, bias = bias, is_of_batch = is_of_batch },
         }

@@ -39,7 +39,7 @@ return function(inputs, outputs, kernel, options)
       local bias = self.bias and this:parameter(self, "bias", { outputs }) or nil
       local result, source = geometry.new_result(this, x, window, outputs), image.channels_last(x)
       vision.convolve(result, data(source), data(weight), bias and data(bias), window)
-      return image.show(tape.record(result, { source, weight, bias }, function(grad_output)
+      return image.channels_first(tape.record(result, { source, weight, bias }, function(grad_output)
         image.write_gradient(weight, vision.convolve_filter_gradient, grad_output, data(source), window)
         gradient.add_rows(bias, grad_output)
         image.write_gradient(source, vision.convolve_input_gradient, grad_output, data(weight), window)

@@ -35,25 +35,25 @@ local FORMS = { nil, "[samples, %s]", "[samples, %s, length]", "[samples, %s, he
 ---@param this ddprt.Layer
 ---@param given any
 ---@param channels integer? nil for any number
----@param ranks integer[]? the numbers of dimensions that it may have, by default 4
+---@param ndims integer[]? the numbers of dimensions that it may have, by default 4
 ---@return ddprt.Value
 ---@return integer[]
-function geometry.images(this, given, channels, ranks)
+function geometry.images(this, given, channels, ndims)
   local x = this:input(given)
   local shape, forms = x:shape(), {}
   local fits = (x._image or tensor.is_float(value.data(x))) and (not channels or shape[2] == channels)
   for dim = 2, #shape do
     fits = fits and shape[dim] > 0
   end
-  for index, rank in ipairs(ranks or { 4 }) do
-    if fits and #shape == rank then return x, shape end
-    forms[index] = FORMS[rank]:format(channels or "channels")
+  for index, ndim in ipairs(ndims or { 4 }) do
+    if fits and #shape == ndim then return x, shape end
+    forms[index] = FORMS[ndim]:format(channels or "channels")
   end
   this:refuse(x, "floats of shape " .. table.concat(forms, " or "))
   return x, shape
 end
 
---- Room for the result of sliding a window over `x`, with its channels last.
+--- Allocates the result of sliding a window over `x`, with its channels last.
 ---@param this ddprt.Layer
 ---@param x ddprt.Value
 ---@param window ddprt.Window

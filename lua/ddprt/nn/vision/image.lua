@@ -1,6 +1,6 @@
---- Images between layers. The kernels want the channels last, and users see them second. So an image layer's result
---- holds the first, and transposes only if someone asks for its tensor. A batch norm, a sum and a ReLU are put off too,
---- until their result is needed: they then take one pass over memory, and leave backward one tensor, not three.
+--- Images between layers. The kernels use NHWC, and users see NCHW. So an image layer's result is stored as NHWC, and
+--- is transposed only if someone asks for its tensor. A batch norm, a sum and a ReLU are deferred too, until their
+--- result is needed. They are then fused into one pass over memory, and backward saves one tensor instead of three.
 local gradient = require "ddprt.nn.gradient"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
@@ -54,7 +54,7 @@ local function copy_permuted(out, source, order)
   permuted:close()
 end
 
---- How to make `from` with its dimensions in another order.
+--- Returns the shape, the forward function and the backward function of a permutation of `from`.
 ---@param from ddprt.Value
 ---@param orders integer[][]
 ---@param back integer[][]
@@ -97,20 +97,20 @@ local function defer(inputs, shape, make, backward)
   return output
 end
 
---- The value that users see.
+--- Wraps an image as the NCHW value that users see.
 ---@param fields table
 ---@return ddprt.Value
-local function show(fields)
+local function wrap(fields)
   local shown = defer({ fields.result }, transposition(fields.result, TO_SECOND, TO_LAST))
   shown._image = setmetatable(fields, Image)
   return shown
 end
 
---- The value that users see, of one with its channels last.
+--- Wraps an NHWC value as the NCHW value that users see.
 ---@param result ddprt.Value
 ---@return ddprt.Value
-function image.show(result)
-  return show { source = result, result = result }
+function image.channels_first(result)
+  return wrap { source = result, result = result }
 end
 
 --- `x` with its channels last. That is never the user's own tensor, which may be refilled before backward.
@@ -153,14 +153,14 @@ local function backward(self, grad_output)
     tape.add_gradient(self.source, grad_output)
   end
   local last = self.addend or not norm and self.source
-  if last then gradient.hand_over(last, grad_output) end
+  if last then gradient.add_and_close(last, grad_output) end
 end
 
---- The value that users see, of work that is put off.
----@param fields table an image's, but for its result
+--- The NCHW value of a batch norm, a sum or a ReLU that runs only when its result is needed.
+---@param fields table an image's fields, without `result`
 ---@param extended ddprt.Value? the result of an image whose work this repeats. It gets no gradient.
 ---@return ddprt.Value
-function image.put_off(fields, extended)
+function image.deferred(fields, extended)
   local norm, addend, inputs = fields.norm, fields.addend, { fields.source }
   inputs[#inputs + 1] = extended
   inputs[#inputs + 1] = addend
@@ -176,21 +176,21 @@ function image.put_off(fields, extended)
   end, function(grad_output)
     backward(fields, grad_output)
   end)
-  return show(fields)
+  return wrap(fields)
 end
 
 ---@return ddprt.Value
 function Image:relu()
-  return image.put_off(
+  return image.deferred(
     { source = self.source, norm = self.norm, addend = self.addend, is_rectified = true },
     self.result
   )
 end
 
---- Whether it ends in a norm that has not run yet, to which a sum can be joined.
+--- Whether it ends in a norm that has not run yet, into which a sum can be fused.
 ---@param self ddprt.Image
 ---@return boolean
-local function can_join_sum(self)
+local function can_fuse_sum(self)
   return self.norm ~= nil and not (self.addend or self.is_rectified or self.result._data)
 end
 
@@ -198,14 +198,14 @@ end
 ---@return ddprt.Value? sum nil if the shapes differ
 function Image:add(other)
   if tensor.show_shape(self.result:shape()) ~= tensor.show_shape(other.result:shape()) then return nil end
-  if not can_join_sum(self) then
+  if not can_fuse_sum(self) then
     self, other = other, self
   end
-  if not can_join_sum(self) then return image.put_off { source = self.result, addend = other.result } end
-  return image.put_off({ source = self.source, norm = self.norm, addend = other.result }, self.result)
+  if not can_fuse_sum(self) then return image.deferred { source = self.result, addend = other.result } end
+  return image.deferred({ source = self.source, norm = self.norm, addend = other.result }, self.result)
 end
 
---- What a ReLU that has not run yet would take, if that is all the work left.
+--- The input of a ReLU that has not run yet, if that ReLU is all the deferred work.
 ---@return ddprt.Value?
 function Image:before_relu()
   return self.is_rectified and not (self.norm or self.addend or self.result._data) and self.source or nil

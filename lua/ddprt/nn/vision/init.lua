@@ -1,4 +1,4 @@
---- The layers for images, by their public names. Names, layouts and first weights are PyTorch's.
+--- The layers for images, by their public names. Names, layouts and initial weights are PyTorch's.
 local batch_norm = require "ddprt.nn.vision.batch_norm"
 local pooling = require "ddprt.nn.vision.pooling"
 

@@ -22,7 +22,7 @@ local function take_largest(result, x, window)
   local source = before_relu or image.channels_last(x)
   local indices = vision.max_pool(result, value.data(source), window, source == before_relu)
   tape.constant(indices)
-  return image.show(tape.record(result, { source }, function(grad_output)
+  return image.channels_first(tape.record(result, { source }, function(grad_output)
     image.write_gradient(source, vision.max_pool_gradient, grad_output, indices, window)
   end))
 end
@@ -31,7 +31,7 @@ end
 local function take_average(result, x, window)
   local source = image.channels_last(x)
   vision.average_pool(result, value.data(source), window)
-  return image.show(tape.record(result, { source }, function(grad_output)
+  return image.channels_first(tape.record(result, { source }, function(grad_output)
     image.write_gradient(source, vision.average_pool_gradient, grad_output, window)
   end))
 end
