@@ -1,5 +1,7 @@
 --- `pairs`, with every step taken in LuaJIT's interpreter. The compiler in Debian 12's LuaJIT can end a hot loop over
 --- the standard `pairs` early, with no error; spec/pairs_spec.lua shows it. `for key in next, map` has the same fault.
+local blame = require "ddprt.base.blame"
+
 local standard_pairs = _G.pairs
 
 local function interpreted_next(map, key)
@@ -13,6 +15,7 @@ jit.off(interpreted_next)
 ---@return table<K, V>
 ---@return K?
 return function(map)
-  local step, state, first = standard_pairs(map)
+  local is_iterable, step, state, first = pcall(standard_pairs, map) -- cdata may have __pairs
+  if not is_iterable then blame.raise("pairs needs a table, not %s", map == nil and "nil" or "a " .. type(map)) end
   return step == next and interpreted_next or step, state, first
 end
