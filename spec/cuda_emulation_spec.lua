@@ -33,6 +33,7 @@ local expectations = {
   refuses_a_load_before_the_start = { says = "read 4 bytes at %w+, outside every allocation" },
   refuses_a_misaligned_load = { says = "not aligned to 16 bytes, at .*memory%.cpp:%d+" },
   refuses_a_misaligned_store = { says = "not aligned to 16 bytes, at .*memory%.cpp:%d+" },
+  refuses_a_scan_past_the_end = { says = "read 4 bytes at %w+, outside every allocation" },
   refuses_a_shared_index_past_the_end = { says = "thread 32 .* indexed outside an array" },
   refuses_a_skipped_barrier = { says = "threads%.cpp:%d+: .* at a barrier for thread 37, which has returned" },
   refuses_a_skipped_shuffle = { says = "at a warp operation for thread 20, which waits for something else" },
@@ -45,6 +46,7 @@ local expectations = {
   refuses_dead_handles = { says = "the stream was destroyed.*the event was destroyed" },
   refuses_freed_memory = { says = "not a live allocation.*outside every allocation" },
   refuses_memory_of_another_gpu = { says = "in another GPU's memory" },
+  refuses_too_little_storage_for_cub = { says = "wrote 1 bytes at %w+, outside every allocation" },
 
   nccl_refuses_bad_arguments = { says = "the buffers overlap" },
   nccl_refuses_two_ranks_on_one_gpu = { says = "ranks 0 and 2 are both on device 0" },

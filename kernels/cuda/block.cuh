@@ -1,4 +1,5 @@
-// Reductions and prefix sums, in a fixed order. All the threads of the warp or block call them. A block is whole warps.
+// Reductions and prefix sums within a warp or a block, in a fixed order. All its threads call them, and a block is
+// whole warps. Whole arrays are sorted and scanned in cub.cu.
 #ifndef DDPRT_CUDA_BLOCK_CUH
 #define DDPRT_CUDA_BLOCK_CUH
 

@@ -17,7 +17,7 @@ struct PackChange {
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)
             if (run.active.at[e])
-                packed[run.place++] = now.at[e] - then.at[e];
+                packed[run.packed_index++] = now.at[e] - then.at[e];
     }
 };
 
@@ -26,7 +26,7 @@ struct ApplyChange {
     const float *packed;
 
     DDPRT_DEVICE void operator()(Run run) const {
-        Floats values = run.read(anchor), change = run.spread(packed);
+        Floats values = run.read(anchor), change = run.expand(packed);
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)
             values.at[e] += change.at[e];
@@ -41,7 +41,7 @@ struct CheckStability {
     const float *packed;
 
     DDPRT_DEVICE void operator()(Run run) const {
-        Floats mean = run.read(of.mean), magnitude = run.read(of.magnitude), change = run.spread(packed);
+        Floats mean = run.read(of.mean), magnitude = run.read(of.magnitude), change = run.expand(packed);
         Values<uint32_t, PER_THREAD> counters = run.read(of.counters);
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)

@@ -14,7 +14,7 @@ template <class T> struct Pack {
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)
             if (run.active.at[e])
-                packed[run.place++] = x ? values.at[e] : (T)(run.first + e);
+                packed[run.packed_index++] = x ? values.at[e] : (T)(run.first + e);
     }
 };
 
@@ -23,7 +23,7 @@ template <class T> struct Unpack {
     const T *packed;
 
     DDPRT_DEVICE void operator()(Run run) const {
-        Values<T, PER_THREAD> values = run.spread(packed);
+        Values<T, PER_THREAD> values = run.expand(packed);
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)
             if (run.active.at[e])

@@ -1,21 +1,23 @@
-// Scatter without atomics, so that values for one position arrive in order. A line is the part of x at one outer and
-// one inner index. If lines get few values, a thread has a line. Otherwise the picks are sorted, and a thread has
-// those of one position of one line.
+// Scatter without atomics, so that the values for one position are applied in order. A line is the part of x at one
+// outer and one inner index. If each line gets few values, a thread handles a line. Otherwise the positions are sorted,
+// and a thread handles the values for one element of x.
 #include "block.cuh"
+#include "cub.cuh"
 #include "entries.cuh"
-#include "sort.cuh"
 
 namespace ddprt {
 namespace {
 
 constexpr size_t MOST_UNSORTED = 32;
 constexpr size_t NONE_BAD = SIZE_MAX;
+// Positions are sorted in batches, which bounds the scratch memory and keeps CUB's counts under 2^31.
+constexpr size_t BATCH_PER_MULTIPROCESSOR = 1 << 16;
 
-struct Scattering {
+struct Scatter {
     ddprt_lookup lookup;
     bool add;
     size_t count;      // of positions
-    size_t *first_bad; // the first bad position's index that each block of the check saw
+    size_t *first_bad; // for each block of the check, the index of the first bad position that it saw
     size_t checks;
     ddprt_fault *fault;
 
@@ -23,13 +25,13 @@ struct Scattering {
         return ddprt_load_integer(lookup.positions, lookup.dtype, entry);
     }
 
-    // Where a line starts in an array that has `length` along the axis.
+    // The offset of a line in an array that has `length` along the axis.
     DDPRT_DEVICE size_t start_of(size_t line, size_t length) const {
         return line / lookup.axis.inner * length * lookup.axis.inner + line % lookup.axis.inner;
     }
 };
 
-__global__ void scatter_check_kernel(Scattering job) {
+__global__ void scatter_check_kernel(Scatter job) {
     size_t bad = NONE_BAD;
     for (size_t i = thread_index(); i < job.count; i += thread_count())
         if ((uint64_t)job.position(i) >= job.lookup.axis.length)
@@ -40,7 +42,7 @@ __global__ void scatter_check_kernel(Scattering job) {
 }
 
 // One bad position leaves all of x as it was.
-DDPRT_DEVICE bool positions_fit(const Scattering &job) {
+DDPRT_DEVICE bool positions_fit(const Scatter &job) {
     size_t bad = NONE_BAD;
     for (size_t i = threadIdx.x; i < job.checks; i += blockDim.x)
         bad = lesser(bad, job.first_bad[i]);
@@ -59,7 +61,7 @@ template <class T> DDPRT_DEVICE T plus(T a, T b) {
         return (T)ddprt_binary_integer(DDPRT_ADD, a, b, 1);
 }
 
-template <class T> __global__ void scatter_lines_kernel(T *x, const T *values, Scattering job) {
+template <class T> __global__ void scatter_lines_kernel(T *x, const T *values, Scatter job) {
     if (!positions_fit(job))
         return;
     ddprt_axis axis = job.lookup.axis;
@@ -73,11 +75,33 @@ template <class T> __global__ void scatter_lines_kernel(T *x, const T *values, S
     }
 }
 
-// The end of the run that starts at `first`: the picks of its position whose number is below `line_end`. Searching
-// for it, in steps that double and then halve, leaves a long run's loads free of each other.
-DDPRT_DEVICE size_t end_of_run(const Pick *picks, size_t count, size_t first, size_t line_end) {
-    uint64_t position = picks[first].position;
-    auto in_run = [&](size_t i) { return i < count && picks[i].position == position && picks[i].number < line_end; };
+// The positions from `first` on. A pair's value counts from there.
+struct Batch {
+    Pairs pairs;
+    size_t first, count;
+};
+
+// Positions that are not shared become offsets in x, so that x and the values are then one line each.
+DDPRT_SHARED_CODE ddprt_axis sorted_axis(const ddprt_lookup &lookup) {
+    ddprt_axis axis = lookup.axis;
+    return lookup.shared ? axis : ddprt_axis{1, axis.outer * axis.length * axis.inner, 1};
+}
+
+__global__ void scatter_keys_kernel(Batch batch, Scatter job) {
+    ddprt_axis axis = job.lookup.axis;
+    for (size_t i = thread_index(); i < batch.count; i += thread_count()) {
+        size_t entry = batch.first + i, position = job.position(entry);
+        batch.pairs.values[i] = (uint32_t)i;
+        batch.pairs.keys[i] =
+            job.lookup.shared
+                ? position
+                : (entry / axis.inner / job.lookup.picked * axis.length + position) * axis.inner + entry % axis.inner;
+    }
+}
+
+// The end of the run of equal keys that starts at `first`. With the end known, a long run's loads can overlap.
+DDPRT_DEVICE size_t end_of_run(const uint64_t *keys, size_t count, size_t first) {
+    auto in_run = [&, key = keys[first]](size_t i) { return i < count && keys[i] == key; };
     size_t last = first, step = 1;
     for (; in_run(last + step); step *= 2)
         last += step;
@@ -87,25 +111,20 @@ DDPRT_DEVICE size_t end_of_run(const Pick *picks, size_t count, size_t first, si
     return last + 1;
 }
 
-template <class T> __global__ void scatter_runs_kernel(T *x, const T *values, const Pick *picks, Scattering job) {
+// A task is [outer][sorted position][inner]. The first task of each run of equal keys applies the whole run.
+template <class T> __global__ void scatter_runs_kernel(T *x, const T *values, Batch batch, Scatter job) {
     if (!positions_fit(job))
         return;
-    ddprt_axis axis = job.lookup.axis;
-    size_t picked = job.lookup.picked;
-    for (size_t task = thread_index(); task < axis.outer * picked * axis.inner; task += thread_count()) {
-        // Shared picks serve every line, so a task is then [outer][sorted pick][inner].
-        size_t first = job.lookup.shared ? task / axis.inner % picked : task;
-        Pick head = picks[first];
-        size_t line_start = head.number / picked * picked;
-        if (first > 0 && picks[first - 1].position == head.position && picks[first - 1].number >= line_start)
+    ddprt_axis axis = sorted_axis(job.lookup);
+    const uint64_t *keys = batch.pairs.keys;
+    for (size_t task = thread_index(); task < axis.outer * batch.count * axis.inner; task += thread_count()) {
+        size_t inner = task % axis.inner, first = task / axis.inner % batch.count;
+        if (first > 0 && keys[first - 1] == keys[first])
             continue;
-        size_t line =
-            job.lookup.shared ? task / axis.inner / picked * axis.inner + task % axis.inner : line_start / picked;
-        size_t end = end_of_run(picks, job.count, first, line_start + picked);
-
-        const T *sources = values + job.start_of(line, picked);
-        auto value_of = [&](size_t i) { return sources[(picks[i].number - line_start) * axis.inner]; };
-        T &target = x[job.start_of(line, axis.length) + head.position * axis.inner];
+        size_t outer = task / axis.inner / batch.count, end = end_of_run(keys, batch.count, first);
+        const T *sources = values + (outer * job.count + batch.first) * axis.inner + inner;
+        auto value_of = [&](size_t i) { return sources[batch.pairs.values[i] * axis.inner]; };
+        T &target = x[(outer * axis.length + keys[first]) * axis.inner + inner];
         T result = job.add ? target : value_of(end - 1);
         if (job.add) {
 #pragma unroll 4
@@ -116,27 +135,51 @@ template <class T> __global__ void scatter_runs_kernel(T *x, const T *values, co
     }
 }
 
+void scatter_lines(void *x, const void *values, ddprt_dtype dtype, Scatter job, ddprt_stream *stream) {
+    job.first_bad = scratch_of<size_t>(job.checks, stream);
+    if (!job.first_bad)
+        return;
+    launch(scatter_check_kernel, {job.checks}, stream, job);
+    Grid grid = thread_each(job.lookup.axis.outer * job.lookup.axis.inner, stream);
+    with_arithmetic_type(
+        dtype, [&](auto type) { launch(scatter_lines_kernel<decltype(type)>, grid, stream, x, values, job); });
+}
+
+void scatter_sorted(void *x, const void *values, ddprt_dtype dtype, Scatter job, ddprt_stream *stream) {
+    ddprt_axis axis = sorted_axis(job.lookup);
+    int key_bits = 64 - __builtin_clzll(greater<size_t>(axis.length, 2) - 1);
+    size_t most = lesser(job.count, queue_of(stream)->multiprocessors * BATCH_PER_MULTIPROCESSOR);
+    Temporary temporary = {};
+    for (size_t count : {most, (job.count - 1) % most + 1})
+        sort_pairs({}, {}, count, key_bits, temporary, stream);
+    // Scratch holds two arrays of keys, two of values, the check's results and CUB's storage.
+    size_t padded = round_up(most, 64);
+    uint64_t *keys = scratch_of<uint64_t>(3 * padded + job.checks + divide_up(temporary.nbytes, sizeof *keys), stream);
+    if (!keys)
+        return;
+    Pairs unsorted = {keys, (uint32_t *)(keys + 2 * padded)}, spare = {keys + padded, unsorted.values + padded};
+    job.first_bad = keys + 3 * padded;
+    temporary.data = job.first_bad + job.checks;
+
+    launch(scatter_check_kernel, {job.checks}, stream, job);
+    for (size_t first = 0; first < job.count; first += most) {
+        Batch batch = {unsorted, first, lesser(most, job.count - first)};
+        launch(scatter_keys_kernel, thread_each(batch.count, stream), stream, batch, job);
+        batch.pairs = sort_pairs(unsorted, spare, batch.count, key_bits, temporary, stream);
+        Grid grid = thread_each(axis.outer * batch.count * axis.inner, stream);
+        with_arithmetic_type(dtype, [&](auto type) {
+            launch(scatter_runs_kernel<decltype(type)>, grid, stream, x, values, batch, job);
+        });
+    }
+}
+
 } // namespace
 
 void scatter(void *x, const void *values, ddprt_dtype dtype, bool add, const ddprt_lookup *lookup,
              ddprt_stream *stream) {
-    size_t count = position_count(*lookup), lines = lookup->axis.outer * lookup->axis.inner;
-    bool sorted = lookup->picked > MOST_UNSORTED;
-    Grid check = thread_each(count, stream);
-    size_t sorting_nbytes = sorted ? sort_nbytes(*lookup, stream) : 0;
-    char *memory = scratch_of<char>(sorting_nbytes + check.blocks * sizeof(size_t), stream);
-    if (!memory)
-        return;
-    Scattering job = {*lookup, add, count, (size_t *)(memory + sorting_nbytes), check.blocks, stream->fault};
-    launch(scatter_check_kernel, check, stream, job);
-    const Pick *picks = sorted ? sort_picks(memory, *lookup, stream) : nullptr;
-    with_arithmetic_type(dtype, [&](auto type) {
-        using T = decltype(type);
-        if (sorted)
-            launch(scatter_runs_kernel<T>, thread_each(lines * lookup->picked, stream), stream, x, values, picks, job);
-        else
-            launch(scatter_lines_kernel<T>, thread_each(lines, stream), stream, x, values, job);
-    });
+    size_t count = lookup->picked * (lookup->shared ? 1 : lookup->axis.outer * lookup->axis.inner);
+    Scatter job = {*lookup, add, count, nullptr, thread_each(count, stream).blocks, stream->fault};
+    (lookup->picked > MOST_UNSORTED ? scatter_sorted : scatter_lines)(x, values, dtype, job, stream);
 }
 
 } // namespace ddprt

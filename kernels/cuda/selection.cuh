@@ -1,29 +1,24 @@
-// A walk over a mask. One launch counts each segment's active scalars, and the next visits every scalar with its place
-// among the packed ones.
+// Visits every scalar of a mask with its index among the active ones. One launch counts the active scalars of each
+// warp's group, CUB turns the counts into offsets, and a last launch visits the scalars.
 #ifndef DDPRT_CUDA_SELECTION_CUH
 #define DDPRT_CUDA_SELECTION_CUH
 
 #include "block.cuh"
+#include "cub.cuh"
 
 namespace ddprt {
 namespace {
 
 constexpr int PER_THREAD = 4;
-constexpr int STEP = PER_THREAD * BLOCK;
+constexpr int GROUP = PER_THREAD * WARP;
 
-using Truths = Values<uint8_t, PER_THREAD>;
+using Mask = Values<uint8_t, PER_THREAD>;
 
-struct Selection {
-    const uint8_t *active;
-    size_t count, selected;
-    Segments segments;
-    size_t *found; // in each segment
-};
-
-// A thread's run of scalars, of which those from `end` on do not exist.
+// A thread's consecutive scalars, of which those from `end` on do not exist. `packed_index` is that of the first
+// active one.
 struct Run {
-    size_t first, end, place;
-    Truths active;
+    size_t first, end, packed_index;
+    Mask active;
 
     template <class T> DDPRT_DEVICE Values<T, PER_THREAD> read(const T *x) const {
         return load_before<PER_THREAD>(x, first, end);
@@ -33,10 +28,10 @@ struct Run {
         store_before(x, first, end, values);
     }
 
-    // With zeros where not active.
-    template <class T> DDPRT_DEVICE Values<T, PER_THREAD> spread(const T *packed) const {
+    // Reads the active scalars' values from a packed array, and gives the others zeros.
+    template <class T> DDPRT_DEVICE Values<T, PER_THREAD> expand(const T *packed) const {
         Values<T, PER_THREAD> values;
-        size_t next = place;
+        size_t next = packed_index;
 #pragma unroll
         for (int e = 0; e < PER_THREAD; e++)
             values.at[e] = active.at[e] ? packed[next++] : T{};
@@ -44,39 +39,42 @@ struct Run {
     }
 };
 
-template <int N> DDPRT_DEVICE uint32_t bitset_of(const Values<uint8_t, N> &truths) {
+template <int N> DDPRT_DEVICE uint32_t bitset_of(const Values<uint8_t, N> &mask) {
     uint32_t bits = 0;
 #pragma unroll
     for (int e = 0; e < N; e++)
-        bits |= (uint32_t)(truths.at[e] != 0) << e;
+        bits |= (uint32_t)(mask.at[e] != 0) << e;
     return bits;
 }
 
-__global__ void count_active_kernel(Selection job) {
+__global__ void count_active_kernel(uint64_t *counts, const uint8_t *active, size_t count, size_t groups) {
     constexpr int N = WIDE<uint8_t>;
-    size_t begin = blockIdx.x * job.segments.length, end = lesser(begin + job.segments.length, job.count), found = 0;
-    for (size_t first = begin + threadIdx.x * N; first < end; first += BLOCK * N)
-        found += __popc(bitset_of(load_before<N>(job.active, first, end)));
-    found = block_reduce(found);
-    if (threadIdx.x == 0)
-        job.found[blockIdx.x] = found;
+    for (size_t group = thread_index(); group < groups; group += thread_count()) {
+        int found = 0;
+        for (int i = 0; i < GROUP; i += N)
+            found += __popc(bitset_of(load_before<N>(active, group * GROUP + i, count)));
+        counts[group] = found;
+    }
 }
 
-template <class Visit> __global__ void visit_selection_kernel(Visit visit, Selection job, ddprt_fault *fault) {
-    size_t total = block_sum_of(job.found, job.segments.count);
-    if (total != job.selected) {
+// The last of the offsets is the number of active scalars.
+template <class Visit>
+__global__ void visit_selection_kernel(Visit visit, const uint8_t *active, const uint64_t *offsets, size_t count,
+                                       size_t selected, ddprt_fault *fault) {
+    size_t groups = divide_up(count, GROUP);
+    if (offsets[groups] != selected) {
         if (thread_index() == 0)
-            note_fault(fault, DDPRT_FAULT_SELECTED, (int64_t)total, (int64_t)job.selected);
+            note_fault(fault, DDPRT_FAULT_SELECTED, (int64_t)offsets[groups], (int64_t)selected);
         return;
     }
-    size_t earlier = block_sum_of(job.found, blockIdx.x);
-    size_t begin = blockIdx.x * job.segments.length, end = lesser(begin + job.segments.length, job.count);
-    for (size_t start = begin; start < end; start += STEP) {
-        size_t first = start + threadIdx.x * PER_THREAD;
-        Truths active = load_before<PER_THREAD>(job.active, first, end);
-        Scan<uint32_t> scan = block_scan((uint32_t)__popc(bitset_of(active)));
-        visit(Run{first, end, earlier + scan.before, active});
-        earlier += scan.total;
+    unsigned earlier_lanes = (1U << lane_index()) - 1;
+    for (size_t group = thread_index() / WARP; group < groups; group += thread_count() / WARP) {
+        size_t first = group * GROUP + lane_index() * PER_THREAD;
+        Run run = {first, count, offsets[group], load_before<PER_THREAD>(active, first, count)};
+#pragma unroll
+        for (int e = 0; e < PER_THREAD; e++)
+            run.packed_index += __popc(__ballot_sync(ALL_LANES, run.active.at[e]) & earlier_lanes);
+        visit(run);
     }
 }
 
@@ -90,16 +88,23 @@ template <class Visit> __global__ void visit_all_kernel(Visit visit, size_t coun
     }
 }
 
+// Without a mask, every scalar is active.
 template <class Visit>
 void visit_selection(Visit visit, const uint8_t *active, size_t count, size_t selected, ddprt_stream *stream) {
+    Grid grid = thread_each(divide_up(count, PER_THREAD), stream);
     if (!active)
-        return launch(visit_all_kernel<Visit>, thread_each(divide_up(count, PER_THREAD), stream), stream, visit, count);
-    Segments segments = segments_of(count, STEP, full_grid(stream));
-    Selection job = {active, count, selected, segments, scratch_of<size_t>(segments.count, stream)};
-    if (!job.found)
+        return launch(visit_all_kernel<Visit>, grid, stream, visit, count);
+    size_t groups = divide_up(count, GROUP) + 1; // the offset of an empty group after the last is the total
+    Temporary temporary = {};
+    exclusive_sum(nullptr, nullptr, groups, temporary, stream);
+    uint64_t *counts = scratch_of<uint64_t>(2 * groups + divide_up(temporary.nbytes, sizeof *counts), stream);
+    if (!counts)
         return;
-    launch(count_active_kernel, {segments.count}, stream, job);
-    launch(visit_selection_kernel<Visit>, {segments.count}, stream, visit, job, stream->fault);
+    uint64_t *offsets = counts + groups;
+    temporary.data = offsets + groups;
+    launch(count_active_kernel, thread_each(groups, stream), stream, counts, active, count, groups);
+    exclusive_sum(offsets, counts, groups, temporary, stream);
+    launch(visit_selection_kernel<Visit>, grid, stream, visit, active, offsets, count, selected, stream->fault);
 }
 
 } // namespace

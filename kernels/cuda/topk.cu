@@ -110,9 +110,9 @@ DDPRT_DEVICE void keep_selected(const Selection &job, Piece piece, Threshold thr
         for (int e = 0; e < PER_THREAD; e++) {
             uint32_t above = (uint32_t)(before / ONE_ABOVE), equal = (uint32_t)before;
             if (tallies[e] == ONE_ABOVE || (tallies[e] == ONE_EQUAL && equal < threshold.wanted)) {
-                size_t place = piece.row * job.k + above + lesser(equal, threshold.wanted);
-                job.values[place] = values.at[e];
-                job.positions[place] = (int32_t)(first + e);
+                size_t slot = piece.row * job.k + above + lesser(equal, threshold.wanted);
+                job.values[slot] = values.at[e];
+                job.positions[slot] = (int32_t)(first + e);
             }
             before += tallies[e];
         }

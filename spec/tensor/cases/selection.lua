@@ -85,6 +85,35 @@ return function(case)
     same(ddprt.tensor({ 0, 0 / 0, -1 / math.huge, 1 / 0 }):nonzero(), { 1, 3 }, "nonzero of special values")
   end)
 
+  -- The emulated GPU sorts 196,608 positions at a time.
+  case("scatters more positions than one sort takes, in order", function()
+    local count, last = 200000, {}
+    local positions = inputs.whole(count, 0, 299)
+    for index, position in ipairs(positions) do
+      last[position + 1] = index
+    end
+    local values = place(list(count, tonumber), "i32")
+    same(ddprt.zeros(300):to("i32"):scatter(place(positions, "i32"), values), last, "the last of each position")
+    local rows = ddprt.zeros({ 2, 300 }):to "i32"
+    rows:scatter_add(place(positions, "i32", "aligned", { 2, count / 2 }), 1, { dim = 2 })
+    local counts = inputs.filled(600, 0)
+    for index, position in ipairs(positions) do
+      local at = position + (index > count / 2 and 301 or 1)
+      counts[at] = counts[at] + 1
+    end
+    same(rows, counts, "the count of each position in each row")
+  end)
+
+  case("leaves a tensor as it was if one of many positions is out of range", function()
+    local positions, x = inputs.whole(100, 0, 9), ddprt.zeros(10)
+    positions[70] = 16 + 3
+    local passed, problem = pcall(function()
+      return x:scatter_add(place(positions, "i32"), 1):sum()
+    end)
+    same(not passed and problem:find "position 19 is out of range" and 1 or 0, 1, "the refusal")
+    same(x:norm(0), 0, "the number of changed values")
+  end)
+
   case("scatters a tensor into itself", function()
     local x = inputs.tensor({ 2, 0, 1 }, "i32")
     same(x:scatter(x, x), { 0, 1, 2 }, "the tensor")
