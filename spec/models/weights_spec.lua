@@ -187,7 +187,7 @@ end)
 
 describe("a pattern that picks a tied parameter's later name", function()
   it("is refused, unless the first is picked too", function()
-    local nn, expect_matches = require("ddprt").nn, require("ddprt.nn.selector").expect_matches
+    local nn, expect_matches = require("ddprt").nn, require("ddprt.declare.selector").expect_matches
     local model = nn.module { embed = nn.embedding(3, 2), head = nn.linear(2, 3), forward = print }
     model.head.weight = model.embed.weight
     local parameters = require("ddprt.nn.module").parameters(model)

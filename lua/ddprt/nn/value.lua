@@ -2,7 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
-local optim = require "ddprt.ffi.optim"
+local redirect_view = require("ddprt.ffi.model").redirect
 local tensor = require "ddprt.ffi.tensor"
 
 local value = {}
@@ -173,7 +173,7 @@ local MOVED = "a trainer has moved this parameter; take its tensor() again"
 ---@param weights ddprt.Tensor
 local function redirect(self, weights)
   for view in pairs(self._parameter.views or {}) do
-    optim.redirect(view, weights)
+    redirect_view(view, weights)
   end
   self._data, self._parameter.neighbours = weights, nil
 end

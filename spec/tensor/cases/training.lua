@@ -13,7 +13,12 @@ end
 local function check_sgd(options, count, layout, label)
   local weights, velocity, gradients, lr = inputs.random(count), inputs.random(count), inputs.random(count), 0.125
   local x, moving = place(weights, "f32", layout), options.momentum > 0 and place(velocity, "f32", layout) or nil
-  training.sgd(x, moving, place(gradients, "f32", count % 3 == 0 and "unaligned" or layout), lr, options)
+  ddprt.update.sgd(x, place(gradients, "f32", count % 3 == 0 and "unaligned" or layout), lr, {
+    velocity = moving,
+    momentum = options.momentum,
+    nesterov = options.nesterov,
+    weight_decay = options.weight_decay,
+  })
   for index = 1, count do
     local gradient = gradients[index] + options.weight_decay * weights[index]
     velocity[index] = options.momentum * velocity[index] + gradient
