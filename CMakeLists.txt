@@ -68,6 +68,7 @@ if(DDPRT_SANITIZE)
 endif()
 
 add_subdirectory(runtime)
+add_subdirectory(runtime/text)
 add_subdirectory(kernels/cpu)
 add_subdirectory(bindings)
 

@@ -85,7 +85,7 @@ static double value_of(decimal_number number) {
     double significand = (double)number.significand;
     if (number.significand < (uint64_t)1 << 53 && llabs(number.exponent) <= EXACT_POWERS)
         return number.exponent < 0 ? significand / POWERS[-number.exponent] : significand * POWERS[number.exponent];
-    char text[48]; /* with no decimal mark, so that the locale has no say */
+    char text[48]; /* with no decimal mark, so that the locale does not matter */
     snprintf(text, sizeof text, "%llue%lld", (unsigned long long)number.significand, (long long)number.exponent);
     return strtod(text, NULL);
 }

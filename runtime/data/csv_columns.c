@@ -57,7 +57,7 @@ typedef struct {
     ddprt_csv_column *columns;
     size_t width;
     const ddprt_csv_cursor *cursor;
-    ddprt_csv_cell *line; /* room for a row */
+    ddprt_csv_cell *line; /* a buffer for one row */
 } survey;
 
 static bool is_number(const char *text, ddprt_csv_cell cell) {
@@ -78,8 +78,8 @@ static bool is_line_like(const survey *s, ddprt_csv_cursor *cursor, const ddprt_
     return true;
 }
 
-/* Two stray quotes, such as ditto marks, make one cell of all between them. It shows in the lines: the first ends the
- * row that it is in, and the second is a whole row. */
+/* Two stray quotes, such as ditto marks, make one cell of all between them. This fails if the cell's first line
+ * completes the current row, and its second line is a whole row. */
 static ddprt_status expect_no_rows_inside(const survey *s, const ddprt_csv_cell *cells, size_t column) {
     ddprt_csv_cursor plain = *s->cursor;
     size_t closing = cells[column].offset + cells[column].nbytes;

@@ -89,7 +89,7 @@ static ddprt_status take_cell(ddprt_csv_cell *cell, ddprt_csv_cursor *cursor) {
 
 /* Flattened, so that the cursor's copy and the cell stay in registers. */
 __attribute__((flatten)) ddprt_status ddprt_csv_row(ddprt_csv_cell *cells, size_t *count, size_t *filled,
-                                                    ddprt_csv_cursor *cursor, size_t room) {
+                                                    ddprt_csv_cursor *cursor, size_t capacity) {
     ddprt_csv_cursor here = *cursor;
     size_t taken = 0, taken_to_last_filled = 0;
     while (taken_to_last_filled == 0 && here.offset < here.nbytes) {
@@ -97,7 +97,7 @@ __attribute__((flatten)) ddprt_status ddprt_csv_row(ddprt_csv_cell *cells, size_
         for (bool is_last = false; !is_last; taken++) {
             ddprt_csv_cell cell;
             DDPRT_TRY(take_cell(&cell, &here));
-            if (taken < room)
+            if (taken < capacity)
                 cells[taken] = cell;
             if (cell.nbytes > 0)
                 taken_to_last_filled = taken + 1;

@@ -1,4 +1,4 @@
-/* For the bindings: arrays, text and CSV from files, gzipped or not. Every tensor here is on the CPU. */
+/* For the bindings: arrays and CSV from files, gzipped or not. Every tensor here is on the CPU. */
 #ifndef DDPRT_INTERNAL_DATA_H
 #define DDPRT_INTERNAL_DATA_H
 
@@ -13,11 +13,11 @@ ddprt_status ddprt_reader_open(ddprt_reader **reader, const char *path);
 ddprt_status ddprt_reader_read(size_t *got, void *data, ddprt_reader *reader, size_t nbytes);
 void ddprt_reader_free(ddprt_reader *reader);
 
-/* How many bytes can be read from a file. A gzipped one is inflated to count them, in constant memory, unless its own
- * record agrees with `expected`, which is 0 if nothing is. */
+/* How many bytes can be read from a file. A gzipped one is inflated to count them, in constant memory, unless the
+ * length in its trailer equals `expected`. Pass 0 if no length is expected. */
 ddprt_status ddprt_content_nbytes(uint64_t *nbytes, const char *path, uint64_t expected);
 
-/* Of a column that was rounded to f32: its least and greatest finite number, and the most that one was moved. */
+/* The least and the greatest finite number of a column, and the largest error of rounding one to f32. */
 typedef struct {
     double least, greatest, error;
 } ddprt_rounding;
@@ -52,15 +52,9 @@ ddprt_status ddprt_array_read(ddprt_tensor **array, const char *path, const ddpr
 /* Fails if the tensor is a view of a mapped file that has been written to since. */
 ddprt_status ddprt_array_expect_unchanged(const ddprt_tensor *array);
 
-/* ---- Text, as vectors of u8 ---- */
-
-/* `encoding` is a name that iconv knows. */
-ddprt_status ddprt_text_to_utf8(ddprt_tensor **utf8, const ddprt_tensor *text, const char *encoding);
-bool ddprt_text_is_utf8(const char *text, size_t nbytes);
-
 /* ---- CSV ---- */
 
-/* A place in UTF-8 text. Calls that read rows move it on, and pass over rows whose cells are all empty. */
+/* A position in UTF-8 text. Calls that read rows advance it, and skip rows whose cells are all empty. */
 typedef struct {
     const char *text;
     size_t nbytes, offset;
@@ -91,9 +85,10 @@ ddprt_cell_kind ddprt_cell_classify(const char *cell, size_t nbytes);
 /* Whether the cell is a number with this decimal mark. */
 bool ddprt_cell_number(double *number, const char *cell, size_t nbytes, char decimal);
 
-/* Gives the first `room` cells of the next row. It has `*count`, of which those after the first `*filled` are empty. At
- * the end of the text, `*filled` is 0. */
-ddprt_status ddprt_csv_row(ddprt_csv_cell *cells, size_t *count, size_t *filled, ddprt_csv_cursor *cursor, size_t room);
+/* Gives the first `capacity` cells of the next row. It has `*count`, of which those after the first `*filled` are
+ * empty. At the end of the text, `*filled` is 0. */
+ddprt_status ddprt_csv_row(ddprt_csv_cell *cells, size_t *count, size_t *filled, ddprt_csv_cursor *cursor,
+                           size_t capacity);
 
 /* A column's first cell of each kind. One that was not seen has line 0. */
 typedef struct {
@@ -114,8 +109,8 @@ typedef struct {
 /* Fills f32 [rows, picked] from the picked columns, with NaN for what is no number. */
 ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_pick *picks, ddprt_csv_cursor *cursor, size_t width,
                                char decimal);
-/* Numbers the distinct cells of a column as they first come: `codes` is i32 [rows], and `distinct` has room for as
- * many. */
+/* Numbers the distinct cells of a column in order of first appearance. `codes` is i32 [rows], and `distinct` holds
+ * as many entries. */
 ddprt_status ddprt_csv_codes(ddprt_tensor *codes, ddprt_csv_cell *distinct, size_t *distinct_count,
                              ddprt_csv_cursor *cursor, size_t width, size_t column);
 

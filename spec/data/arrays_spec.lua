@@ -222,6 +222,43 @@ describe("ddprt.data.text", function()
     end
   end)
 
+  it("turns long texts into UTF-8, with characters that straddle the decoder's pieces", function()
+    local wanted = ("é€\u{1F600}x"):rep(5000)
+    for _, case in ipairs {
+      { "\255\254" .. ("\233\0\172\32\61\216\0\222x\0"):rep(5000) .. ".\0" },
+      { wanted .. ".", "utf-8" },
+      { ("\233\128"):rep(10000) .. ".", "windows-1252", ("é€"):rep(10000) },
+    } do
+      local inputs = support.all(ddprt.data.text(file("text", case[1]), { context = 100, encoding = case[2] }).train)
+      for index, window in ipairs(inputs) do
+        inputs[index] = string.char(unpack(window))
+      end
+      assert.is_true((case[3] or wanted) == table.concat(inputs))
+    end
+  end)
+
+  it("says where a file is not in its encoding, and what to do, as csv does", function()
+    local rows = ("1,a\n"):rep(5000)
+    for _, case in ipairs {
+      { rows .. "2,caf\233\n", "UTF-8", "is not UTF-8 text at byte 20005", "encoding = 'windows-1252'" },
+      { rows .. "2,caf\195", "UTF-8", "is not UTF-8 text at byte 20005", "save it as UTF-8" },
+      { "\239\187\191caf\233.", nil, "is not UTF-8 text at byte 6", "its byte order mark" },
+      { "\255\254a\0\61\216b\0", nil, "is not UTF-16LE text at byte 4", "its byte order mark" },
+      { rows:gsub(".", "%0\0"), nil, "byte 1 is zero", "encoding = 'utf-16le'" },
+      { rows, "ansi", "there is no encoding 'ansi'", "'windows-1252'" },
+      { rows, "", "must be an encoding's name", "'windows-1252'" },
+    } do
+      for _, reader in ipairs { ddprt.data.text, ddprt.data.csv } do
+        refuses(function()
+          reader(file("text", case[1]), { encoding = case[2] })
+        end, case[3], case[4])
+      end
+    end
+    refuses(function()
+      ddprt.data.csv(file("text", "1,caf\233\n"))
+    end, "is not UTF-8 text at byte 5", "encoding = 'windows-1252'")
+  end)
+
   it("refuses a text that is too short", function()
     refuses(function()
       ddprt.data.text(file("text", "abc"), { context = 3 })

@@ -3,6 +3,7 @@ local arrays = require "ddprt.ffi.arrays"
 local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local read_text = require("ddprt.ffi.text").read
 local tensor = require "ddprt.ffi.tensor"
 
 local C, try, integer = library.C, library.try, library.integer
@@ -48,11 +49,11 @@ Text.__index = Text
 
 local DOS_END_OF_FILE = 26
 
---- What is not Unicode is taken for what Windows saves in the West.
 ---@param path string
+---@param encoding string of a file with no byte order mark
 ---@return ddprt.CsvText
-function csv.open(path)
-  local bytes = arrays.text(path, "table", "WINDOWS-1252")
+function csv.open(path, encoding)
+  local bytes = read_text(path, "table", encoding)
   local address, nbytes = bytes:pointer(), bytes:numel()
   if nbytes > 0 and address[nbytes - 1] == DOS_END_OF_FILE then nbytes = nbytes - 1 end
   return setmetatable(

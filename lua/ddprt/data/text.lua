@@ -1,11 +1,15 @@
 --- A text file as samples for a model of bytes: consecutive windows, each labelled with the bytes that come next.
-local arrays = require "ddprt.ffi.arrays"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local split = require "ddprt.data.split"
+local text = require "ddprt.ffi.text"
 
-local OPTIONS = { context = { kind = check.count, default = 128 }, test = { kind = split.fraction } }
+local OPTIONS = {
+  context = { kind = check.count, default = 128 },
+  test = { kind = split.fraction },
+  encoding = { kind = text.encoding },
+}
 
 ---@param bytes ddprt.Tensor
 ---@param first integer window
@@ -20,11 +24,12 @@ end
 
 --- The test set is the end of the file. Inputs and labels are i32 of shape [samples, context].
 ---@param path string
----@param options? { context: integer?, test: number? }
+---@param options? { context: integer?, test: number?, encoding: string? }
 ---@return ddprt.Datasets
 return function(path, options)
   local chosen = check.options("text", options, OPTIONS)
-  local bytes, context = arrays.text(check.value("text: the path", path, check.string), "text"), chosen.context
+  check.value("text: the path", path, check.string)
+  local bytes, context = text.read(path, "text", chosen.encoding), chosen.context
   local count, least = math.floor((bytes:numel() - 1) / context), (chosen.test or 0) > 0 and 2 or 1
   if count < least then
     blame.raise("%s has %d bytes, but a context of %d needs %d", path, bytes:numel(), context, least * context + 1)

@@ -7,6 +7,7 @@ local is_filler = require "ddprt.data.csv.fillers"
 local numbers = require "ddprt.data.csv.numbers"
 local sheets = require "ddprt.data.csv.sheet"
 local split = require "ddprt.data.split"
+local text = require "ddprt.ffi.text"
 
 local USUAL_LABELS = { "label", "class", "target", "y" }
 
@@ -59,6 +60,7 @@ local OPTIONS = {
     end),
   },
   decimal = { kind = check.kind("'.' or ','", check.one_of({ ".", "," }).test) },
+  encoding = { kind = text.encoding, default = "UTF-8" },
   header = { kind = check.boolean },
   skip_first = { kind = check.whole, default = 0 },
   skip_last = { kind = check.whole, default = 0 },

@@ -130,7 +130,7 @@ end
 ---@param name string? of a column that the header must have
 ---@return ddprt.Sheet
 function sheet.open(path, options, name)
-  local text = csv.open(path)
+  local text = csv.open(path, options.encoding)
   text:drop_last_lines(options.skip_last)
   local self = setmetatable(find_layout(text, options, name), Sheet) --[[@as ddprt.Sheet]]
   self.path, self.text = path, text
