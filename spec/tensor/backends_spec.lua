@@ -50,8 +50,8 @@ local function in_each_thread_order()
   } do
     it(("fail on the mutant %s"):format(mutant.name), function()
       local module = ("%s/emulated/mutants/%s/libddprt_cuda.so"):format(process.build, mutant.name)
-      local result =
-        suite.run({ mutant.module }, devices.with(devices.emulated, { env = { DDPRT_CUDA_MODULE = module } }))
+      local env = { DDPRT_CUDA_MODULE = module, DDPRT_SPEC_CASE = mutant.caught_by }
+      local result = suite.run({ mutant.module }, devices.with(devices.emulated, { env = env }))
       assert.matches(mutant.symptom, assert(result.outcomes[mutant.caught_by], result.remarks).problem)
     end)
   end
