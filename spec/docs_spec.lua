@@ -17,10 +17,27 @@ case $1 in train | compare) words+=(--steps 3 --threads 1) ;; esac
 exec "$DDPRT" "${words[@]}"
 ]=]
 
+--- A folder with the first 1,000 of Fashion-MNIST's training and test images, which is plenty for runs of 3 steps.
+local function few_images()
+  local folder = process.folder()
+  for _, split in ipairs { "train", "t10k" } do
+    for name, nbytes in pairs { ["images-idx3"] = 16 + 1000 * 28 * 28, ["labels-idx1"] = 8 + 1000 } do
+      local file = ("/%s-%s-ubyte"):format(split, name)
+      local path = (os.getenv "DDPRT_FASHION_MNIST" or "/usr/share/datasets/fashion-mnist") .. file
+      local bytes = process.execute({ "sh", "-c", 'gzip -dcf "$0" | head -c "$1"', path, nbytes }).stdout
+      process.write(folder .. file, bytes:sub(1, 4) .. "\0\0\3\232" .. bytes:sub(9)) -- the count, big-endian
+    end
+  end
+  return folder
+end
+
+local images
+
 local function type_in(folder, commands)
   local bin = process.folder()
   process.execute { "chmod", "+x", process.write(bin .. "/ddprt", SHORT_RUNS) }
-  local env = { DDPRT = process.executable, PATH = bin .. ":" .. os.getenv "PATH" }
+  images = images or few_images()
+  local env = { DDPRT = process.executable, DDPRT_FASHION_MNIST = images, PATH = bin .. ":" .. os.getenv "PATH" }
   return process.expect_success(process.execute({ "env", "-C", folder, "sh", "-ec", commands }, { env = env }))
 end
 
