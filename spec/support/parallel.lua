@@ -10,7 +10,21 @@ local FILTERS = { ["-t"] = 1, ["--tags"] = 1, ["--exclude-tags"] = 1, ["--filter
 local LONGEST = {
   "spec/tensor/backends_spec.lua",
   "spec/checkpoint/resume_spec.lua",
+  "spec/policies/values_spec.lua",
+  "spec/hooks/properties_spec.lua",
+  "spec/comm/collectives_spec.lua",
   "spec/checkpoint/stopping_spec.lua",
+  "spec/comm/failures_spec.lua",
+  "spec/train/training_spec.lua",
+  "spec/comm/hosts_spec.lua",
+  "spec/fuzz/fuzz_spec.lua",
+  "spec/hooks/half_precision_spec.lua",
+  "spec/docs_spec.lua",
+  "spec/comm/stopping_spec.lua",
+  "spec/hooks/rollback_spec.lua",
+  "spec/report/compare_spec.lua",
+  "spec/train/optimizers_spec.lua",
+  "spec/tensor/api_spec.lua",
 }
 
 --- A shell script of a folder, a file's number and its path. It prints the number and busted's exit code.
