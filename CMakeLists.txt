@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(ddprt VERSION 0.1.0 LANGUAGES C DESCRIPTION "Data-parallel training with communication hooks in Lua")
 
+option(DDPRT_MPI "Build the MPI module, which the ddprt command needs to run a job" ON)
 option(DDPRT_CUDA "Build the CUDA module if there is a CUDA compiler" ON)
 option(DDPRT_TESTS "Build what the specs need" OFF)
 option(DDPRT_STRICT "Fail on warnings, and on register spills in CUDA kernels" OFF)
@@ -20,7 +21,10 @@ set(DDPRT_LUA_FOLDER lua/5.1) # under share/, where LuaJIT looks
 set(CMAKE_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
     OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
 
-find_package(MPI COMPONENTS C)
+if(DDPRT_MPI)
+  find_package(MPI COMPONENTS C)
+  set(mpi_need MPI_C_FOUND:libopenmpi-dev)
+endif()
 find_package(OpenMP COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(ZLIB)
@@ -32,7 +36,7 @@ endif()
 find_path(DNNL_INCLUDE_DIR dnnl.h)
 find_library(DNNL_LIBRARY dnnl)
 find_library(XXHASH_LIBRARY xxhash)
-foreach(need IN ITEMS MPI_C_FOUND:libopenmpi-dev OpenMP_C_FOUND:gcc ZLIB_FOUND:zlib1g-dev PKG_CONFIG_FOUND:pkg-config
+foreach(need IN ITEMS ${mpi_need} OpenMP_C_FOUND:gcc ZLIB_FOUND:zlib1g-dev PKG_CONFIG_FOUND:pkg-config
                       LuaJIT_FOUND:libluajit-5.1-dev DNNL_INCLUDE_DIR:libdnnl-dev DNNL_LIBRARY:libdnnl-dev
                       XXHASH_LIBRARY:libxxhash-dev)
   string(REPLACE ":" ";" need ${need})
@@ -97,4 +101,5 @@ add_subdirectory(tools/packaging)
 if(DDPRT_TESTS)
   enable_language(CXX)
   add_subdirectory(spec/support/cuda)
+  add_subdirectory(spec/support/transport)
 endif()

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c comm/*.c data/*.c device/*.c job/*.c layers/*.c mpi/*.c storage/*.c tensor/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c comm/*.c data/*.c device/*.c layers/*.c storage/*.c tensor/*.c)
 
 add_library(ddprt_runtime SHARED ${sources})
 set_target_properties(ddprt_runtime PROPERTIES OUTPUT_NAME ddprt EXPORT_NAME ddprt
@@ -6,15 +6,17 @@ set_target_properties(ddprt_runtime PROPERTIES OUTPUT_NAME ddprt EXPORT_NAME ddp
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(ddprt_runtime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(ddprt_runtime PRIVATE DDPRT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ddprt_runtime PRIVATE ddprt_settings MPI::MPI_C OpenMP::OpenMP_C Threads::Threads ZLIB::ZLIB
+target_link_libraries(ddprt_runtime PRIVATE ddprt_settings OpenMP::OpenMP_C Threads::Threads ZLIB::ZLIB
                                             ${DNNL_LIBRARY} ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS} m)
-# Its threads and its exit handler outlive a dlclose.
+# OpenMP's threads outlive a dlclose.
 target_link_options(ddprt_runtime PRIVATE LINKER:-z,nodelete)
 
 # The symbols' versions tell the public functions from those of internal/, whose headers are not installed.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/ddprt.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/ddprt.h include/ddprt_embed.h)
 file(READ include/ddprt.h header)
-string(REGEX MATCHALL "ddprt_[a-z0-9_]+\\(" public "${header}")
+file(READ include/ddprt_embed.h embed_header)
+string(REGEX MATCHALL "ddprt_[a-z0-9_]+\\(" public "${header}${embed_header}")
+list(REMOVE_DUPLICATES public)
 string(REPLACE "(" "" public "${public}")
 set(versions ${CMAKE_CURRENT_BINARY_DIR}/versions.map)
 file(CONFIGURE OUTPUT ${versions} CONTENT "DDPRT_0 { global: @public@; };\nDDPRT_INTERNAL { global: ddprt_*; local: *; };\n")
@@ -22,6 +24,10 @@ target_link_options(ddprt_runtime PRIVATE "-Wl,--version-script=${versions}")
 set_target_properties(ddprt_runtime PROPERTIES LINK_DEPENDS ${versions})
 
 add_subdirectory(launcher)
+if(DDPRT_MPI)
+  add_subdirectory(mpi)
+  add_dependencies(ddprt ddprt_mpi)
+endif()
 
 install(TARGETS ddprt_runtime EXPORT ddprt INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(FILES include/ddprt.h TYPE INCLUDE)
+install(FILES include/ddprt.h include/ddprt_embed.h TYPE INCLUDE)

@@ -5,7 +5,7 @@
 #include "element.h"
 #include "error.h"
 
-static _Thread_local char last_error[1024];
+static _Thread_local char last_error[DDPRT_ERROR_NBYTES];
 
 void ddprt_set_error(const char *format, ...) {
     char message[sizeof last_error]; /* an argument may be the last message */

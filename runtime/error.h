@@ -3,8 +3,13 @@
 
 #include <ddprt.h>
 
-/* Keeps the message for this thread's ddprt_last_error(). Exported for device modules, but not public. */
-__attribute__((visibility("default"), format(printf, 1, 2))) void ddprt_set_error(const char *format, ...);
+/* Marks what ddprt's own modules call. It is not public. */
+#define DDPRT_EXPORT __attribute__((visibility("default")))
+
+enum { DDPRT_ERROR_NBYTES = 4000 };
+
+/* Keeps the message for this thread's ddprt_last_error(). */
+DDPRT_EXPORT __attribute__((format(printf, 1, 2))) void ddprt_set_error(const char *format, ...);
 
 /* A macro, so that compilers and analysers see which status comes back. */
 #define ddprt_fail(status, ...) (ddprt_set_error(__VA_ARGS__), (status))

@@ -1,5 +1,5 @@
-/* Some of oneDNN's kernels point the stack into a heap buffer, below which a signal's handler would then write. So the
- * calling thread holds signals back until the call is done, and OpenMP's other threads never take any. */
+/* Some of oneDNN's kernels point the stack into a heap buffer, below which a signal's handler would then write. So all
+ * of OpenMP's threads block signals during a call into oneDNN. Everything is put back afterwards. */
 #ifndef DDPRT_SIGNALS_H
 #define DDPRT_SIGNALS_H
 
@@ -7,7 +7,20 @@
 #include <signal.h>
 #include <stddef.h>
 
+static _Thread_local int dynamic_before, threads_before;
+
+/* oneDNN shares out a product among the threads that it asks for, and skips the shares of any that OpenMP holds back,
+ * as it may under OMP_DYNAMIC, OMP_THREAD_LIMIT or OMP_MAX_ACTIVE_LEVELS. */
+static inline void fix_thread_count(void) {
+    int most = omp_get_max_active_levels() < 1 ? 1 : omp_get_thread_limit();
+    dynamic_before = omp_get_dynamic();
+    threads_before = omp_get_max_threads();
+    omp_set_dynamic(0);
+    omp_set_num_threads(threads_before < most ? threads_before : most);
+}
+
 static inline void hold_signals(sigset_t *before) {
+    fix_thread_count();
     sigset_t held;
     sigfillset(&held);
     sigdelset(&held, SIGSEGV);
@@ -17,8 +30,12 @@ static inline void hold_signals(sigset_t *before) {
     pthread_sigmask(SIG_BLOCK, &held, omp_get_thread_num() == 0 ? before : NULL);
 }
 
+/* OpenMP's other threads get the calling thread's mask, which is the one that they inherit. */
 static inline void release_signals(const sigset_t *before) {
+#pragma omp parallel
     pthread_sigmask(SIG_SETMASK, before, NULL);
+    omp_set_dynamic(dynamic_before);
+    omp_set_num_threads(threads_before);
 }
 
 #endif

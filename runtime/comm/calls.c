@@ -1,56 +1,14 @@
-/* The public collectives: each checks its arguments, and puts a call in the queue. */
+/* The collectives: each checks its arguments, and puts work in its root's queue. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "comm/comm.h"
 #include "comm/queue.h"
 #include "element.h"
-#include "internal/job.h"
-#include "job/job.h"
-#include "job/watchdog.h"
-#include "tensor/tensor.h"
-
-static ddprt_traffic traffic;
-
-const ddprt_traffic *ddprt_comm_traffic(const ddprt_comm *comm) {
-    return &traffic;
-}
-
-int ddprt_comm_rank(const ddprt_comm *comm) {
-    return comm->rank;
-}
-
-int ddprt_comm_size(const ddprt_comm *comm) {
-    return comm->size;
-}
-
-ddprt_status ddprt_comm_with_wire(ddprt_comm **narrowed, ddprt_comm *comm, ddprt_dtype wire) {
-    if ((unsigned)wire > DDPRT_BF16)
-        return ddprt_fail(DDPRT_EINVAL, "f32 can travel as f32, f16 or bf16, not as %s", ddprt_dtype_name(wire));
-    ddprt_comm *plain = comm->plain ? comm->plain : comm;
-    if (wire != DDPRT_F32 && !plain->with_wire[wire]) {
-        plain->with_wire[wire] = malloc(sizeof *plain);
-        if (!plain->with_wire[wire])
-            return ddprt_fail(DDPRT_ENOMEM, "out of memory");
-        *plain->with_wire[wire] = (ddprt_comm){.rank = plain->rank, .size = plain->size, .plain = plain, .wire = wire};
-    }
-    *narrowed = wire == DDPRT_F32 ? plain : plain->with_wire[wire];
-    return DDPRT_OK;
-}
-
-/* Moves the call to the plain communicator. A product cannot be scaled, so it needs bf16's range. */
-static void choose_wire(ddprt_call *call, const ddprt_tensor *received, const ddprt_tensor *sent) {
-    if (!call->comm->plain)
-        return;
-    if ((sent && sent->dtype == DDPRT_F32) || (received && received->dtype == DDPRT_F32))
-        call->wire = call->op == DDPRT_PRODUCT ? DDPRT_BF16 : call->comm->wire;
-    call->comm = call->comm->plain;
-}
 
 static ddprt_status expect_rank(const ddprt_comm *comm, int rank) {
-    if (rank < 0 || rank >= comm->size)
+    if (rank < 0 || rank >= comm->group.size)
         return ddprt_fail(DDPRT_EINVAL, "there is no rank %d: the communicator has %d, counted from 0", rank,
-                          comm->size);
+                          comm->group.size);
     return DDPRT_OK;
 }
 
@@ -66,13 +24,13 @@ static ddprt_status expect_reduction(const ddprt_tensor *x, ddprt_reduction op) 
 static ddprt_status expect_shares(const ddprt_comm *comm, const size_t *counts, const ddprt_tensor *all,
                                   const ddprt_tensor *mine) {
     size_t total = 0;
-    for (int rank = 0; rank < comm->size; rank++)
+    for (int rank = 0; rank < comm->group.size; rank++)
         total += ddprt_least(counts[rank], all->count + 1);
     if (total != all->count)
         return ddprt_fail(DDPRT_EINVAL, "the ranks' shares do not add up to the tensor's %zu elements", all->count);
-    if (mine && mine->count != counts[comm->rank])
-        return ddprt_fail(DDPRT_EINVAL, "this rank's share is %zu elements, but its tensor has %zu", counts[comm->rank],
-                          mine->count);
+    if (mine && mine->count != counts[comm->group.rank])
+        return ddprt_fail(DDPRT_EINVAL, "this rank's share is %zu elements, but its tensor has %zu",
+                          counts[comm->group.rank], mine->count);
     return DDPRT_OK;
 }
 
@@ -97,81 +55,86 @@ static const size_t *keep_counts(size_t *kept, const size_t *counts, int size) {
     return counts ? memcpy(kept, counts, size * sizeof *counts) : NULL;
 }
 
-static ddprt_status hold_tensors(ddprt_work *work, const ddprt_tensor *received, const ddprt_tensor *sent) {
+static ddprt_device *device_unless_host(const ddprt_tensor *tensor) {
+    return tensor && tensor->device->backend.comm_stream ? tensor->device : NULL;
+}
+
+static ddprt_device *device_of_data(const ddprt_work *work) {
+    return device_unless_host(work->sent ? work->sent : work->received);
+}
+
+static ddprt_status take_tensors(ddprt_work *work, const ddprt_call_info *info, const ddprt_tensor *received,
+                                 const ddprt_tensor *sent) {
     ddprt_call *call = &work->call;
     if (sent) {
         call->sent = sent->data;
         call->sent_count = sent->count;
-        call->sent_dtype = sent->dtype;
+        call->dtype = sent->dtype;
         DDPRT_TRY(ddprt_tensor_view(&work->sent, sent, NULL));
     }
     if (received) {
         call->received = received->data;
         call->received_count = received->count;
-        call->received_dtype = received->dtype;
         DDPRT_TRY(ddprt_tensor_view(&work->received, received, NULL));
     }
-    return DDPRT_OK;
-}
-
-static ddprt_device *device_with_link(const ddprt_tensor *tensor) {
-    return tensor && tensor->device->backend.link ? tensor->device : NULL;
-}
-
-static ddprt_device *device_of_data(const ddprt_work *work) {
-    return device_with_link(work->sent ? work->sent : work->received);
-}
-
-/* Fetching a device's flag for a collective on the host means waiting for the device, so the runtime's own do not. */
-static ddprt_status hold_flag(ddprt_work *work, const ddprt_call_info *info) {
-    if (!info->flag || work->call.kind == DDPRT_CALL_SENDRECV ||
-        (info->is_overhead && device_with_link(info->flag) && !device_of_data(work)))
+    /* Overhead on the host leaves out a device's flag, because reading that would wait for the device. */
+    if (!info->flag || call->kind == DDPRT_CALL_SENDRECV ||
+        (info->is_overhead && device_unless_host(info->flag) && !device_of_data(work)))
         return DDPRT_OK;
     DDPRT_TRY(ddprt_tensor_expect_flag(info->flag));
     return ddprt_tensor_view(&work->flag, info->flag, NULL);
 }
 
-/* The link's stream will wait for what the caller's lane holds now, and for nothing that it is given later. */
-static ddprt_status mark_lane(ddprt_work *work) {
-    static bool has_used_a_link;
-    work->device = device_of_data(work) ? device_of_data(work) : device_with_link(work->flag);
+/* The communication stream will wait for what the caller's stream holds now, and for nothing that it is given later. */
+static ddprt_status record_ready(ddprt_work *work) {
+    ddprt_root *root = work->root;
+    work->device = device_of_data(work) ? device_of_data(work) : device_unless_host(work->flag);
     if (!work->device)
         return DDPRT_OK;
-    if (!has_used_a_link)
-        ddprt_job_leave_first();
-    has_used_a_link = true;
-    work->call.link = work->device->backend.link;
-    return work->call.link->mark(&work->ready, ddprt_device_stream(work->device));
+    if (!root->has_used_device && root->job.on_device_use)
+        root->job.on_device_use();
+    root->has_used_device = true;
+    work->stream = work->device->backend.comm_stream;
+    return work->stream->record_event(&work->ready, ddprt_device_stream(work->device));
 }
 
-static void label_work(ddprt_work *work, const ddprt_call_info *info) {
+static void label_work(ddprt_work *work, const ddprt_call_info *info, int to, int from) {
     const ddprt_call *call = &work->call;
-    const char *subject = info->subject ? info->subject : "";
-    work->label.is_overhead = info->is_overhead;
-    snprintf(work->label.subject, sizeof work->label.subject, "%s", subject);
-    for (; *subject; subject++)
-        work->label.details = ddprt_hash_in(work->label.details, (unsigned char)*subject);
-    ddprt_job_set_site(info->site);
-    work->label.call = *call;
-    work->label.device = device_of_data(work) ? ddprt_device_name(device_of_data(work)) : NULL;
+    ddprt_label *label = &work->label;
+    *label = (ddprt_label){.kind = call->kind,
+                           .op = call->op,
+                           .root = call->root,
+                           .to = to,
+                           .from = from,
+                           .sent_dtype = call->dtype,
+                           .wire = call->wire,
+                           .device = device_of_data(work) ? ddprt_device_name(device_of_data(work)) : NULL,
+                           .is_overhead = info->is_overhead,
+                           .step = info->step,
+                           .bucket = info->bucket};
+    label->payload_nbytes = call->sent_count * ddprt_dtype_nbytes(call->dtype == DDPRT_F32 ? call->wire : call->dtype);
     if (work->sent)
-        work->label.sent_shape = work->sent->shape;
-    if (work->received)
-        work->label.received_shape = work->received->shape;
-    work->label.position = *ddprt_watchdog_position();
-    work->label.position.step = info->step;
-    work->label.position.bucket = info->bucket;
-    work->call.label = &work->label;
+        label->sent_shape = work->sent->shape;
+    if (work->received) {
+        label->received_shape = work->received->shape;
+        label->received_dtype = work->received->dtype;
+    }
+    ddprt_site_copy(label->site, info->site);
+    if (*label->site && work->root->job.last_site)
+        ddprt_site_copy(work->root->job.last_site, label->site);
+    if (info->subject)
+        snprintf(label->subject, sizeof label->subject, "%s", info->subject);
+    for (const char *letter = info->subject; letter && *letter; letter++)
+        label->details = ddprt_hash_in(label->details, (unsigned char)*letter);
     const size_t *agreed = call->kind == DDPRT_CALL_ALLGATHER        ? call->received_counts
                            : call->kind == DDPRT_CALL_REDUCE_SCATTER ? call->sent_counts
                                                                      : NULL;
-    for (int rank = 0; agreed && rank < call->comm->size; rank++)
-        work->label.details = ddprt_hash_in(work->label.details + 1, agreed[rank]);
-    work->compared = !info->is_unchecked || (!work->sent && !work->received); /* a barrier is nothing but the check */
+    for (int rank = 0; agreed && rank < call->group.size; rank++)
+        label->details = ddprt_hash_in(label->details + 1, agreed[rank]);
 }
 
 static uint64_t nbytes_on_link(const ddprt_call *call, uint64_t payload) {
-    uint64_t size = call->comm->size;
+    uint64_t size = call->group.size;
     switch (call->kind) {
     case DDPRT_CALL_ALLREDUCE: return 2 * payload * (size - 1) / size;
     case DDPRT_CALL_ALLGATHER: return payload * (size - 1);
@@ -181,40 +144,57 @@ static uint64_t nbytes_on_link(const ddprt_call *call, uint64_t payload) {
     }
 }
 
-static void count_traffic(const ddprt_call *call, bool overhead) {
-    traffic.collectives++;
-    if (overhead)
+static void count_traffic(const ddprt_work *work) {
+    const ddprt_call *call = &work->call;
+    ddprt_traffic *traffic = &work->root->traffic;
+    traffic->collectives++;
+    if (work->label.is_overhead)
         return;
-    uint64_t payload = ddprt_call_payload_nbytes(call);
-    traffic.payload_nbytes += payload;
-    traffic.link_nbytes += nbytes_on_link(call, payload);
-    traffic.world_collectives += call->kind != DDPRT_CALL_SENDRECV && call->comm->size == ddprt_job_size();
+    traffic->payload_nbytes += work->label.payload_nbytes;
+    traffic->link_nbytes += nbytes_on_link(call, work->label.payload_nbytes);
+    traffic->world_collectives += call->kind != DDPRT_CALL_SENDRECV && call->group.size == work->root->comm.group.size;
 }
 
-/* Makes the work, but does not queue it. */
-static ddprt_status prepare(ddprt_work **work, const ddprt_call_info *info, ddprt_call call, ddprt_tensor *received,
+/* Moves the call to the plain communicator. A product cannot be scaled, so it needs bf16's range. */
+static void choose_wire(ddprt_call *call, const ddprt_tensor *received, const ddprt_tensor *sent) {
+    if (!call->comm->plain)
+        return;
+    if ((sent && sent->dtype == DDPRT_F32) || (received && received->dtype == DDPRT_F32))
+        call->wire = call->op == DDPRT_PRODUCT ? DDPRT_BF16 : call->comm->wire;
+    call->comm = call->comm->plain;
+}
+
+static ddprt_status prepare(ddprt_work *work, const ddprt_call_info *info, ddprt_tensor *received,
                             const ddprt_tensor *sent) {
-    static const ddprt_call_info none;
-    info = info ? info : &none;
+    DDPRT_TRY(take_tensors(work, info, received, sent));
+    if (work->call.kind == DDPRT_CALL_SPLIT && work->call.color >= 0)
+        DDPRT_TRY(ddprt_root_add_comm(&work->split, work->root));
+    if (!work->done)
+        return record_ready(work);
+    return received && received != sent ? ddprt_tensor_transfer(received, sent) : DDPRT_OK;
+}
+
+/* `to` and `from` are those of a sendrecv. */
+static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *info, ddprt_call call,
+                                   ddprt_tensor *received, int from, const ddprt_tensor *sent, int to) {
+    ddprt_root *root = call.comm->root;
+    if (root->status != DDPRT_OK)
+        return ddprt_fail(root->status, "an earlier collective failed: %s", root->failure);
     DDPRT_TRY(expect_buffers(&call, received, sent));
     choose_wire(&call, received, sent);
-    int size = call.comm->size;
+    call.group = call.comm->group;
+    int size = call.group.size;
     ddprt_work *made = calloc(1, sizeof *made + sizeof(size_t) * 2 * size);
     if (!made)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    call.finite_count = info->flag && call.kind == DDPRT_CALL_ALLREDUCE ? &made->finite_count : NULL;
+    call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
+    call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
+    made->root = root;
     made->call = call;
-    made->call.finite_count = info->flag && call.kind == DDPRT_CALL_ALLREDUCE ? &made->finite_count : NULL;
-    made->call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
-    made->call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
-    ddprt_status status = hold_tensors(made, received, sent);
-    if (status == DDPRT_OK)
-        status = hold_flag(made, info);
-    made->done = size == 1 || (call.kind == DDPRT_CALL_SENDRECV && call.to == call.comm->rank);
-    if (status == DDPRT_OK && made->done && received && received != sent)
-        status = ddprt_tensor_transfer(received, sent);
-    if (status == DDPRT_OK && !made->done)
-        status = mark_lane(made);
-    made->is_all_computing = call.kind != DDPRT_CALL_SENDRECV && !made->device && ddprt_job_shares_memory();
+    made->is_checked = !info->is_unchecked || (!sent && !received); /* a barrier is nothing but the check */
+    made->done = size == 1 || to == call.group.rank;
+    ddprt_status status = prepare(made, info, received, sent);
     if (status != DDPRT_OK) {
         ddprt_tensor_free(made->sent);
         ddprt_tensor_free(made->received);
@@ -222,120 +202,91 @@ static ddprt_status prepare(ddprt_work **work, const ddprt_call_info *info, ddpr
         free(made);
         return status;
     }
-    label_work(made, info);
-    count_traffic(&made->call, info->is_overhead);
+    label_work(made, info, to, from);
+    count_traffic(made);
+    ddprt_queue_add(made);
     *work = made;
     return DDPRT_OK;
 }
 
 static ddprt_status submit(ddprt_work **work, const ddprt_call_info *info, ddprt_call call, ddprt_tensor *received,
                            const ddprt_tensor *sent) {
-    DDPRT_TRY(prepare(work, info, call, received, sent));
-    ddprt_queue_add(*work);
-    return DDPRT_OK;
+    return submit_between(work, info, call, received, DDPRT_NO_RANK, sent, DDPRT_NO_RANK);
 }
 
-static ddprt_status run_to_end(ddprt_work *work) {
-    ddprt_queue_add(work);
-    ddprt_status status = ddprt_work_wait(work);
-    ddprt_work_free(work);
-    return status;
+ddprt_status ddprt_comm_split_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, int color,
+                                   int key) {
+    ddprt_call call = {.kind = DDPRT_CALL_SPLIT, .comm = comm, .color = color, .key = key};
+    return submit(work, info, call, NULL, NULL);
 }
 
-ddprt_status ddprt_comm_leave(ddprt_comm *world) {
-    ddprt_work *work;
-    DDPRT_TRY(prepare(&work, NULL, (ddprt_call){.kind = DDPRT_CALL_LEAVE, .comm = world}, NULL, NULL));
-    return run_to_end(work);
-}
-
-ddprt_status ddprt_comm_split(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, int color, int key) {
-    ddprt_comm *made = calloc(1, sizeof *made);
-    ddprt_status status = made ? prepare(work, info, (ddprt_call){.kind = DDPRT_CALL_SPLIT, .comm = comm}, NULL, NULL)
-                               : ddprt_fail(DDPRT_ENOMEM, "out of memory");
-    if (status != DDPRT_OK) {
-        free(made);
-        return status;
-    }
-    made->size = 1;
-    (*work)->color = color;
-    (*work)->key = key;
-    (*work)->part = made;
-    ddprt_queue_add(*work);
-    return DDPRT_OK;
-}
-
-ddprt_comm *ddprt_work_group(const ddprt_work *work) {
-    return work->done && work->color >= 0 ? work->part : NULL;
-}
-
-ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info) {
+ddprt_status ddprt_comm_barrier_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info) {
     return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_BARRIER, .comm = comm}, NULL, NULL);
 }
 
-ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                                  ddprt_reduction op) {
+ddprt_status ddprt_comm_allreduce_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                       ddprt_tensor *x, ddprt_reduction op) {
     DDPRT_TRY(expect_reduction(x, op));
     return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_ALLREDUCE, .comm = comm, .op = op}, x, x);
 }
 
-ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                               ddprt_reduction op, int root) {
+ddprt_status ddprt_comm_reduce_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
+                                    ddprt_reduction op, int root) {
     DDPRT_TRY(expect_reduction(x, op));
     DDPRT_TRY(expect_rank(comm, root));
     return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_REDUCE, .comm = comm, .op = op, .root = root}, x, x);
 }
 
-ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                                  int root) {
+ddprt_status ddprt_comm_broadcast_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                       ddprt_tensor *x, int root) {
     DDPRT_TRY(expect_rank(comm, root));
     return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_BROADCAST, .comm = comm, .root = root}, x, x);
 }
 
-ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *all,
-                                  const ddprt_tensor *mine, const size_t *counts) {
+ddprt_status ddprt_comm_allgather_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                       ddprt_tensor *all, const ddprt_tensor *mine, const size_t *counts) {
     DDPRT_TRY(expect_shares(comm, counts, all, mine));
     return submit(work, info, (ddprt_call){.kind = DDPRT_CALL_ALLGATHER, .comm = comm, .received_counts = counts}, all,
                   mine);
 }
 
-ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                       ddprt_tensor *mine, const ddprt_tensor *all, const size_t *counts,
-                                       ddprt_reduction op) {
+ddprt_status ddprt_comm_reduce_scatter_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                            ddprt_tensor *mine, const ddprt_tensor *all, const size_t *counts,
+                                            ddprt_reduction op) {
     DDPRT_TRY(expect_reduction(all, op));
     DDPRT_TRY(expect_shares(comm, counts, all, mine));
     ddprt_call call = {.kind = DDPRT_CALL_REDUCE_SCATTER, .comm = comm, .op = op, .sent_counts = counts};
     return submit(work, info, call, mine, all);
 }
 
-ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                 ddprt_tensor *received, const size_t *received_counts, const ddprt_tensor *sent,
-                                 const size_t *sent_counts) {
+ddprt_status ddprt_comm_alltoall_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                      ddprt_tensor *received, const size_t *received_counts, const ddprt_tensor *sent,
+                                      const size_t *sent_counts) {
     DDPRT_TRY(expect_shares(comm, received_counts, received, NULL));
     DDPRT_TRY(expect_shares(comm, sent_counts, sent, NULL));
-    if (received == sent || received_counts[comm->rank] != sent_counts[comm->rank])
+    if (received == sent || received_counts[comm->group.rank] != sent_counts[comm->group.rank])
         return ddprt_fail(DDPRT_EINVAL, "it needs two tensors, with equal shares for this rank");
     ddprt_call call = {
         .kind = DDPRT_CALL_ALLTOALL, .comm = comm, .sent_counts = sent_counts, .received_counts = received_counts};
     return submit(work, info, call, received, sent);
 }
 
-ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                 ddprt_tensor *received, int from, const ddprt_tensor *sent, int to) {
+ddprt_status ddprt_comm_sendrecv_with(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
+                                      ddprt_tensor *received, int from, const ddprt_tensor *sent, int to) {
     if (received == sent)
         return ddprt_fail(DDPRT_EINVAL, "the tensors to send and to receive must be two different ones");
-    ddprt_call call = {.kind = DDPRT_CALL_SENDRECV,
-                       .comm = comm,
-                       .to = sent ? to : DDPRT_NO_RANK,
-                       .from = received ? from : DDPRT_NO_RANK};
     if (sent)
         DDPRT_TRY(expect_rank(comm, to));
     if (received)
         DDPRT_TRY(expect_rank(comm, from));
-    if (call.to == comm->rank || call.from == comm->rank) {
+    to = sent ? to : DDPRT_NO_RANK;
+    from = received ? from : DDPRT_NO_RANK;
+    if (to == comm->group.rank || from == comm->group.rank) {
         if (!sent || !received || to != from)
             return ddprt_fail(DDPRT_EINVAL, "a rank can send to itself only in a sendrecv that receives from itself");
         DDPRT_TRY(ddprt_tensor_expect_dtype(received, sent->dtype, "the tensor to receive"));
         DDPRT_TRY(ddprt_tensor_match(sent, received, "the one to receive"));
     }
-    return submit(work, info, call, received, sent);
+    ddprt_call call = {.kind = DDPRT_CALL_SENDRECV, .comm = comm};
+    return submit_between(work, info, call, received, from, sent, to);
 }

@@ -1,66 +1,78 @@
+/* A communicator, and the state that a root shares with its splits. */
 #ifndef DDPRT_COMM_H
 #define DDPRT_COMM_H
 
-#include <mpi.h>
+#include <pthread.h>
 
-#include "comm/transport.h"
-#include "device/link.h"
+#include "comm/work.h"
+#include "device/allocator.h"
 #include "error.h"
 
+/* How a communicator's collectives of device memory travel. The first of them chooses. */
+typedef enum { DDPRT_ROUTE_UNCHOSEN, DDPRT_ROUTE_STAGED, DDPRT_ROUTE_NCCL } ddprt_route;
+
 struct ddprt_comm {
-    MPI_Comm mpi; /* unused with one rank, which needs no MPI */
-    int rank, size;
-    /* Set by the first large reduction. */
-    struct ddprt_shared *shared;
-    int slots; /* ranks a host, if each of several hosts has that many in a row; otherwise 1 */
-    /* Set by the first collective of device memory. */
-    const ddprt_transport *device_transport;
+    struct ddprt_root *root;
+    ddprt_group group;
+    ddprt_route route;
     ddprt_peers *peers;
-    /* A communicator of ddprt_comm_with_wire has only these, and its rank and size. */
-    ddprt_comm *plain;
+    unsigned sends;
+    ddprt_comm *next; /* in the root's list */
+    /* A communicator of ddprt_comm_with_wire passes its calls to `plain`, which keeps it in `with_wire`. */
+    ddprt_comm *plain, *with_wire[DDPRT_BF16 + 1];
     ddprt_dtype wire;
-    ddprt_comm *with_wire[DDPRT_BF16 + 1]; /* those that a plain one has made */
 };
 
-enum { DDPRT_TAG_COLLECTIVE, DDPRT_TAG_LABEL, DDPRT_TAG_MESSAGE };
+/* What the MPI job sets on its root, before the first collective. All of it is zero on other roots. */
+typedef struct {
+    bool uses_nccl;              /* needs a `fail` that ends the process, since only that stops NCCL's work */
+    bool shares_memory;          /* all ranks are on one host, so a collective is only copying */
+    char *last_site;             /* gets the site of each collective */
+    void (*on_mismatch)(void);   /* ends the job, with a report that covers the ranks outside the group too */
+    void (*on_device_use)(void); /* CUDA or NCCL may have just registered exit handlers */
+} ddprt_job_options;
 
-/* MPI counts are ints, so longer messages go in parts. */
-#define DDPRT_LARGEST_MESSAGE ((size_t)1 << 30)
+typedef struct {
+    ddprt_work *first, *last;
+} ddprt_work_list;
 
-ddprt_status ddprt_mpi_failure(int code, const char *call);
-#define DDPRT_MPI(call)                                                                                                \
-    do {                                                                                                               \
-        int code = (call);                                                                                             \
-        if (code != MPI_SUCCESS)                                                                                       \
-            return ddprt_mpi_failure(code, #call);                                                                     \
-    } while (0)
+/* One thread at a time is the runner, which alone advances work and calls the transport. */
+typedef struct ddprt_root {
+    ddprt_comm comm;
+    ddprt_transport transport;
+    ddprt_job_options job;
+    _Atomic double timeout, last_progress;
+    _Atomic(ddprt_work *) awaited; /* what the program waits for */
+    _Atomic ddprt_status status;   /* of the first failure, whose message is in `failure` */
+    atomic_bool is_closed;
 
-/* Unlike MPI_Waitall, it leaves the core to backward. `statuses` may be MPI_STATUSES_IGNORE. */
-ddprt_status ddprt_mpi_wait(int count, MPI_Request *requests, MPI_Status *statuses);
+    /* The program's thread owns these. */
+    ddprt_traffic traffic;
+    ddprt_comm *others;
+    ddprt_work *held;  /* work that still holds its tensors */
+    size_t references; /* one for each work, and one until ddprt_comm_free */
+    pthread_t thread;
+    bool has_thread, has_used_device;
 
-/* Returns `kept` with room for `nbytes`, or NULL. For the queue's runner, which needs one at a time. */
-void *ddprt_workspace(ddprt_span *kept, size_t nbytes);
+    /* The lock guards these. */
+    pthread_mutex_t lock;
+    pthread_cond_t has_work, has_changed;
+    ddprt_work_list queued;
+    ddprt_work *current; /* has started, and holds up the queue */
+    bool has_runner, has_unfinished, has_history;
+    ddprt_label last_started;
+    char failure[DDPRT_ERROR_NBYTES];
 
-/* Sends sent[r] to each rank r and receives received[r] from it, this rank included. */
-ddprt_status ddprt_mpi_exchange(ddprt_comm *comm, const ddprt_span *received, const ddprt_span *sent);
-ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
-ddprt_status ddprt_mpi_run_narrowed(const ddprt_call *call);
-/* For a part of the result that is final and still in cache, at most once. It spares the step a pass over memory. */
-void ddprt_call_note_result(const ddprt_call *call, const void *part, size_t count);
-ddprt_status ddprt_mpi_start_sendrecv(ddprt_call *call);
-ddprt_status ddprt_mpi_poll_sendrecv(bool *done, ddprt_call *call);
+    /* The runner owns these. */
+    ddprt_work_list unfinished; /* have started, and let later work start */
+    ddprt_span halves;
+    ddprt_allocator pinned;
+    ddprt_backend pinned_source;
+    bool has_noted_staging;
+} ddprt_root;
 
-bool ddprt_shared_is_allowed(void);
-/* Sets `done` to false, and does nothing, unless the ranks can share memory. A narrowed call's values travel
- * multiplied by `scale`. */
-ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call, float scale);
-
-/* All of its ranks call it. */
-ddprt_status ddprt_comm_choose_device_transport(ddprt_comm *comm, const ddprt_link *link);
-/* For a flag in device memory. These wait for the link's stream. */
-ddprt_status ddprt_staged_read_flag(int32_t *value, const ddprt_link *link, int32_t *flag);
-ddprt_status ddprt_staged_raise_flag(const ddprt_link *link, int32_t *flag);
-
-extern const ddprt_transport ddprt_mpi_transport, ddprt_staged_transport, ddprt_direct_transport;
+/* Adds a communicator of one rank to the root, for the caller to fill in. */
+ddprt_status ddprt_root_add_comm(ddprt_comm **comm, ddprt_root *root);
+void ddprt_root_release(ddprt_root *root);
 
 #endif

@@ -1,325 +1,385 @@
 #include "comm/queue.h"
 
-#include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-#include "comm/flights.h"
+#include "comm/pending.h"
 #include "comm/timeline.h"
 #include "device/threads.h"
-#include "internal/job.h"
-#include "job/watchdog.h"
-#include "tensor/tensor.h"
-
-typedef struct {
-    ddprt_work *first, *last;
-} list;
+#include "internal/comm.h"
 
 static const double NEGLECTED_SECONDS = 0.1;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER, has_changed = PTHREAD_COND_INITIALIZER;
-static pthread_t background;
+/* ---- The runner ---- */
 
-/* Under the lock. One thread at a time is the runner, which alone calls transports, or has that done aside. */
-static list queued;
-static bool is_open, has_runner, has_unfinished, has_history;
-static const ddprt_work *starting;
-static ddprt_label last_started;
-
-static list unfinished;               /* the runner's: started, and being polled */
-static ddprt_work *held;              /* the program's: work that still holds its tensors */
-static _Atomic(ddprt_work *) awaited; /* what the program waits for */
-static _Atomic double last_progress;
-
-static void append(list *to, ddprt_work *work) {
+static void append(ddprt_work_list *to, ddprt_work *work) {
     work->next_in_queue = NULL;
     *(to->first ? &to->last->next_in_queue : &to->first) = work;
     to->last = work;
 }
 
-void ddprt_queue_note_progress(void) {
-    atomic_store_explicit(&last_progress, ddprt_seconds(), memory_order_relaxed);
+static void note_progress(ddprt_root *root) {
+    atomic_store_explicit(&root->last_progress, ddprt_seconds(), memory_order_relaxed);
 }
 
-static void poll_unfinished(void) {
-    ddprt_work *work = unfinished.first;
-    unfinished.first = NULL;
+void ddprt_transport_note_progress(const ddprt_call *call) {
+    note_progress(call->comm->root);
+}
+
+void ddprt_queue_fail(ddprt_root *root, ddprt_status status, const ddprt_label *label) {
+    if (root->status != DDPRT_OK)
+        return;
+    char call[DDPRT_TEXT_NBYTES], message[DDPRT_ERROR_NBYTES];
+    ddprt_label_describe(call, label);
+    ddprt_set_error("%s: %s", call, ddprt_last_error());
+    snprintf(message, sizeof message, "%s", ddprt_last_error());
+    if (root->transport.fail) /* an MPI job ends in there, so its program never sees the status */
+        root->transport.fail(root->comm.group.context, message);
+    memcpy(root->failure, message, sizeof message);
+    root->status = status;
+}
+
+/* Returns whether the work is done. A failure fails the root. */
+static bool advance(ddprt_work *work) {
+    ddprt_root *root = work->root;
+    bool done = false;
+    ddprt_status status = root->status == DDPRT_OK ? ddprt_work_advance(&done, work) : DDPRT_OK;
+    if (status != DDPRT_OK)
+        ddprt_queue_fail(root, status, &work->label);
+    if (!done)
+        return false;
+    ddprt_timeline_add_work(work);
+    ddprt_work_clean_up(work);
+    return true;
+}
+
+/* Called with the lock. The program's thread may free the work as soon as it is done. */
+static void complete(ddprt_work *work, ddprt_status status) {
+    ddprt_root *root = work->root;
+    work->status = status;
+    work->done = true;
+    pthread_cond_signal(&root->has_changed);
+}
+
+static void poll_unfinished(ddprt_root *root) {
+    ddprt_work *work = root->unfinished.first;
+    root->unfinished.first = NULL;
     for (ddprt_work *next; work; work = next) {
         next = work->next_in_queue;
-        bool done = false;
-        ddprt_label_end_job_unless_ok(work->transport->poll(&done, &work->call), &work->label);
-        if (!done) {
-            append(&unfinished, work);
+        if (!advance(work)) {
+            append(&root->unfinished, work);
             continue;
         }
-        ddprt_queue_note_progress();
-        ddprt_timeline_add_work(work);
-        pthread_mutex_lock(&lock);
-        work->done = true;
-        pthread_cond_signal(&has_changed);
-        pthread_mutex_unlock(&lock);
+        pthread_mutex_lock(&root->lock);
+        complete(work, DDPRT_OK);
+        pthread_mutex_unlock(&root->lock);
     }
+}
+
+/* `work` is the oldest that is not done. */
+static void check_deadline(const ddprt_work *work) {
+    ddprt_root *root = work->root;
+    if (root->status != DDPRT_OK)
+        return;
+    if (root->is_closed)
+        ddprt_queue_fail(root, ddprt_fail(DDPRT_ECOMM, "its communicator was freed"), &work->label);
+    else if (ddprt_seconds() - root->last_progress > root->timeout)
+        ddprt_queue_fail(root,
+                         ddprt_fail(DDPRT_ECOMM, "no progress for %g seconds: another rank is stuck, or has ended",
+                                    (double)root->timeout),
+                         &work->label);
 }
 
 /* Open MPI moves data only inside its calls, so waiting means polling. While the program computes, polls are short and
  * rare, or they would take its core. While it waits, they are constant, until the wait has become a long one. */
-static void rest(double *since) {
-    double now = ddprt_seconds();
-    if (*since == 0)
-        *since = now;
-    if (now - *since < 20e-6)
+static void rest(const ddprt_root *root, double since) {
+    double idle = ddprt_seconds() - since;
+    if (idle < 20e-6)
         return;
-    if (awaited && now - *since < 20e-3)
+    if (root->awaited && idle < 20e-3)
         sched_yield();
     else
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
 }
 
-void ddprt_queue_pause(double *since) {
-    poll_unfinished();
-    rest(since);
-}
-
-static void *start_aside(void *given) {
-    ddprt_work *work = given;
-    ddprt_label_end_job_unless_ok(work->transport->start(&work->call), &work->label);
-    return NULL;
-}
-
-ddprt_status ddprt_queue_start_blocking(ddprt_work *work) {
-    pthread_t starter;
-    if (!unfinished.first || pthread_create(&starter, NULL, start_aside, work) != 0)
-        return work->transport->start(&work->call);
-    for (double since = 0; pthread_tryjoin_np(starter, NULL) != 0;)
-        ddprt_queue_pause(&since);
+ddprt_status ddprt_transport_pause(const ddprt_call *call, double *since) {
+    ddprt_root *root = call->comm->root;
+    poll_unfinished(root);
+    check_deadline(root->current);
+    if (root->status != DDPRT_OK)
+        return ddprt_fail(root->status, "%s", root->failure);
+    if (*since == 0)
+        *since = ddprt_seconds();
+    rest(root, *since);
     return DDPRT_OK;
 }
 
-/* Takes a turn as the runner. The lock is held on the way in and out. */
-static void run_once(void) {
-    has_runner = true;
-    ddprt_work *work = queued.first;
-    if (work) {
-        queued.first = work->next_in_queue;
-        starting = work;
-        last_started = work->label;
-        has_history = true;
-        ddprt_queue_note_progress();
-        work->started = last_progress;
-    }
-    pthread_mutex_unlock(&lock);
-    if (work) {
-        ddprt_label_end_job_unless_ok(ddprt_work_start(work), &work->label);
-        append(&unfinished, work);
-        pthread_mutex_lock(&lock);
-        starting = NULL;
-        pthread_mutex_unlock(&lock);
-    }
-    poll_unfinished();
-    pthread_mutex_lock(&lock);
-    has_unfinished = unfinished.first != NULL;
-    has_runner = false;
-    pthread_cond_signal(&has_changed);
-}
-
-static void rest_unlocked(double *since) {
-    pthread_mutex_unlock(&lock);
-    rest(since);
-    pthread_mutex_lock(&lock);
-}
-
-static void *run_in_background(void *unused) {
-    double idle_since = 0;
-    pthread_mutex_lock(&lock);
-    while (is_open) {
-        if (has_runner || awaited || (!queued.first && !has_unfinished)) {
-            pthread_cond_wait(&has_work, &lock);
-            continue;
-        }
-        if (queued.first)
-            idle_since = 0;
-        run_once();
-        if (!queued.first && has_unfinished)
-            rest_unlocked(&idle_since);
-    }
-    pthread_mutex_unlock(&lock);
+static void *run_next_stage(void *given) {
+    ddprt_work *work = given;
+    ddprt_status status = work->next_stage(work);
+    if (status != DDPRT_OK)
+        ddprt_queue_fail(work->root, status, &work->label);
     return NULL;
 }
 
-ddprt_status ddprt_queue_open(void) {
-    is_open = true;
-    if (pthread_create(&background, NULL, run_in_background, NULL) != 0)
+ddprt_status ddprt_queue_run_blocking(ddprt_work *work, ddprt_stage *stage) {
+    pthread_t helper;
+    work->next_stage = stage;
+    if (!work->root->unfinished.first || pthread_create(&helper, NULL, run_next_stage, work) != 0)
+        return stage(work);
+    for (double since = 0; pthread_tryjoin_np(helper, NULL) != 0;)
+        ddprt_transport_pause(&work->call, &since);
+    return work->root->status;
+}
+
+static void fail_all(ddprt_root *root, ddprt_work_list *list) {
+    for (ddprt_work *work = list->first, *next; work; work = next) {
+        next = work->next_in_queue;
+        ddprt_work_clean_up(work);
+        complete(work, root->status);
+    }
+    list->first = NULL;
+}
+
+/* Takes a turn as the runner, and returns whether there is more that can start at once. Called with the lock. */
+static bool run_once(ddprt_root *root) {
+    root->has_runner = true;
+    if (!root->current && root->queued.first) {
+        root->current = root->queued.first;
+        root->queued.first = root->current->next_in_queue;
+        root->last_started = root->current->label;
+        root->has_history = true;
+        note_progress(root);
+        root->current->started = root->last_progress;
+    }
+    ddprt_work *work = root->current;
+    pthread_mutex_unlock(&root->lock);
+    bool done = work && advance(work);
+    poll_unfinished(root);
+    if (work ? !done : root->unfinished.first != NULL)
+        check_deadline(work ? work : root->unfinished.first);
+    pthread_mutex_lock(&root->lock);
+    if (work && (done || work->lets_later_start || root->status != DDPRT_OK)) {
+        root->current = NULL;
+        if (done)
+            complete(work, DDPRT_OK);
+        else
+            append(&root->unfinished, work);
+    }
+    if (root->status != DDPRT_OK) {
+        fail_all(root, &root->unfinished);
+        fail_all(root, &root->queued);
+    }
+    root->has_unfinished = root->current || root->unfinished.first;
+    root->has_runner = false;
+    pthread_cond_signal(&root->has_changed);
+    return !root->current && root->queued.first;
+}
+
+static void rest_unlocked(ddprt_root *root) {
+    pthread_mutex_unlock(&root->lock);
+    rest(root, root->last_progress);
+    pthread_mutex_lock(&root->lock);
+}
+
+static bool has_work(const ddprt_root *root) {
+    return root->queued.first || root->has_unfinished;
+}
+
+static void *run_in_background(void *given) {
+    ddprt_root *root = given;
+    pthread_mutex_lock(&root->lock);
+    while (!root->is_closed) {
+        if (root->has_runner || root->awaited || !has_work(root))
+            pthread_cond_wait(&root->has_work, &root->lock);
+        else if (!run_once(root) && root->has_unfinished)
+            rest_unlocked(root);
+    }
+    pthread_mutex_unlock(&root->lock);
+    return NULL;
+}
+
+/* ---- The program's thread ---- */
+
+ddprt_status ddprt_queue_open(ddprt_root *root) {
+    pthread_mutex_init(&root->lock, NULL);
+    pthread_cond_init(&root->has_work, NULL);
+    pthread_cond_init(&root->has_changed, NULL);
+    root->has_thread = root->transport.may_block && root->comm.group.size > 1;
+    if (root->has_thread && pthread_create(&root->thread, NULL, run_in_background, root) != 0)
         return ddprt_fail(DDPRT_ECOMM, "cannot start the communication thread");
     return DDPRT_OK;
 }
 
-void ddprt_queue_close(void) {
-    ddprt_queue_wait_for_all();
-    pthread_mutex_lock(&lock);
-    is_open = false;
-    pthread_cond_signal(&has_work);
-    pthread_mutex_unlock(&lock);
-    pthread_join(background, NULL);
-}
-
 static void run_until_done(ddprt_work *work) {
-    double idle_since = 0;
-    pthread_mutex_lock(&lock);
-    ddprt_queue_note_progress();
-    double started = last_progress;
-    awaited = work;
+    ddprt_root *root = work->root;
+    pthread_mutex_lock(&root->lock);
+    note_progress(root);
+    double started = root->last_progress;
+    root->awaited = work;
+    /* This starts later work too, if the work is a send or a receive: its peer may be waiting for that first. */
     while (!work->done) {
-        if (has_runner) {
-            pthread_cond_wait(&has_changed, &lock);
-            continue;
-        }
-        run_once(); /* later work too, if this is a send or a receive: its peer may be waiting for that first */
-        if (!work->done && !queued.first)
-            rest_unlocked(&idle_since);
+        if (root->has_runner)
+            pthread_cond_wait(&root->has_changed, &root->lock);
+        else if (!run_once(root) && !work->done)
+            rest_unlocked(root);
     }
-    awaited = NULL;
-    if (queued.first || has_unfinished)
-        pthread_cond_signal(&has_work);
-    pthread_mutex_unlock(&lock);
-    ddprt_timeline_add("waiting", ddprt_watchdog_position()->step, ddprt_watchdog_position()->bucket, started);
+    root->awaited = NULL;
+    if (has_work(root))
+        pthread_cond_signal(&root->has_work);
+    pthread_mutex_unlock(&root->lock);
+    ddprt_timeline_add("waiting", work->label.step, work->label.bucket, started);
 }
 
-static void let_go(ddprt_tensor **tensor) {
-    if (*tensor)
-        (*tensor)->storage->collectives--;
-    ddprt_tensor_free(*tensor);
-    *tensor = NULL;
-}
-
-/* Has the caller's lane wait for the work's flight. From then on the work counts as that lane's, in the allocator too:
- * whoever gets its memory next is ordered after the lane, and so after the link's stream. */
-static ddprt_status follow(ddprt_work *work) {
-    ddprt_flight *flight = work->call.flight;
-    if (!flight || flight->has_landed)
+/* Makes the caller's stream wait for the device's part of the work. The allocator then counts the work as that
+ * stream's, so whoever gets its memory next is ordered after the communication stream too. */
+static ddprt_status wait_on_stream(ddprt_work *work) {
+    if (!work->pending || work->pending->is_done)
         return DDPRT_OK;
-    DDPRT_TRY(flight->link->wait_event(ddprt_device_stream(work->device), flight->end));
+    DDPRT_TRY(work->stream->stream_wait_event(ddprt_device_stream(work->device), work->pending->end));
     ddprt_tensor *tensors[] = {work->sent, work->received, work->flag};
     for (int i = 0; i < 3; i++)
         if (tensors[i] && tensors[i]->device == work->device && tensors[i]->storage->block)
             tensors[i]->storage->block->streams |= 1U << work->device->current;
-    work->is_followed = true;
     return DDPRT_OK;
 }
 
-static ddprt_status finish(ddprt_work *work) {
-    if (!work->done)
-        run_until_done(work);
-    return follow(work);
-}
-
+/* Failed work keeps its tensors until somebody waits for it, so that using one of them reports the failure. */
 static bool needs_its_tensors(const ddprt_work *work) {
-    return !work->done || (work->call.flight && !work->is_followed && !work->call.flight->has_landed);
+    if (!work->done)
+        return true;
+    return !work->is_waited_for && (work->status != DDPRT_OK || (work->pending && !work->pending->is_done));
 }
 
 static void destroy(ddprt_work *work) {
-    ddprt_flight_release(work->call.flight);
+    ddprt_pending_release(work->pending);
+    ddprt_root_release(work->root);
     free(work);
 }
 
-/* Releases the tensors of finished work, on the program's thread, to which the allocator belongs. */
-static void reap(void) {
-    for (ddprt_work **link = &held; *link;) {
+/* Releases the tensors of finished work. The program's thread does it, because the allocator belongs to that thread. */
+static void reap(ddprt_root *root) {
+    for (ddprt_work **link = &root->held; *link;) {
         ddprt_work *work = *link;
         if (needs_its_tensors(work)) {
             link = &work->next_held;
             continue;
         }
         *link = work->next_held;
+        for (int i = 0; i < 3; i++)
+            ddprt_hold_end(&work->holds[i]);
+        work->sent = work->received = work->flag = NULL;
         work->is_held = false;
-        let_go(&work->sent);
-        let_go(&work->received);
-        let_go(&work->flag);
-        if (work->abandoned)
+        if (work->is_abandoned)
             destroy(work);
     }
 }
 
+ddprt_status ddprt_work_wait(ddprt_work *work) {
+    ddprt_root *root = work->root;
+    if (!work->done)
+        run_until_done(work);
+    DDPRT_TRY(wait_on_stream(work));
+    ddprt_status status = work->status;
+    work->is_waited_for = true;
+    reap(root);
+    return status == DDPRT_OK ? DDPRT_OK : ddprt_fail(status, "%s", root->failure);
+}
+
 void ddprt_queue_add(ddprt_work *work) {
-    reap();
-    ddprt_tensor *tensors[] = {work->sent, work->received, work->flag};
-    for (int i = 0; i < 3; i++)
-        if (tensors[i])
-            tensors[i]->storage->collectives++;
-    work->next_held = held;
+    ddprt_root *root = work->root;
+    reap(root);
+    ddprt_hold_begin(&work->holds[0], work->sent, false, ddprt_work_wait, work);
+    ddprt_hold_begin(&work->holds[1], work->received, true, ddprt_work_wait, work);
+    ddprt_hold_begin(&work->holds[2], work->flag, true, ddprt_work_wait, work);
+    work->next_held = root->held;
     work->is_held = true;
-    held = work;
+    root->held = work;
+    root->references++;
     if (work->done)
         return;
-    pthread_mutex_lock(&lock);
-    append(&queued, work);
-    pthread_mutex_unlock(&lock);
+    work->next_stage = ddprt_stage_begin;
+    pthread_mutex_lock(&root->lock);
+    append(&root->queued, work);
+    pthread_mutex_unlock(&root->lock);
+}
+
+void ddprt_comm_poll(ddprt_comm *comm) {
+    ddprt_root *root = comm->root;
+    pthread_mutex_lock(&root->lock);
+    if (root->has_thread && !root->has_runner)
+        pthread_cond_signal(&root->has_work);
+    for (bool goes_on = !root->has_thread && !root->has_runner; goes_on;)
+        goes_on = run_once(root);
+    pthread_mutex_unlock(&root->lock);
 }
 
 /* Between the ranks of one host a collective is only copying. With no core to spare, a second thread could hide none of
- * that behind backward, and would add the cost of switching; so it is left until the program waits for it. */
+ * that behind backward, and would add the cost of switching. So such work is left until the program waits for it. */
 bool ddprt_work_poll(ddprt_work *work) {
     if (work->done)
         return true;
-    if (work->is_all_computing && !ddprt_threads_leave_a_core())
-        return false;
-    pthread_mutex_lock(&lock);
-    if (!has_runner)
-        pthread_cond_signal(&has_work);
-    pthread_mutex_unlock(&lock);
-    return false;
-}
-
-ddprt_status ddprt_work_wait(ddprt_work *work) {
-    DDPRT_TRY(finish(work));
-    reap();
-    return DDPRT_OK;
+    bool is_copying = work->root->job.shares_memory && !work->device && work->call.kind != DDPRT_CALL_SENDRECV;
+    if (!is_copying || ddprt_threads_leave_a_core())
+        ddprt_comm_poll(&work->root->comm);
+    return work->done;
 }
 
 bool ddprt_work_is_known_finite(const ddprt_work *work) {
-    return work->done && work->finite_count == work->call.received_count;
+    return work->done && work->status == DDPRT_OK && work->finite_count == work->call.received_count;
+}
+
+ddprt_comm *ddprt_work_group(const ddprt_work *work) {
+    return work->done && work->status == DDPRT_OK ? work->split : NULL;
 }
 
 void ddprt_work_free(ddprt_work *work) {
     if (work && work->is_held)
-        work->abandoned = true;
+        work->is_abandoned = true;
     else if (work)
         destroy(work);
 }
 
-static bool touches(const ddprt_tensor *in_flight, const ddprt_tensor *tensor) {
-    return in_flight && in_flight->storage == tensor->storage && ddprt_tensor_overlaps(in_flight, tensor);
-}
-
-/* With a NULL tensor, waits for everything. */
-ddprt_status ddprt_queue_wait_for_tensor(const ddprt_tensor *tensor, bool writing) {
-    for (ddprt_work *work = held; work; work = work->next_held)
-        if (needs_its_tensors(work) && (!tensor || touches(work->received, tensor) || touches(work->flag, tensor) ||
-                                        (writing && touches(work->sent, tensor))))
-            DDPRT_TRY(finish(work));
-    reap();
+ddprt_status ddprt_queue_wait_for_all(ddprt_root *root) {
+    while (root->held)
+        DDPRT_TRY(ddprt_work_wait(root->held));
     return DDPRT_OK;
 }
 
-ddprt_status ddprt_queue_wait_for_all(void) {
-    return ddprt_queue_wait_for_tensor(NULL, true);
+void ddprt_queue_close(ddprt_root *root) {
+    pthread_mutex_lock(&root->lock);
+    root->is_closed = true;
+    pthread_cond_signal(&root->has_work);
+    pthread_mutex_unlock(&root->lock);
+    if (root->has_thread)
+        pthread_join(root->thread, NULL);
+    root->has_thread = false;
+    for (ddprt_work *work = root->held; work; work = work->next_held)
+        if (!work->done)
+            check_deadline(work);
+    ddprt_comm_poll(&root->comm);
+    for (ddprt_work *work = root->held; work; work = work->next_held)
+        work->is_waited_for = true;
+    reap(root);
 }
 
-ddprt_queue_state ddprt_queue_inspect(void) {
-    pthread_mutex_lock(&lock);
-    const ddprt_work *waited_for = starting ? starting : awaited;
+ddprt_queue_state ddprt_queue_inspect(ddprt_root *root) {
+    pthread_mutex_lock(&root->lock);
+    const ddprt_work *waited_for = root->current ? root->current : root->awaited;
     ddprt_queue_state state = {.is_waiting = waited_for != NULL,
-                               .has_label = has_history || waited_for,
-                               .waiting_since = last_progress,
-                               .label = waited_for ? waited_for->label : last_started};
-    if (queued.first && !has_runner && ddprt_seconds() - last_progress > NEGLECTED_SECONDS)
-        pthread_cond_signal(&has_work);
-    pthread_mutex_unlock(&lock);
-    ddprt_label flying;
+                               .has_label = root->has_history || waited_for,
+                               .waiting_since = root->last_progress,
+                               .label = waited_for ? waited_for->label : root->last_started};
+    if (root->queued.first && !root->has_runner && ddprt_seconds() - root->last_progress > NEGLECTED_SECONDS)
+        pthread_cond_signal(&root->has_work);
+    pthread_mutex_unlock(&root->lock);
+    ddprt_label launched;
     double since;
-    if (ddprt_flights_oldest(&flying, &since) && (!state.is_waiting || since < state.waiting_since))
+    if (ddprt_pending_oldest(&launched, &since) && (!state.is_waiting || since < state.waiting_since))
         state = (ddprt_queue_state){
-            .is_waiting = true, .is_on_device = true, .has_label = true, .waiting_since = since, .label = flying};
+            .is_waiting = true, .is_on_device = true, .has_label = true, .waiting_since = since, .label = launched};
     return state;
 }

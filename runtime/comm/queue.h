@@ -1,25 +1,21 @@
-/* The one queue of collectives. They start in program order: on the program's thread when it waits for one, and on a
- * background thread while it does something else. */
+/* A root's queue of collectives. They start in program order: on the program's thread when it waits for one, and while
+ * it does something else either on the root's thread or inside its polls. */
 #ifndef DDPRT_QUEUE_H
 #define DDPRT_QUEUE_H
 
-#include "comm/work.h"
+#include "comm/comm.h"
 
-ddprt_status ddprt_queue_open(void);
-/* Waits for all work, and stops the background thread. */
-void ddprt_queue_close(void);
-
+ddprt_status ddprt_queue_open(ddprt_root *root);
 /* Work that is already done is only held. */
 void ddprt_queue_add(ddprt_work *work);
-/* Waits for the work that writes any of the tensor, or if `writing`, that reads it too. */
-ddprt_status ddprt_queue_wait_for_tensor(const ddprt_tensor *tensor, bool writing);
-ddprt_status ddprt_queue_wait_for_all(void);
+/* Fails the root with the last error, unless it has failed already. */
+void ddprt_queue_fail(ddprt_root *root, ddprt_status status, const ddprt_label *label);
+/* Runs a stage that blocks without pausing, and keeps sends and receives going meanwhile. */
+ddprt_status ddprt_queue_run_blocking(ddprt_work *work, ddprt_stage *stage);
 
-/* For transports, between two looks at something that they wait for. `since` starts as 0. */
-void ddprt_queue_pause(double *since);
-void ddprt_queue_note_progress(void);
-/* Starts work whose transport waits for other ranks without pausing, and keeps sends and receives going meanwhile. */
-ddprt_status ddprt_queue_start_blocking(ddprt_work *work);
+DDPRT_EXPORT ddprt_status ddprt_queue_wait_for_all(ddprt_root *root);
+/* Stops the thread, and fails any unfinished work. */
+DDPRT_EXPORT void ddprt_queue_close(ddprt_root *root);
 
 typedef struct {
     bool is_waiting, has_label; /* the label is of what it waits for, or else of the last call */
@@ -28,7 +24,7 @@ typedef struct {
     ddprt_label label;
 } ddprt_queue_state;
 
-/* For the watchdog's thread. It also sets going any work that nobody has asked about. */
-ddprt_queue_state ddprt_queue_inspect(void);
+/* For a watchdog's thread. It also starts any work that nobody has polled. */
+DDPRT_EXPORT ddprt_queue_state ddprt_queue_inspect(ddprt_root *root);
 
 #endif

@@ -143,37 +143,18 @@ void ddprt_timeline_add(const char *name, int64_t step, int bucket, double start
     pthread_mutex_unlock(&lock);
 }
 
-static const char *name_of(const ddprt_label *label) {
-    const ddprt_call *call = &label->call;
-    if (label->is_overhead)
-        return label->subject;
-    switch (call->kind) {
-    case DDPRT_CALL_BARRIER: return "barrier";
-    case DDPRT_CALL_ALLREDUCE: return "allreduce";
-    case DDPRT_CALL_REDUCE: return "reduce";
-    case DDPRT_CALL_BROADCAST: return "broadcast";
-    case DDPRT_CALL_ALLGATHER: return "allgather";
-    case DDPRT_CALL_REDUCE_SCATTER: return "reduce_scatter";
-    case DDPRT_CALL_ALLTOALL: return "alltoall";
-    case DDPRT_CALL_SENDRECV:
-        return call->to == DDPRT_NO_RANK ? "recv" : call->from == DDPRT_NO_RANK ? "send" : "sendrecv";
-    case DDPRT_CALL_SPLIT: return "split";
-    default: return "leave";
-    }
-}
-
 void ddprt_timeline_add_work(const ddprt_work *work) {
     if (!is_open)
         return;
     const ddprt_label *label = &work->label;
-    const ddprt_position *position = &label->position;
+    const char *name = label->is_overhead ? label->subject : ddprt_label_name(label);
     pthread_mutex_lock(&lock);
-    if (is_open && begin_span(name_of(label), position->bucket, position->step, work->started, true)) {
+    if (is_open && begin_span(name, label->bucket, label->step, work->started, true)) {
         put(",\"bytes\":");
-        put_number(ddprt_call_payload_nbytes(&label->call), 1);
-        if (*position->site && !label->is_overhead) {
+        put_number(label->payload_nbytes, 1);
+        if (*label->site && !label->is_overhead) {
             put(",\"line\":");
-            put_string(position->site, DDPRT_SITE_NBYTES);
+            put_string(label->site, DDPRT_SITE_NBYTES);
         }
         put(label->is_overhead ? "},\"cat\":\"overhead\"}" : "},\"cat\":\"collective\"}");
     }

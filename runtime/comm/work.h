@@ -1,59 +1,77 @@
-/* A collective on its way through the queue. */
+/* A collective on its way through the queue. It runs as a chain of stages, so that nothing has to block: each stage
+ * starts transport calls or device copies, and names the stage that runs when those are done. work.c has the chain. */
 #ifndef DDPRT_WORK_H
 #define DDPRT_WORK_H
 
 #include <stdatomic.h>
 
-#include "device/link.h"
+#include "comm/label.h"
+#include "device/comm_stream.h"
+#include "tensor/tensor.h"
 
-enum { DDPRT_SITE_NBYTES = 256, DDPRT_TEXT_NBYTES = 768 };
+typedef ddprt_status ddprt_stage(ddprt_work *work);
 
-/* Where in the program a rank is. */
-typedef struct {
-    int64_t step;
-    int bucket;
-    char site[DDPRT_SITE_NBYTES];
-} ddprt_position;
-
-/* All that is compared across ranks or quoted in a message. It points at nothing, so it can outlive the work. */
-typedef struct ddprt_label {
-    ddprt_call call; /* only its plain values are valid */
-    ddprt_shape sent_shape, received_shape;
-    const char *device;
-    uint64_t details; /* a hash of the whole subject, and of the counts that all ranks must agree on */
-    char subject[128];
-    bool is_overhead;
-    ddprt_position position;
-} ddprt_label;
+/* The transport calls that one work can have under way. A sendrecv has no check, and uses all four in its own way. */
+enum { DDPRT_SLOT_CHECK, DDPRT_SLOT_DATA, DDPRT_SLOT_COUNT = 4 };
 
 struct ddprt_work {
-    ddprt_call call;
+    struct ddprt_root *root;
+    ddprt_call call; /* staging points it to pinned memory */
     ddprt_label label;
-    const ddprt_transport *transport;     /* chosen when it starts */
-    ddprt_device *device;                 /* whose link the call has, if any */
-    ddprt_mark *ready;                    /* the end of the caller's lane at the time of the call */
-    ddprt_tensor *sent, *received, *flag; /* views, held until it is waited for or reaped */
-    int color, key;                       /* of a split, whose result goes to `part` */
-    ddprt_comm *part;
+    bool is_checked;
+    ddprt_device *device;            /* NULL unless the tensors or the flag are in device memory */
+    const ddprt_comm_stream *stream; /* that device's */
+    ddprt_comm *split;
+
+    /* The runner writes these, until it sets `done`. */
+    ddprt_stage *next_stage;
+    ddprt_call slots[DDPRT_SLOT_COUNT];
+    unsigned running, needed; /* a bit for each slot: its call is under way; the next stage waits for it */
+    ddprt_event *ready;       /* the end of the caller's stream at the time of the call */
+    ddprt_event *event;       /* the next stage waits for it */
+    bool lets_later_start, is_flag_with_nccl;
+    int64_t check[3]; /* the signature, its complement and the flag */
+    struct {
+        ddprt_block *sent, *received, *flag;
+    } pinned;
+    struct {
+        ddprt_call call;
+        size_t first;
+        int32_t largest;
+        float scale;
+    } round;       /* of a call that travels in 16 bits */
+    void *scratch; /* freed when the work is done */
     size_t finite_count;
-    double started; /* when the runner took it */
-    bool compared, is_all_computing;
+    double started;
+    struct ddprt_pending *pending; /* set if the device has yet to finish it */
+    ddprt_work *next_in_queue;
+    ddprt_status status;
     atomic_bool done;
-    bool is_held, is_followed, abandoned; /* followed: a lane waits for its flight */
-    struct ddprt_work *next_in_queue, *next_held;
+
+    /* The program's thread owns these. */
+    ddprt_tensor *sent, *received, *flag; /* views, held until the work no longer needs them */
+    ddprt_hold holds[3];
+    bool is_held, is_waited_for, is_abandoned;
+    ddprt_work *next_held;
+
     size_t counts[]; /* what the call's lists point into */
 };
 
-static inline uint64_t ddprt_call_payload_nbytes(const ddprt_call *call) {
-    return call->sent_count * ddprt_dtype_nbytes(call->sent_dtype == DDPRT_F32 ? call->wire : call->sent_dtype);
-}
+/* Runs all the stages that can run now. */
+ddprt_status ddprt_work_advance(bool *done, ddprt_work *work);
+/* Releases what the stages took, whether or not they all ran. */
+void ddprt_work_clean_up(ddprt_work *work);
 
-uint64_t ddprt_hash_in(uint64_t hash, uint64_t value);
-void ddprt_label_describe(char text[DDPRT_TEXT_NBYTES], const ddprt_label *label);
-void ddprt_label_end_job_unless_ok(ddprt_status status, const ddprt_label *label);
-void ddprt_position_describe(char *text, size_t nbytes, const ddprt_position *position);
+/* ---- For stages ---- */
 
-/* Compares the call across ranks and passes the flag round, then starts it. It does not return from a mismatch. */
-ddprt_status ddprt_work_start(ddprt_work *work);
+/* Gives a copy of `call` to the transport, on the work's communicator. */
+ddprt_status ddprt_work_start_call(ddprt_work *work, int slot, ddprt_call call);
+/* Runs `next` when the call in `slot` is done. */
+ddprt_status ddprt_work_after(ddprt_work *work, int slot, ddprt_stage *next);
+/* Starts an allgather of `nbytes` from each rank, into the scratch. */
+ddprt_status ddprt_work_gather(ddprt_work *work, const void *mine, size_t nbytes, ddprt_stage *next);
+
+ddprt_stage ddprt_stage_begin, ddprt_stage_explain_mismatch, ddprt_stage_choose_route, ddprt_stage_move,
+    ddprt_stage_launch_nccl, ddprt_stage_narrowed, ddprt_stage_sendrecv, ddprt_stage_finish;
 
 #endif

@@ -2,14 +2,14 @@
 #include <string.h>
 
 #include "blas.h"
+#include "comm_stream.h"
 #include "device/device.h"
 #include "failure.h"
-#include "link.h"
 #include "staging.h"
 
 typedef struct {
     ddprt_cuda_queue queue; /* first, so that a stream's `native` points to this struct too */
-    cudaEvent_t reached;    /* a wait keeps the record that it saw, so one event serves every `order` */
+    cudaEvent_t reached;    /* re-recording it does not affect earlier waits, so one is enough */
     ddprt_staging staging;
     void *blas_workspace;
     ddprt_fault *fault;
@@ -39,7 +39,7 @@ static ddprt_status allocate(void **data, size_t nbytes) {
                       in_mib(nbytes), gpu, in_mib(available), in_mib(total));
 }
 
-/* cudaFree only may wait for the device, so this does. An error stays for `check` to find. */
+/* cudaFree does not promise to wait for the device, so this waits first. `check` reports any error later. */
 static void release(void *data, size_t nbytes) {
     (void)nbytes;
     cudaDeviceSynchronize();
@@ -78,7 +78,7 @@ static ddprt_status upload(void *data, const void *host, size_t nbytes, ddprt_st
 }
 
 static ddprt_status download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
-    /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So wait out here. */
+    /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So this waits first. */
     DDPRT_TRY(synchronize(stream));
     DDPRT_CUDA_TRY(cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, state_of(stream)->queue.stream),
                    "a download");
@@ -140,12 +140,12 @@ ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
     int lowest = 0, highest = 0;
     DDPRT_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "opening the GPU");
 
-    /* Hooks go first: other ranks wait for what they send, and backward can fill the gaps. */
+    /* The hooks' stream has priority: other ranks wait for what they send, and backward can fill the gaps. */
     ddprt_status status = DDPRT_OK;
     for (int id = 0; id < DDPRT_STREAM_COUNT && status == DDPRT_OK; id++)
         status = open_stream(&backend->streams[id], &states[id], id == DDPRT_STREAM_HOOKS ? highest : lowest);
     if (status == DDPRT_OK)
-        status = ddprt_cuda_link_open(&backend->link, gpu, highest);
+        status = ddprt_cuda_comm_stream_open(&backend->comm_stream, gpu, highest);
     if (status != DDPRT_OK) {
         for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
             close_stream(&states[id]);

@@ -40,7 +40,7 @@ ddprt_status ddprt_peers_exchange(ddprt_peers *peers) {
 /* NCCL rounds 16-bit sums at each hop, drops NaN from a minimum, and for a mean multiplies by a rounded 1 / size. */
 static bool suits_nccl(const ddprt_peers *peers, const ddprt_call *call) {
     bool is_power_of_two = (peers->size & (peers->size - 1)) == 0;
-    return call->sent_dtype == DDPRT_F32 && (call->op == DDPRT_SUM || (call->op == DDPRT_MEAN && is_power_of_two));
+    return call->dtype == DDPRT_F32 && (call->op == DDPRT_SUM || (call->op == DDPRT_MEAN && is_power_of_two));
 }
 
 static ddprt_status allreduce(ddprt_peers *peers, const ddprt_call *call) {
@@ -63,7 +63,7 @@ static ddprt_status broadcast(ddprt_peers *peers, const ddprt_call *call) {
 }
 
 static ddprt_status exchange_shares(ddprt_peers *peers, const ddprt_call *call) {
-    ddprt_call_lay_out(peers->received, peers->sent, call, peers->size);
+    ddprt_call_lay_out(peers->received, peers->sent, call);
     ddprt_span own = peers->sent[peers->rank];
     if (own.nbytes)
         DDPRT_CUDA_TRY(cudaMemcpyAsync(peers->received[peers->rank].data, own.data, own.nbytes,
@@ -95,7 +95,7 @@ ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call) {
     }
 }
 
-/* The ranks' flags are not reduced in place, which could write a 0 over what a later bucket's screen has just raised.
+/* The flag is not reduced in place: that could write a 0 over one that a later bucket has just raised.
  */
 ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag) {
     peers->flag_to_send = flag;

@@ -6,32 +6,19 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "comm_stream.h"
 #include "failure.h"
-#include "link.h"
 #include "peers.h"
 
 static bool is_turned_off, is_forced;
-static ddprt_stream *link_stream;
+static ddprt_stream *comm_stream;
 static atomic_bool is_aborted;
 
 /* NCCL allows one thread at a time on a communicator. The list is oldest first, an order that all ranks share. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static ddprt_peers *connected;
 
-/* NCCL refuses two ranks on one GPU of one host, so each claims to be a host, and they talk through sockets. */
-static void pose_as_own_host(void) {
-    char name[32];
-    snprintf(name, sizeof name, "ddprt-%ld", (long)getpid());
-    setenv("NCCL_HOSTID", name, 1);
-    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-    setenv("NCCL_IB_DISABLE", "1", 0);
-    setenv("NCCL_RAS_ENABLE", "0", 0);
-}
-
 static ddprt_status read_settings(void) {
-    /* At 0 it makes every communicator return from calls that it has yet to queue. */
-    if (getenv("NCCL_COMM_BLOCKING"))
-        setenv("NCCL_COMM_BLOCKING", "1", 1);
     const char *setting = getenv("DDPRT_NCCL");
     if (!setting || !*setting || strcmp(setting, "1") == 0)
         return DDPRT_OK;
@@ -39,43 +26,40 @@ static ddprt_status read_settings(void) {
     is_forced = strcmp(setting, "force") == 0;
     if (!is_turned_off && !is_forced)
         return ddprt_fail(DDPRT_EINVAL, "DDPRT_NCCL is '%s', but must be 0, 1 or force", setting);
-    if (is_forced)
-        pose_as_own_host();
     return DDPRT_OK;
 }
 
-static ddprt_status introduce(ddprt_introduction *introduction) {
+static ddprt_status get_info(ddprt_device_info *info) {
     int gpu;
     struct cudaDeviceProp properties;
-    DDPRT_TRY(ddprt_cuda_link_enter());
+    DDPRT_TRY(ddprt_cuda_enter());
     DDPRT_CUDA_TRY(cudaGetDevice(&gpu), "identifying the GPU");
     DDPRT_CUDA_TRY(cudaGetDeviceProperties(&properties, gpu), "identifying the GPU");
-    *introduction = (ddprt_introduction){.may_share_device = is_forced};
-    memcpy(introduction->device_id, properties.uuid.bytes, sizeof introduction->device_id);
+    *info = (ddprt_device_info){.may_share_device = is_forced};
+    memcpy(info->device_id, properties.uuid.bytes, sizeof info->device_id);
     ddprt_status status = is_turned_off ? ddprt_fail(DDPRT_EDEVICE, "DDPRT_NCCL is 0") : ddprt_nccl_load();
     if (status != DDPRT_OK)
-        snprintf(introduction->obstacle, sizeof introduction->obstacle, "%s", ddprt_last_error());
+        snprintf(info->obstacle, sizeof info->obstacle, "%s", ddprt_last_error());
     return is_forced ? status : DDPRT_OK;
 }
 
-static ddprt_status pick_meeting_place(ddprt_meeting_place *place) {
-    return ddprt_nccl_status(ddprt_nccl.GetUniqueId(place), "ncclGetUniqueId");
+static ddprt_status get_unique_id(ddprt_unique_id *id) {
+    return ddprt_nccl_status(ddprt_nccl.GetUniqueId(id), "ncclGetUniqueId");
 }
 
-static ddprt_status join(ddprt_peers *peers, const ddprt_meeting_place *place) {
-    DDPRT_TRY(ddprt_cuda_link_enter());
+static ddprt_status join(ddprt_peers *peers, const ddprt_unique_id *id) {
+    DDPRT_TRY(ddprt_cuda_enter());
     DDPRT_CUDA_TRY(cudaMalloc((void **)&peers->flag_received, sizeof(int32_t)), "allocating device memory");
-    return ddprt_nccl_status(ddprt_nccl.CommInitRank(&peers->nccl, peers->size, *place, peers->rank),
-                             "ncclCommInitRank");
+    return ddprt_nccl_status(ddprt_nccl.CommInitRank(&peers->nccl, peers->size, *id, peers->rank), "ncclCommInitRank");
 }
 
-static ddprt_status connect_peers(ddprt_peers **made, const ddprt_meeting_place *place, int rank, int size) {
+static ddprt_status connect_peers(ddprt_peers **made, const ddprt_unique_id *id, int rank, int size) {
     ddprt_peers *peers = malloc(sizeof *peers + sizeof(ddprt_span) * 2 * size);
     if (!peers)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
     *peers = (ddprt_peers){
-        .rank = rank, .size = size, .stream = link_stream, .received = peers->spans, .sent = peers->spans + size};
-    ddprt_status status = join(peers, place);
+        .rank = rank, .size = size, .stream = comm_stream, .received = peers->spans, .sent = peers->spans + size};
+    ddprt_status status = join(peers, id);
     if (status != DDPRT_OK) {
         free(peers);
         return status;
@@ -90,7 +74,7 @@ static ddprt_status connect_peers(ddprt_peers **made, const ddprt_meeting_place 
 }
 
 static ddprt_status launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag) {
-    DDPRT_TRY(ddprt_cuda_link_enter());
+    DDPRT_TRY(ddprt_cuda_enter());
     pthread_mutex_lock(&lock);
     ddprt_cuda_halt_if_aborted();
     ddprt_status status = ddprt_peers_launch(peers, call, flag);
@@ -111,7 +95,7 @@ static ddprt_status check(void) {
 }
 
 static void disconnect(bool aborting) {
-    if (ddprt_cuda_link_enter() != DDPRT_OK)
+    if (ddprt_cuda_enter() != DDPRT_OK)
         return;
     pthread_mutex_lock(&lock);
     is_aborted = aborting;
@@ -125,13 +109,13 @@ void ddprt_cuda_halt_if_aborted(void) {
         pause();
 }
 
-ddprt_status ddprt_cuda_connections_open(ddprt_link *link, ddprt_stream *stream) {
-    link_stream = stream;
-    link->introduce = introduce;
-    link->pick_meeting_place = pick_meeting_place;
-    link->connect = connect_peers;
-    link->launch = launch;
-    link->check = check;
-    link->disconnect = disconnect;
+ddprt_status ddprt_cuda_connections_open(ddprt_comm_stream *table, ddprt_stream *stream) {
+    comm_stream = stream;
+    table->get_info = get_info;
+    table->get_unique_id = get_unique_id;
+    table->connect = connect_peers;
+    table->launch = launch;
+    table->check = check;
+    table->disconnect = disconnect;
     return read_settings();
 }

@@ -61,7 +61,7 @@ static const char *remedy_for(cudaError_t error) {
 ddprt_status ddprt_cuda_status(cudaError_t error, const char *doing) {
     if (error == cudaSuccess)
         return DDPRT_OK;
-    cudaGetLastError(); /* or it would be reported again, against some later call */
+    cudaGetLastError(); /* clears the error, or a later call would report it again */
     switch (error) {
     case cudaErrorStubLibrary:
         return ddprt_fail(DDPRT_EDEVICE, "cuda: the libcuda that was loaded is the toolkit's stub, not a driver. Take "

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#include "device/link.h"
+#include "device/comm_stream.h"
 #include "error.h"
 
 typedef struct ncclComm *ddprt_nccl_comm;
@@ -13,13 +13,13 @@ typedef struct ncclComm *ddprt_nccl_comm;
 typedef enum { DDPRT_NCCL_SUM = 0, DDPRT_NCCL_MAX = 2, DDPRT_NCCL_AVERAGE = 4 } ddprt_nccl_op;
 typedef enum { DDPRT_NCCL_U8 = 1, DDPRT_NCCL_I32 = 2, DDPRT_NCCL_F32 = 7 } ddprt_nccl_dtype;
 
-/* An int result is an ncclResult_t. A meeting place is an ncclUniqueId. */
+/* An int result is an ncclResult_t. A ddprt_unique_id is an ncclUniqueId. */
 typedef struct {
     int (*GetVersion)(int *version);
     const char *(*GetErrorString)(int result);
     const char *(*GetLastError)(ddprt_nccl_comm comm);
-    int (*GetUniqueId)(ddprt_meeting_place *id);
-    int (*CommInitRank)(ddprt_nccl_comm *comm, int size, ddprt_meeting_place id, int rank);
+    int (*GetUniqueId)(ddprt_unique_id *id);
+    int (*CommInitRank)(ddprt_nccl_comm *comm, int size, ddprt_unique_id id, int rank);
     int (*CommDestroy)(ddprt_nccl_comm comm);
     int (*CommAbort)(ddprt_nccl_comm comm);
     int (*CommGetAsyncError)(ddprt_nccl_comm comm, int *error);

@@ -8,9 +8,9 @@
 struct ddprt_peers {
     ddprt_nccl_comm nccl;
     int rank, size;
-    ddprt_stream *stream; /* the link's, which all communicators share */
+    ddprt_stream *stream; /* the communication stream, which all communicators share */
     ddprt_peers *next;
-    /* A flag that has yet to leave with the collective being launched, and where the ranks' maximum lands. */
+    /* The flag of the collective being launched, until it has been sent; and the buffer for the ranks' maximum. */
     const int32_t *flag_to_send;
     int32_t *flag_received;
     ddprt_span *received, *sent; /* an entry a rank: what ddprt_peers_exchange moves */

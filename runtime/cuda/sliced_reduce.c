@@ -10,7 +10,7 @@ enum {
     VECTOR_NBYTES = 32       /* the most that the kernel loads at once */
 };
 
-/* The link's stream runs one collective at a time, so one inbox serves all. */
+/* The communication stream runs one collective at a time, so one inbox serves all. */
 static char *inbox;
 
 static size_t slot_nbytes(const ddprt_peers *peers) {
@@ -21,7 +21,7 @@ static size_t most_slice_nbytes(const ddprt_peers *peers) {
     return slot_nbytes(peers) - VECTOR_NBYTES;
 }
 
-/* Where a rank's slice lands: aligned as this rank's own slice is, so that the kernel can load vectors from both. */
+/* Where a rank's slice arrives: aligned as this rank's own slice is, so that the kernel can load vectors from both. */
 static char *slot_of(const ddprt_peers *peers, int rank) {
     return inbox + rank * slot_nbytes(peers) + (uintptr_t)peers->sent[peers->rank].data % VECTOR_NBYTES;
 }
@@ -35,10 +35,10 @@ static ddprt_status combine_slices(ddprt_peers *peers, const ddprt_call *call, v
     ddprt_contributions contributions = {.own = own.data,
                                          .inbox = slot_of(peers, 0),
                                          .stride_nbytes = slot_nbytes(peers),
-                                         .count = own.nbytes / ddprt_dtype_nbytes(call->sent_dtype),
+                                         .count = own.nbytes / ddprt_dtype_nbytes(call->dtype),
                                          .rank = peers->rank,
                                          .size = peers->size,
-                                         .dtype = call->sent_dtype};
+                                         .dtype = call->dtype};
     if (own.nbytes)
         ddprt_cuda_combine(result, contributions, call->op, peers->stream);
     return DDPRT_OK;
@@ -62,7 +62,7 @@ static ddprt_status reduce_small(ddprt_peers *peers, const ddprt_call *call) {
 }
 
 static ddprt_status reduce_in_rounds(ddprt_peers *peers, const ddprt_call *call) {
-    size_t size = peers->size, element_nbytes = ddprt_dtype_nbytes(call->sent_dtype);
+    size_t size = peers->size, element_nbytes = ddprt_dtype_nbytes(call->dtype);
     size_t per_round = most_slice_nbytes(peers) / element_nbytes * size;
     for (size_t first = 0; first < call->sent_count; first += per_round) {
         size_t count = ddprt_least(per_round, call->sent_count - first);
@@ -82,7 +82,7 @@ static ddprt_status reduce_in_rounds(ddprt_peers *peers, const ddprt_call *call)
 
 static ddprt_status reduce_scatter(ddprt_peers *peers, const ddprt_call *call) {
     size_t most = most_slice_nbytes(peers), own_nbytes = ddprt_call_received_nbytes(call);
-    for (size_t offset = 0; ddprt_call_slice_shares(peers->sent, call, peers->size, offset, most); offset += most)
+    for (size_t offset = 0; ddprt_call_slice_shares(peers->sent, call, offset, most); offset += most)
         DDPRT_TRY(combine_slices(peers, call, (char *)call->received + ddprt_least(offset, own_nbytes)));
     return DDPRT_OK;
 }

@@ -19,7 +19,7 @@ static int size_class_of(size_t *nbytes) {
     return shift * 8 + (int)eighths - 9;
 }
 
-static void release_idle(ddprt_allocator *allocator, ddprt_backend *backend) {
+void ddprt_allocator_trim(ddprt_allocator *allocator, ddprt_backend *backend) {
     for (int size_class = 0; size_class < DDPRT_SIZE_CLASSES; size_class++)
         while (allocator->idle[size_class]) {
             ddprt_block *block = allocator->idle[size_class];
@@ -35,10 +35,10 @@ static ddprt_status allocate(ddprt_block **block, ddprt_allocator *allocator, dd
     /* Sizes that keep changing would otherwise leave a block in every class. */
     if (allocator->idle_nbytes + allocator->used_nbytes >
         allocator->peak_nbytes + allocator->peak_nbytes / 4 + SPARE_NBYTES)
-        release_idle(allocator, backend);
+        ddprt_allocator_trim(allocator, backend);
     void *data;
     if (backend->allocate(&data, nbytes) != DDPRT_OK) {
-        release_idle(allocator, backend);
+        ddprt_allocator_trim(allocator, backend);
         DDPRT_TRY(backend->allocate(&data, nbytes));
     }
     *block = malloc(sizeof **block);
@@ -82,7 +82,7 @@ ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocato
     size_t wanted = nbytes;
     int size_class = size_class_of(&nbytes);
     if (DDPRT_CHECKS_ADDRESSES && backend->is_host)
-        release_idle(allocator, backend); /* a block that is used again would hide a stale pointer to it */
+        ddprt_allocator_trim(allocator, backend); /* reusing a block would hide a stale pointer to it */
     DDPRT_TRY(allocator->idle[size_class] ? reuse(block, allocator, backend, id, size_class)
                                           : allocate(block, allocator, backend, nbytes, size_class));
     (*block)->streams = 1U << id;

@@ -34,5 +34,7 @@ void *ddprt_block_expose(ddprt_block *block, size_t nbytes);
 ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
                                   ddprt_stream_id id, size_t nbytes);
 void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block);
+/* Gives the idle blocks back to the device. */
+void ddprt_allocator_trim(ddprt_allocator *allocator, ddprt_backend *backend);
 
 #endif

@@ -1,5 +1,5 @@
 /* The CPU as a device. */
-#include "cpu/cpu.h"
+#include "device/cpu.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,8 +7,6 @@
 #include <sys/mman.h>
 
 #include "device/allocator.h"
-#include "device/threads.h"
-#include "error.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MAPPED_FROM = 1 << 20, STAGGER = 1280, STAGGERS = 16 };
 
@@ -85,10 +83,21 @@ static ddprt_status pick_path(void) {
     return DDPRT_OK;
 }
 
+const ddprt_cpu_table *ddprt_cpu_kernels(void) {
+    return &ddprt_cpu;
+}
+
+int ddprt_cpu_get_path(void) {
+    return ddprt_cpu_path_index();
+}
+
+void ddprt_cpu_set_path(int index) {
+    ddprt_cpu_use_path(index);
+}
+
 ddprt_status ddprt_cpu_open(ddprt_backend *backend) {
     static ddprt_fault fault;
     DDPRT_TRY(pick_path());
-    ddprt_threads_settle();
     *backend = (ddprt_backend){
         .name = "cpu",
         .is_host = true,

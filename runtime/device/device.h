@@ -12,7 +12,7 @@ typedef struct {
     const char *name;
     bool is_host; /* the CPU can address its memory, and its kernels are done when they return */
     const ddprt_kernels *kernels;
-    const struct ddprt_link *link; /* NULL if it is the host */
+    const struct ddprt_comm_stream *comm_stream; /* NULL if it is the host */
     /* The device sets `native` and `fault`, which both the host and kernels can address. The runtime sets `scratch`. */
     ddprt_stream streams[DDPRT_STREAM_COUNT];
 

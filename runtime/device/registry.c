@@ -2,13 +2,10 @@
 
 #include <dlfcn.h>
 #include <inttypes.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "error.h"
+#include "module.h"
 
 enum { CPU, CUDA, DEVICE_COUNT };
 
@@ -38,24 +35,15 @@ static void *scratch(ddprt_stream *stream, size_t nbytes) {
     return NULL;
 }
 
-/* The module lies beside this library. */
 static ddprt_status open_cuda(ddprt_backend *backend) {
     char beside[PATH_MAX];
     const char *path = getenv("DDPRT_CUDA_MODULE");
-    if (!path) {
-        Dl_info library;
-        const char *slash = dladdr(devices, &library) ? strrchr(library.dli_fname, '/') : NULL;
-        snprintf(beside, sizeof beside, "%.*s/libddprt_cuda.so", slash ? (int)(slash - library.dli_fname) : 1,
-                 slash ? library.dli_fname : ".");
-        path = beside;
-        if (access(path, F_OK) != 0)
-            return ddprt_fail(DDPRT_EDEVICE,
-                              "this ddprt was built without CUDA (there is no %s): install the CUDA toolkit, put nvcc "
-                              "on the PATH and build again in a new folder",
-                              path);
-    }
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    ddprt_module_open_fn *open_module = module ? (ddprt_module_open_fn *)dlsym(module, "ddprt_module_open") : NULL;
+    if (!path && !ddprt_module_find(beside, "libddprt_cuda.so"))
+        return ddprt_fail(DDPRT_EDEVICE,
+                          "this ddprt was built without CUDA (there is no %s): install the CUDA toolkit, put nvcc "
+                          "on the PATH and build again in a new folder",
+                          beside);
+    ddprt_module_open_fn *open_module = ddprt_module_function(path ? path : beside, "ddprt_module_open");
     if (!open_module)
         return ddprt_fail(DDPRT_EDEVICE,
                           "cannot load the CUDA module (%s): install the missing library, or add its folder to "

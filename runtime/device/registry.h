@@ -3,6 +3,7 @@
 #define DDPRT_REGISTRY_H
 
 #include "device/allocator.h"
+#include "error.h"
 
 struct ddprt_device {
     ddprt_backend backend;
@@ -22,6 +23,6 @@ ddprt_status ddprt_device_wait(ddprt_device *device);
 ddprt_status ddprt_device_check(ddprt_device *device);
 
 /* Which of this host's ranks this is, for picking a GPU. */
-void ddprt_device_set_local_rank(int local_rank);
+DDPRT_EXPORT void ddprt_device_set_local_rank(int local_rank);
 
 #endif

@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "error.h"
-
 enum { MOST_THREADS = 1024 };
 
 static bool chosen;
@@ -24,25 +22,13 @@ static int cpu_quota(void) {
     return read && quota > 0 && period > 0 ? (int)((quota + period - 1) / period) : 0;
 }
 
-/* oneDNN shares out a product among the threads that it asks for, and leaves out the shares of any that OpenMP holds
- * back, as it may under OMP_DYNAMIC, OMP_THREAD_LIMIT or OMP_MAX_ACTIVE_LEVELS. */
-static void use_threads(int threads) {
-    int most = omp_get_max_active_levels() < 1 ? 1 : omp_get_thread_limit();
-    omp_set_dynamic(0);
-    omp_set_num_threads(threads < most ? threads : most);
-}
-
-void ddprt_threads_settle(void) {
-    use_threads(omp_get_max_threads());
-}
-
 void ddprt_threads_share(int ranks_on_my_cores, int ranks_on_host) {
     int quota = cpu_quota();
     cores = omp_get_num_procs() / ranks_on_my_cores;
     if (quota && quota / ranks_on_host < cores)
         cores = quota / ranks_on_host;
     if (!chosen && !getenv("OMP_NUM_THREADS"))
-        use_threads(cores < 1 ? 1 : cores);
+        omp_set_num_threads(cores < 1 ? 1 : cores);
 }
 
 bool ddprt_threads_leave_a_core(void) {
@@ -57,6 +43,6 @@ ddprt_status ddprt_cpu_set_threads(int threads) {
     if (threads < 1 || threads > MOST_THREADS)
         return ddprt_fail(DDPRT_EINVAL, "the thread count must be from 1 to %d, not %d", MOST_THREADS, threads);
     chosen = true;
-    use_threads(threads);
+    omp_set_num_threads(threads);
     return DDPRT_OK;
 }

@@ -1,6 +1,6 @@
 /* libddprt: tensors, collectives and gradient buckets for data-parallel training.
  *
- * This header and ddprt_transport.h are the whole public C interface, and their functions have the symbol version
+ * This header and ddprt_embed.h are the whole public C interface, and their functions have the symbol version
  * DDPRT_0. Symbols of version DDPRT_INTERNAL are for ddprt's own bindings and modules, and may change in any release.
  *
  * Call it from one thread. Results come first in an argument list. A function that can fail returns a status and
@@ -189,7 +189,7 @@ ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, ddprt_tensor *resid
 /* ---- Codecs: a float buffer to a payload, and the payloads of `senders` ranks to their mean ----
  *
  * With a residual (it may be NULL) an encoder takes buffer + residual, and leaves in the residual what the payload
- * does not carry. Packed payloads are i32 vectors; docs/hooks.md gives their layouts. */
+ * does not carry. Packed payloads are i32 vectors; docs/formats.md gives their layouts. */
 
 /* The k largest in magnitude, in order of position, which is the order that the decoder needs. */
 ddprt_status ddprt_topk_encode(ddprt_tensor **values, ddprt_tensor **positions, ddprt_tensor *residual,
@@ -210,6 +210,8 @@ typedef struct {
     uint64_t key, draw;
 } ddprt_quantizer;
 
+/* The i32 words of the payload for `count` values. The quantizer must be valid. */
+size_t ddprt_quantize_size(size_t count, const ddprt_quantizer *quantizer);
 ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *buffer,
                                    const ddprt_quantizer *quantizer);
 ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,
@@ -221,9 +223,11 @@ typedef struct ddprt_comm ddprt_comm;
 
 /* Joins the ranks that mpirun or srun started, or is the only one. The job then manages the process: it sets the thread
  * count, leaves when the process exits, and ends all ranks with one message if a collective fails or times out.
- * A program that wants none of that makes its communicator with ddprt_comm_new, in ddprt_transport.h. */
+ * A program that wants none of that makes its communicator with ddprt_comm_new, in ddprt_embed.h. */
 ddprt_status ddprt_world(ddprt_comm **world);
 ddprt_status ddprt_job_set_timeout(double seconds);
+/* Turns the cross-rank check off or on for the collectives of this header. It loads no module. */
+void ddprt_job_set_checked(bool compare_calls);
 /* Ends every rank. One of them prints `message`, once for all the ranks that gave it. If the module cannot be loaded,
  * it prints the message and returns. */
 void ddprt_job_abort(const char *message);
@@ -241,57 +245,29 @@ void ddprt_job_abort(const char *message);
 typedef struct ddprt_work ddprt_work;
 typedef enum { DDPRT_SUM, DDPRT_MEAN, DDPRT_PRODUCT, DDPRT_MIN, DDPRT_MAX } ddprt_reduction;
 
-/* What goes with a collective. Zeros mean "none", and so does NULL for the whole or for a pointer. It is copied. */
-typedef struct {
-    const char *site;    /* the caller's "file:line", for messages */
-    const char *subject; /* names the call in messages; the ranks must agree on it, and on the step and the bucket */
-    int64_t step;
-    int bucket;         /* from 1 */
-    ddprt_tensor *flag; /* one i32, which becomes 1 on every rank if it is 1 on any; a sendrecv leaves it alone */
-    bool is_overhead;   /* it is bookkeeping, and does not count as payload */
-    bool is_unchecked;  /* the ranks do not compare this call, which saves a round trip */
-} ddprt_call_info;
-
-/* This rank's totals over a root communicator and its splits. */
-typedef struct {
-    uint64_t payload_nbytes;    /* of the tensors handed over to be sent */
-    uint64_t collectives;       /* overhead included */
-    uint64_t world_collectives; /* those of all the root's ranks, overhead left out */
-    uint64_t link_nbytes;       /* what the payloads take on this rank's link, by each collective's pattern */
-} ddprt_traffic;
-
 int ddprt_comm_rank(const ddprt_comm *comm);
 int ddprt_comm_size(const ddprt_comm *comm);
-const ddprt_traffic *ddprt_comm_traffic(const ddprt_comm *comm);
+/* Every rank of `comm` calls it, and waits. Members are ordered by `key`. A negative `color` gives NULL. */
+ddprt_status ddprt_comm_split(ddprt_comm **part, ddprt_comm *comm, int color, int key);
 /* The same ranks, but f32 travels as `wire`: f16, scaled by a power of two that fits it; bf16; or f32 again. Results
  * are rounded to it too. With one rank nothing travels, so nothing is rounded. A split of it is plain. */
 ddprt_status ddprt_comm_with_wire(ddprt_comm **narrowed, ddprt_comm *comm, ddprt_dtype wire);
 
-/* Groups the ranks of one `color`, ordered by `key`. Once the work is done, ddprt_work_group gives this rank's group,
- * which lives as long as the root, or NULL for a negative `color`. */
-ddprt_status ddprt_comm_split(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, int color, int key);
-ddprt_comm *ddprt_work_group(const ddprt_work *work);
-
-ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info);
-ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                                  ddprt_reduction op);
-ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                               ddprt_reduction op, int root);
-ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *x,
-                                  int root);
+ddprt_status ddprt_comm_barrier(ddprt_work **work, ddprt_comm *comm);
+ddprt_status ddprt_comm_allreduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op);
+ddprt_status ddprt_comm_reduce(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, ddprt_reduction op, int root);
+ddprt_status ddprt_comm_broadcast(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *x, int root);
 /* `counts` has an entry a rank: its share of `all`. */
-ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info, ddprt_tensor *all,
-                                  const ddprt_tensor *mine, const size_t *counts);
-ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                       ddprt_tensor *mine, const ddprt_tensor *all, const size_t *counts,
-                                       ddprt_reduction op);
+ddprt_status ddprt_comm_allgather(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *all, const ddprt_tensor *mine,
+                                  const size_t *counts);
+ddprt_status ddprt_comm_reduce_scatter(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *mine, const ddprt_tensor *all,
+                                       const size_t *counts, ddprt_reduction op);
 /* What one rank sends another must be as many as that one receives from it. */
-ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                 ddprt_tensor *received, const size_t *received_counts, const ddprt_tensor *sent,
-                                 const size_t *sent_counts);
+ddprt_status ddprt_comm_alltoall(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received,
+                                 const size_t *received_counts, const ddprt_tensor *sent, const size_t *sent_counts);
 /* Either tensor may be NULL. It involves only the ranks named, and does not hold up later calls. */
-ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, const ddprt_call_info *info,
-                                 ddprt_tensor *received, int from, const ddprt_tensor *sent, int to);
+ddprt_status ddprt_comm_sendrecv(ddprt_work **work, ddprt_comm *comm, ddprt_tensor *received, int from,
+                                 const ddprt_tensor *sent, int to);
 
 /* Whether waiting would return at once, with success or a failure. It moves the queue on, and never blocks. */
 bool ddprt_work_poll(ddprt_work *work);

@@ -1,4 +1,4 @@
-/* For the bindings: launching ranks, watching them, and stopping them in good order. */
+/* For the bindings: a rank's part in the MPI job. These functions are in libddprt_mpi.so. */
 #ifndef DDPRT_INTERNAL_JOB_H
 #define DDPRT_INTERNAL_JOB_H
 
@@ -29,25 +29,19 @@ const char *ddprt_job_device_transport(void);
 
 /* Where the program is, for the watchdog's message. 0 is "none". */
 void ddprt_job_set_position(int64_t step, int bucket);
-void ddprt_job_set_site(const char *file_and_line);
-/* Says what this rank runs, which must end within the timeout. NULL says that it has. */
+/* Names what this rank is running, which must end within the timeout. NULL says that it has ended. */
 void ddprt_job_watch(const char *activity);
-
-/* ---- What goes with collectives ---- */
-
-/* Whether an all-reduce with a flag has ended, and saw in passing that its result is finite. It may not have looked. */
-bool ddprt_work_is_known_finite(const ddprt_work *work);
 
 /* ---- Signals ---- */
 
 /* From now on SIGINT, SIGTERM and SIGUSR1, to this rank or to the launcher, are only noted; a second SIGINT still ends
  * the job at once. Every rank calls it, on the thread that computes. It joins the job. */
 ddprt_status ddprt_job_catch_signals(void);
-/* Says that the program is on its way to where it heeds them. A rank that stops saying so after one ends the job. */
+/* Records that the program is making progress. A rank that makes none after a signal ends the job. */
 void ddprt_job_note_progress(void);
-/* Gives the signals their earlier meaning again. One that was caught stays noted. */
+/* Restores the signals' earlier handlers. ddprt_job_caught_signal keeps its answer. */
 void ddprt_job_release_signals(void);
-/* The number of the first that came, or 0. Ranks may learn of it at different times, or not at all. */
+/* The first signal that was caught, or 0. Ranks may learn of it at different times, or not at all. */
 int ddprt_job_caught_signal(void);
 /* The code, from 0 to 255, that the job exits with if all its ranks end well. One rank's call is enough. */
 ddprt_status ddprt_job_set_exit_code(int code);

@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#include "comm/work.h"
+#include "comm/label.h"
 
 typedef enum { DDPRT_RANK_LOADING, DDPRT_RANK_JOINING, DDPRT_RANK_JOINED, DDPRT_RANK_LEFT } ddprt_rank_stage;
 

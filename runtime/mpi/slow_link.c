@@ -5,7 +5,7 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 
-#include "comm/comm.h"
+#include "mpi/transport.h"
 
 /* Returns how many there are. HTB sends a packet to the class that its socket's priority names. Reno keeps the link
  * busy, where BBR is misled by acknowledgements that queue behind data. */

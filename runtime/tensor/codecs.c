@@ -26,7 +26,7 @@ static ddprt_status copy_parts(const ddprt_tensor *all, const ddprt_tensor *cons
     return DDPRT_OK;
 }
 
-/* The senders' tensors end to end. Those of an all-gather lie so already, and are not copied. */
+/* Joins the senders' tensors end to end. An all-gather's results are already adjacent, and are not copied. */
 static ddprt_status join(ddprt_tensor **all, const ddprt_tensor *const *parts, size_t senders, ddprt_dtype dtype,
                          const char *name) {
     if (senders == 0)
@@ -215,6 +215,10 @@ static ddprt_status expect_quantizer(const ddprt_quantizer *quantizer) {
     if (quantizer->block < 1 || quantizer->block > LARGEST_BLOCK)
         return ddprt_fail(DDPRT_EINVAL, "a block has from 1 to %d values, not %zu", LARGEST_BLOCK, quantizer->block);
     return DDPRT_OK;
+}
+
+size_t ddprt_quantize_size(size_t count, const ddprt_quantizer *quantizer) {
+    return ddprt_quantized_words(count, *quantizer);
 }
 
 ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *buffer,

@@ -79,7 +79,8 @@ ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
         return copy_between_devices(dst, &from);
     DDPRT_TRY(ddprt_tensor_claim(src, false));
     const void *replaced;
-    if (dst->storage != src->storage && ddprt_tensor_is_contiguous(&from)) /* so that nothing can fail after the move */
+    if (dst->storage != src->storage &&
+        ddprt_tensor_is_contiguous(&from)) /* nothing may fail after the journal has moved the tensor */
         DDPRT_TRY(ddprt_journal_move(&replaced, dst));
     DDPRT_TRY(ddprt_tensor_claim(dst, true));
     return ddprt_tensor_overlaps(dst, src) ? transfer_through_temporary(dst, &from, src->dtype)

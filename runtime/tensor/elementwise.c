@@ -51,7 +51,7 @@ ddprt_status ddprt_tensor_binary(ddprt_tensor *x, ddprt_binary binary, const ddp
     ddprt_dtype dtype;
     bool added = binary == DDPRT_ADD || binary == DDPRT_SUB;
     DDPRT_TRY(expect_operand(&dtype, x, other, number, added));
-    if (binary == DDPRT_SUB && !(number == -0x1p63 && dtype == DDPRT_I64)) /* that one is its own negative */
+    if (binary == DDPRT_SUB && !(number == -0x1p63 && dtype == DDPRT_I64)) /* the smallest integer cannot be negated */
         number = -number;
     ddprt_operation op = ddprt_operation_begin(x);
     void *values =

@@ -15,7 +15,7 @@ static bool overlaps_an_output(const ddprt_operation *op, const ddprt_tensor *te
     return false;
 }
 
-/* For when the kernel will not be the one to fill the moved tensor. */
+/* Restores the values of a tensor that the journal moved, when the kernel will not write them. */
 static void fill_moved(ddprt_operation *op) {
     if (op->moved)
         op->kernels->convert(op->moved->data, DDPRT_F32, op->moved_from, DDPRT_F32, op->moved->count, op->stream);

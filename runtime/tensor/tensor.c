@@ -1,9 +1,8 @@
-/* A tensor's life: making, sharing and freeing it. */
+/* Making, sharing and freeing tensors. */
 #include "tensor/tensor.h"
 
 #include <stdlib.h>
 
-#include "comm/queue.h"
 #include "internal/storage.h"
 
 static ddprt_status new_handle(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype,
@@ -69,7 +68,7 @@ static void release(ddprt_tensor *tensor) {
     if (storage->block)
         ddprt_allocator_give(&tensor->device->allocator, storage->block);
     if (storage->release) {
-        ddprt_device_wait(tensor->device); /* the owner knows nothing of queued work */
+        ddprt_device_wait(tensor->device); /* the owner may free memory that queued kernels still use */
         storage->release(storage->owner);
     }
     free(storage);
@@ -108,6 +107,34 @@ const char *ddprt_tensor_why_retired(const ddprt_tensor *tensor) {
     return tensor->storage ? tensor->storage->retired_because : NULL;
 }
 
+void ddprt_hold_begin(ddprt_hold *hold, ddprt_tensor *view, bool is_written, ddprt_status (*wait)(ddprt_work *work),
+                      ddprt_work *work) {
+    if (!view)
+        return;
+    *hold = (ddprt_hold){view, is_written, wait, work, view->storage->holds};
+    view->storage->holds = hold;
+}
+
+void ddprt_hold_end(ddprt_hold *hold) {
+    if (!hold->view)
+        return;
+    ddprt_hold **link = &hold->view->storage->holds;
+    while (*link != hold)
+        link = &(*link)->next;
+    *link = hold->next;
+    ddprt_tensor_free(hold->view);
+}
+
+static ddprt_status wait_for_holds(const ddprt_tensor *tensor, bool writing) {
+    for (const ddprt_hold *hold = tensor->storage->holds; hold;) {
+        bool conflicts = (writing || hold->is_written) && ddprt_tensor_overlaps(hold->view, tensor);
+        if (conflicts)
+            DDPRT_TRY(hold->wait(hold->work));
+        hold = conflicts ? tensor->storage->holds : hold->next; /* a wait changes the list */
+    }
+    return DDPRT_OK;
+}
+
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
     DDPRT_TRY(ddprt_tensor_expect_open(tensor));
     ddprt_storage *storage = tensor->storage;
@@ -118,8 +145,7 @@ ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
     for (int dim = 0; writing && tensor->count && dim < tensor->shape.ndim; dim++)
         if (tensor->strides[dim] == 0 && tensor->shape.sizes[dim] > 1)
             return ddprt_fail(DDPRT_EINVAL, "an expanded view cannot be written: clone it first");
-    if (storage->collectives)
-        DDPRT_TRY(ddprt_queue_wait_for_tensor(tensor, writing));
+    DDPRT_TRY(wait_for_holds(tensor, writing));
     if (storage->block)
         storage->block->streams |= 1U << tensor->device->current;
     if (!writing)

@@ -11,9 +11,9 @@ typedef struct {
     void (*release)(void *owner);
     void *owner;
     const char *protected_because, *retired_because;
-    size_t collectives; /* that hold a view of it and have not been waited for */
+    struct ddprt_hold *holds;
     char *data;
-    size_t nbytes, finite_nbytes; /* the second: how much of its start is known to be finite f32 */
+    size_t nbytes, finite_nbytes; /* finite_nbytes from the start are known to be finite f32 */
     uint64_t version;
     uint64_t journal_number; /* of the journal under which it was made, or last saved */
     ddprt_journaling journaling;
@@ -30,6 +30,21 @@ struct ddprt_tensor {
     int64_t strides[DDPRT_MAX_DIMS]; /* in elements */
     uint64_t journal_number;         /* of the journal that keeps this handle */
 };
+
+/* A view that unfinished work reads or writes. Whoever claims memory that it conflicts with calls `wait` first, which
+ * must end the hold if it succeeds. */
+typedef struct ddprt_hold {
+    ddprt_tensor *view;
+    bool is_written;
+    ddprt_status (*wait)(ddprt_work *work);
+    ddprt_work *work;
+    struct ddprt_hold *next;
+} ddprt_hold;
+
+/* The hold takes over `view`, and frees it when it ends. Both do nothing for a NULL view. */
+void ddprt_hold_begin(ddprt_hold *hold, ddprt_tensor *view, bool is_written, ddprt_status (*wait)(ddprt_work *work),
+                      ddprt_work *work);
+void ddprt_hold_end(ddprt_hold *hold);
 
 typedef struct {
     char text[DDPRT_MAX_DIMS * 22 + 4];
@@ -59,7 +74,7 @@ ddprt_status ddprt_tensor_new_flat(ddprt_tensor **tensor, ddprt_device *device, 
 /* Whether the spans of memory between their first and last elements meet. */
 bool ddprt_tensor_overlaps(const ddprt_tensor *a, const ddprt_tensor *b);
 
-/* Comes before any use of the memory: checks that it is allowed, and waits for the collectives that hold it. */
+/* Comes before any use of the memory: checks that it is allowed, and waits for the work that holds it. */
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing);
 /* Copies between claimed tensors of one device and count that do not overlap, in any layouts and dtypes. */
 ddprt_status ddprt_tensor_transfer(const ddprt_tensor *dst, const ddprt_tensor *src);

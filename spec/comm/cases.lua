@@ -171,7 +171,8 @@ function cases.using_a_tensor_in_flight_waits()
 end
 
 function cases.rings_of_sends()
-  for _, count in ipairs(size > 1 and { 0, 3, 300000 } or {}) do
+  if size == 1 then return end
+  for _, count in ipairs { 0, 3, 300000 } do
     local first, second = world:send(mine(count), next_rank, ASYNC), world:send(mine(5, "u8"), next_rank, ASYNC)
     world:allreduce(mine(4), "sum")
     samples.expect_of("recv", world:recv(ddprt.zeros { count }, previous), previous, count)

@@ -91,8 +91,8 @@ describe("the communication stream #emulated", function()
   end)
 
   for name, wait in pairs {
-    early_collective = "a collective's wait for its lane",
-    early_lane = "a lane's wait for a collective",
+    early_collective = "a collective's wait for its stream",
+    early_stream = "a stream's wait for a collective",
   } do
     it("gives wrong answers without " .. wait, function()
       assert.error_matches(function()
@@ -164,7 +164,7 @@ devices.describe("two ranks of PowerSGD", function(device)
 end)
 
 describe("two ranks of PowerSGD #emulated", function()
-  it("leave the CPU's run without the event wait between the lanes", function()
+  it("leave the CPU's run without the event wait between the streams", function()
     local finished, outcome = pcall(difference_from_cpu, mutant "event_wait")
     -- Memory that is read too early holds NaN or wild offsets, which may also end the run.
     local is_caught = finished and outcome > TOLERANCE or tostring(outcome):find "inf or NaN"

@@ -1,10 +1,15 @@
 local devices = require "spec.support.devices"
 local process = require "spec.support.process"
 
+local BANNED = [[
+  exit _exit _Exit quick_exit abort __assert_fail raise kill pause alarm fork atexit __cxa_atexit on_exit
+  signal sigaction sigaltstack setenv putenv unsetenv chdir umask setlocale setrlimit sched_setaffinity]]
+
 describe("libddprt #cpu", function()
-  it("marks the functions of ddprt.h as public, and all its other symbols as internal", function()
+  it("marks the functions of its two headers as public, and all its other symbols as internal", function()
     local declared, public = {}, {}
-    for name in process.read("runtime/include/ddprt.h"):gmatch "(ddprt_[%w_]+)%(" do
+    local headers = process.read "runtime/include/ddprt.h" .. process.read "runtime/include/ddprt_embed.h"
+    for name in headers:gmatch "(ddprt_[%w_]+)%(" do
       declared[name] = "DDPRT_0"
     end
     local listing =
@@ -16,14 +21,36 @@ describe("libddprt #cpu", function()
     assert.are.same(declared, public)
   end)
 
-  it("exports every function that the bindings declare", function()
-    process.ranks(1, function()
-      local C, count = require("ddprt.ffi.library").C, 0
-      for name in require("ddprt.ffi.generated").declarations:gmatch "(ddprt_[%w_]+)%(" do
-        count = count + (C[name] and 1)
+  it("links no MPI, and imports nothing that ends the process or changes it as a whole", function()
+    local library = process.build .. "/libddprt.so"
+    local headers = process.expect_success(process.execute { "objdump", "-p", library }).stdout
+    assert.matches("NEEDED%s+libc%.so", headers)
+    assert.is_nil(headers:match "NEEDED%s+(%S*mpi%S*)")
+    local banned, imported = {}, {}
+    for name in BANNED:gmatch "%S+" do
+      banned[name] = true
+    end
+    local listing = process.expect_success(process.execute { "nm", "-D", "--undefined-only", library }).stdout
+    assert.matches("U malloc", listing)
+    for name in listing:gmatch "[Uw] ([^@\n]+)" do
+      imported[#imported + 1] = (banned[name] or name:find "^P?MPI_") and name or nil
+    end
+    assert.are.same({}, imported)
+  end)
+
+  it("exports, with its modules and the command, every function that the bindings declare", function()
+    local exported, count = {}, 0
+    for _, file in ipairs { "libddprt.so", "libddprt_mpi.so", "libddprt_text.so", "ddprt" } do
+      local listing = process.execute { "nm", "-D", "--defined-only", process.build .. "/" .. file }
+      for name in process.expect_success(listing).stdout:gmatch " T (ddprt_[%w_]+)" do
+        exported[name] = true
       end
-      assert.is_true(count > 150)
-    end)
+    end
+    for name in dofile(process.build .. "/lua/ddprt/ffi/generated.lua").declarations:gmatch "(ddprt_[%w_]+)%(" do
+      assert(exported[name], name .. " is declared and not exported")
+      count = count + 1
+    end
+    assert.is_true(count > 150)
   end)
 end)
 

@@ -95,7 +95,7 @@ local info = library.new "ddprt_call_info"
 ---@type table<string, fun(slot: any, comm: any, info: any, ...: any): integer>
 local STARTERS = {}
 for kind in ("allreduce reduce broadcast allgather reduce_scatter alltoall sendrecv barrier split"):gmatch "%S+" do
-  STARTERS[kind] = C["ddprt_comm_" .. kind]
+  STARTERS[kind] = C["ddprt_comm_" .. kind .. "_with"]
 end
 
 --- Queues a collective.

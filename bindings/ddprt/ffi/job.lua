@@ -1,4 +1,4 @@
---- This rank's part in the job: launching, ending, and what the watchdog and the cross-rank check are told.
+--- This rank's part in the MPI job: joining it, ending it, and what its watchdog is told.
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local shell = require "ddprt.base.shell"
@@ -24,10 +24,22 @@ job.restarts = 0
 ---@type string[]?
 job.words = nil
 
+--- The MPI module, once it is loaded. The functions that only inform the job, or ask about it, do not load it, so a
+--- program with a communicator of its own never does.
+---@type any
+local mpi
+
+---@return any
+local function load_mpi()
+  mpi = mpi or library.load_mpi()
+  return mpi
+end
+
 local world_slot = library.new "ddprt_comm *[1]"
 
 ---@return ffi.cdata*
 function job.world()
+  load_mpi()
   try(nil, C.ddprt_world(world_slot))
   return world_slot[0]
 end
@@ -41,54 +53,65 @@ end
 ---@param rank integer
 ---@return string
 function job.host_of(rank)
-  return ffi.string(C.ddprt_job_host_of(rank))
+  return mpi and ffi.string(mpi.ddprt_job_host_of(rank)) or ""
 end
 
 --- How all ranks' collectives of CUDA tensors travel, once there has been one.
 ---@return "nccl"|"staged"|nil
 function job.device_transport()
-  local name = C.ddprt_job_device_transport()
+  local name = mpi and mpi.ddprt_job_device_transport()
   return name ~= nil and ffi.string(name) or nil
+end
+
+ffi.cdef "int MPI_Get_library_version(char *version, int *length);"
+
+--- Such as "Open MPI v4.1.4", or "none" in a program that has not loaded MPI.
+---@return string
+function job.mpi_version()
+  if not mpi then return "none" end
+  local text = library.new "char[8192]" -- the largest MPI_MAX_LIBRARY_VERSION_STRING, which is MPICH's
+  mpi.MPI_Get_library_version(text, library.new "int[1]")
+  return ffi.string(text):match "^[^,\n]*"
 end
 
 --- Whether mpirun or srun started this process as a rank.
 ---@return boolean
 function job.is_launched()
-  return C.ddprt_job_is_launched()
+  return pcall(load_mpi) and mpi.ddprt_job_is_launched() -- without the module, `world` raises the error
 end
 
 --- Raises under a launcher such as torchrun, whose processes would each train alone.
 function job.expect_supported_launcher()
-  try(nil, C.ddprt_job_expect_supported_launcher())
+  try(nil, load_mpi().ddprt_job_expect_supported_launcher())
 end
 
 --- For a rank of `ddprt -n`, before it joins.
 ---@param shared ffi.cdata* what `process.rank_status` returns
 function job.attach_launcher(shared)
-  C.ddprt_job_attach_launcher(shared)
+  load_mpi().ddprt_job_attach_launcher(shared)
 end
 
 --- For the launcher: prints the job's error message.
 ---@param cause string
 ---@param sites string[] the file and line of each rank's last collective, or ""
 function job.report_cause(cause, sites)
-  C.ddprt_job_report_cause(cause, library.argv(sites), #sites)
+  load_mpi().ddprt_job_report_cause(cause, library.argv(sites), #sites)
 end
 
 --- From now on SIGINT, SIGTERM and SIGUSR1 only set `caught_signal`; a second SIGINT still ends the job at once. Every
 --- rank calls it.
 function job.catch_signals()
-  try(nil, C.ddprt_job_catch_signals())
+  try(nil, load_mpi().ddprt_job_catch_signals())
 end
 
 --- Says that the run is on its way to its next step. A rank that stops saying so after a signal ends the job.
 function job.note_progress()
-  C.ddprt_job_note_progress()
+  if mpi then mpi.ddprt_job_note_progress() end
 end
 
 --- Lets the signals end the job at once again. `caught_signal` keeps its answer.
 function job.release_signals()
-  C.ddprt_job_release_signals()
+  if mpi then mpi.ddprt_job_release_signals() end
 end
 
 local SIGNAL_NAMES = { [2] = "SIGINT", [10] = "SIGUSR1", [15] = "SIGTERM" }
@@ -98,14 +121,14 @@ local SIGNAL_NAMES = { [2] = "SIGINT", [10] = "SIGUSR1", [15] = "SIGTERM" }
 ---@return string? name
 ---@return integer? number
 function job.caught_signal()
-  local number = C.ddprt_job_caught_signal()
+  local number = mpi and mpi.ddprt_job_caught_signal()
   if SIGNAL_NAMES[number] then return SIGNAL_NAMES[number], number end
 end
 
 --- The code that the job exits with if all its ranks end well. One rank's call is enough.
 ---@param code integer
 function job.set_exit_code(code)
-  try(nil, C.ddprt_job_set_exit_code(code))
+  try(nil, load_mpi().ddprt_job_set_exit_code(code))
 end
 
 local LEFT_OUT = { ["--resume"] = true, ["--reset-state"] = true, ["--overwrite"] = true }
@@ -128,6 +151,7 @@ end
 ---@param message string
 function job.abort(message)
   C.ddprt_job_abort(message)
+  os.exit(1) -- it returns only if the MPI module is missing
 end
 
 ---@param seconds number
@@ -144,13 +168,13 @@ end
 ---@param bucket integer
 function job.set_position(step, bucket)
   job.step, job.bucket = step, bucket
-  C.ddprt_job_set_position(step, bucket)
+  if mpi then mpi.ddprt_job_set_position(step, bucket) end
 end
 
 --- Names what runs now, which must end within the timeout; nil when it has.
 ---@param activity string?
 function job.watch(activity)
-  C.ddprt_job_watch(activity)
+  if mpi then mpi.ddprt_job_watch(activity) end
 end
 
 --- Has collectives carry a flag round, until it is set to nil.
@@ -173,10 +197,10 @@ function job.traffic()
     integer(traffic.link_nbytes)
 end
 
---- 0 if stderr is not a terminal.
+--- 0 if stderr is not a terminal, or outside a job.
 ---@return integer
 function job.terminal_columns()
-  return C.ddprt_job_terminal_columns()
+  return mpi and mpi.ddprt_job_terminal_columns() or 0
 end
 
 --- Seconds on a monotonic clock.

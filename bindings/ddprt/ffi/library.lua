@@ -8,9 +8,8 @@ local library = {}
 local here = assert(package.searchpath("ddprt.ffi.generated", package.path)):match "^(.*/)"
 ffi.cdef(generated.declarations)
 
---- Global, because Open MPI's plug-ins look for libmpi's symbols there.
 ---@type any
-library.C = ffi.load(here .. generated.library, true)
+library.C = ffi.load(here .. generated.library)
 
 library.version = ffi.string(library.C.ddprt_version())
 if library.version ~= generated.version then
@@ -22,6 +21,13 @@ end
 ---@param status integer
 function library.try(what, status)
   if status ~= 0 then blame.raise("%s%s", what and what .. ": " or "", ffi.string(library.C.ddprt_last_error())) end
+end
+
+--- Loads the MPI module, which does not start MPI, and returns its functions.
+---@return any
+function library.load_mpi()
+  library.try(nil, library.C.ddprt_job_load(ffi.new "const ddprt_job_module *[1]"))
+  return ffi.load(here .. generated.library:gsub("libddprt%.so$", "libddprt_mpi.so"))
 end
 
 ffi.cdef "char *realpath(const char *path, char *resolved);"

@@ -1,6 +1,7 @@
 --- What this machine has, for `ddprt doctor` and manifests. A function that finds nothing returns nil, and why.
 local ffi = require "ffi"
 local generated = require "ddprt.ffi.generated"
+local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
 
 local C, new = library.C, library.new
@@ -9,7 +10,6 @@ ffi.cdef [[
 long readlink(const char *path, char *target, size_t nbytes);
 int omp_get_num_procs(void);
 const int *dnnl_version(void);
-int MPI_Get_library_version(char *version, int *length);
 int cuDriverGetVersion(int *version);
 int cublasGetProperty(int which, int *value);
 int ncclGetVersion(int *version);
@@ -77,12 +77,7 @@ function probe.onednn()
   return ("%d.%d.%d"):format(version[0], version[1], version[2])
 end
 
----@return string
-function probe.mpi()
-  local text = new "char[8192]" -- the largest MPI_MAX_LIBRARY_VERSION_STRING, which is MPICH's
-  C.MPI_Get_library_version(text, new "int[1]")
-  return ffi.string(text):match "^[^,\n]*"
-end
+probe.mpi = job.mpi_version
 
 ---@class ddprt.CudaModule
 ---@field handle any

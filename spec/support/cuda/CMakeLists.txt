@@ -95,8 +95,8 @@ endfunction()
 add_mutant(barrier kernels/cuda/backproject.cu "__syncthreads()" "(void)0")
 # The arguments stay, as a comma expression whose value is the flags: 0, which is success.
 add_mutant(event_wait runtime/cuda/backend.c "cudaStreamWaitEvent(" "(")
-add_mutant(early_collective runtime/cuda/link.c "cudaStreamWaitEvent(queue.stream" "(0")
-add_mutant(early_lane runtime/cuda/link.c "cudaStreamWaitEvent(stream_of(lane)" "(0")
+add_mutant(early_collective runtime/cuda/comm_stream.c "cudaStreamWaitEvent(queue.stream" "(0")
+add_mutant(early_stream runtime/cuda/comm_stream.c "cudaStreamWaitEvent(stream_of(other)" "(0")
 add_mutant(gemm_sizes kernels/cuda/matmul.cu "n, m, k," "m, n, k,")
 
 file(GLOB sources CONFIGURE_DEPENDS selftest/*.cpp)

@@ -1,0 +1,48 @@
+/* What a device with memory of its own gives collectives: a third stream, pinned memory to stage through, and NCCL.
+ * Any thread may call these. */
+#ifndef DDPRT_COMM_STREAM_H
+#define DDPRT_COMM_STREAM_H
+
+#include "call.h"
+#include "kernels.h"
+
+typedef struct ddprt_event ddprt_event;
+typedef struct ddprt_peers ddprt_peers; /* an NCCL communicator */
+
+/* What the ranks exchange before they choose between NCCL and staging. */
+typedef struct {
+    char device_id[16];
+    bool may_share_device;
+    char obstacle[239]; /* why this rank cannot use NCCL; empty if it can */
+} ddprt_device_info;
+
+typedef struct {
+    char bytes[128];
+} ddprt_unique_id;
+
+typedef struct ddprt_comm_stream {
+    /* Records an event on `stream`, or with NULL on the communication stream. */
+    ddprt_status (*record_event)(ddprt_event **event, ddprt_stream *stream);
+    void (*destroy_event)(ddprt_event *event);
+    ddprt_status (*query_event)(bool *reached, ddprt_event *event);
+    /* Later work on the communication stream, or on `stream`, waits for the event. */
+    ddprt_status (*wait_event)(ddprt_event *event);
+    ddprt_status (*stream_wait_event)(ddprt_stream *stream, ddprt_event *event);
+
+    ddprt_status (*allocate_pinned)(void **data, size_t nbytes);
+    void (*free_pinned)(void *data, size_t nbytes);
+    /* Copies between pinned memory and the device, on the communication stream. */
+    ddprt_status (*copy)(void *dst, const void *src, size_t nbytes);
+
+    ddprt_status (*get_info)(ddprt_device_info *info);
+    ddprt_status (*get_unique_id)(ddprt_unique_id *id);
+    ddprt_status (*connect)(ddprt_peers **peers, const ddprt_unique_id *id, int rank, int size);
+    /* Queues any collective but a sendrecv. `flag` is NULL, or device memory that is reduced with it. */
+    ddprt_status (*launch)(ddprt_peers *peers, const ddprt_call *call, int32_t *flag);
+    /* Reports a connection that has failed. It does not wait. */
+    ddprt_status (*check)(void);
+    /* Ends all connections. Aborting cuts their work short, and may hang. Either way the process must exit next. */
+    void (*disconnect)(bool aborting);
+} ddprt_comm_stream;
+
+#endif
