@@ -28,7 +28,10 @@ local LONGEST = {
 }
 
 --- A shell script of a folder, a file's number and its path. It prints the number and busted's exit code.
-local WORKER = [[luajit spec/support/parallel.lua %s -Xoutput "$0/$1.totals" "$2" >"$0/$1.output" 2>&1; echo "$1 $?"]]
+--- Open MPI cannot know that other jobs share the cores, and would spin while a rank waits for one that has none.
+local WORKER = [[export OMPI_MCA_mpi_yield_when_idle=1
+luajit spec/support/parallel.lua %s -Xoutput "$0/$1.totals" "$2" >"$0/$1.output" 2>&1
+echo "$1 $?"]]
 
 --- Many specs wait for a timeout or for Open MPI, so by default there are more files than cores.
 local function job_count()
