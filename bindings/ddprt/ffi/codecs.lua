@@ -116,10 +116,7 @@ local QUANTIZE = { bits = FORMAT.bits, block = FORMAT.block, generator = { kind 
 function codecs.quantize_size(count, options)
   check.value("quantize_size: the count", count, check.whole)
   local chosen = check.options("quantize_size", options, FORMAT)
-  local function record(length)
-    return length > 0 and 2 + math.ceil(length * chosen.bits / 32) or 0
-  end
-  return math.floor(count / chosen.block) * record(chosen.block) + record(count % chosen.block)
+  return library.integer(C.ddprt_quantize_size(count, library.new("ddprt_quantizer", chosen.bits, chosen.block)))
 end
 
 --- Rounds each value to the nearest of its block's levels; with a generator, at random to one of the two nearest.

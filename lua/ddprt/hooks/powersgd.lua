@@ -10,14 +10,15 @@ local matrices = require "ddprt.hooks.shared.matrices"
 ---@param seed integer
 local function power_iteration(bucket, factors, residual, seed)
   local m, comm = bucket:buffer(), bucket:comm()
-  local plan, p, q, own_q = factors.plan, factors.p, factors.q, factors.own_q
+  local plan, p, q = factors.plan, factors.p, factors.q
 
   plan:project(p, m, plan:orthonormalize_q(q, seed), residual) -- M = gradient + residual, and P = M Q
   plan:orthonormalize_p(comm:allreduce(p, "mean"), seed + 2 ^ 52) -- P = orthonormalize(mean(P))
-  plan:backproject(own_q, m, p) -- own_Q = M'P
-  bucket:sent(matrices.contribution(factors, m, residual)) -- P own_Q', computed only if a wrapper asks
-  if plan.q_count > 0 then comm:allreduce(q:copy(own_q), "mean") end -- Q = mean(own_Q)
-  plan:reconstruct(m, p, q, residual, residual and own_q) -- residual = M - P own_Q', and the result is P Q'
+  plan:backproject(q, m, p) -- Q = M'P
+  local own_q = residual and factors.own_q:copy(q)
+  bucket:sent(matrices.contribution(factors, m, residual)) -- P Q', computed only if a wrapper asks
+  if plan.q_count > 0 then comm:allreduce(q, "mean") end -- Q = mean(Q)
+  plan:reconstruct(m, p, q, residual, own_q) -- residual = M - P own_Q', and the result is P Q'
 end
 
 local check = ddprt.check

@@ -134,7 +134,7 @@ function matrices.factors(buffer, parts, state, residual)
   return factors
 end
 
---- For `bucket:sent`: a function that computes P own_Q', with this rank's own values where nothing is compressed.
+--- For `bucket:sent`: a function that computes P Q' before Q is averaged. Parts of rank 0 keep their values.
 ---@param factors ddprt.Factors
 ---@param m ddprt.Tensor overwritten, unless there is a residual to compute from it
 ---@param residual ddprt.Tensor?
@@ -146,7 +146,7 @@ function matrices.contribution(factors, m, residual)
     for index, view in ipairs(views) do
       own[index] = view:clone()
     end
-    factors.plan:reconstruct(sent, factors.p, factors.own_q)
+    factors.plan:reconstruct(sent, factors.p, factors.q)
     for index, view in ipairs(views) do
       view:copy(own[index]):close()
       own[index]:close()
