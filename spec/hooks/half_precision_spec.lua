@@ -8,15 +8,16 @@ local process = require "spec.support.process"
 local function try_hooks(ddprt, world)
   local hooks, results = ddprt.hooks, {}
   local function reduce(hook, gradient)
+    gradient = gradient:to(ddprt.zeros(0):device())
     local model = ddprt.nn.module { w = ddprt.nn.parameter(ddprt.zeros_like(gradient)), forward = function() end }
     local trainer = ddprt.trainer { model = model, lr = 1, optimizer = function() end, hook = hook }
     trainer:step(function()
       return (model.w * gradient):sum()
     end)
-    return trainer.run.buckets[1]:buffer():clone(), trainer:finish().payload_bytes
+    return trainer.run.buckets[1]:buffer():to "cpu", trainer:finish().payload_bytes
   end
-  local function noise(shape, seed)
-    return ddprt.generator("shared", seed):normal(ddprt.zeros(shape))
+  local function noise(shape, seed) -- on the CPU, where the reference is worked out: the emulation draws slowly
+    return ddprt.generator("shared", seed):normal(ddprt.zeros(shape, { device = "cpu" }))
   end
   local function by_rank(list)
     return ddprt.tensor { list[world.rank + 1] }
@@ -30,7 +31,7 @@ local function try_hooks(ddprt, world)
     for index, scale in ipairs { 1e-30, 1e-12, 1, 1e12, 1e30 } do
       local count, mean = index == 3 and 600001 or 1001, nil
       for rank = 0, world.size - 1 do
-        mean = (mean or ddprt.zeros(count)):add(noise(count, rank):mul(scale), 1 / world.size)
+        mean = (mean or ddprt.zeros(count, { device = "cpu" })):add(noise(count, rank):mul(scale), 1 / world.size)
       end
       local got, sent = reduce(hooks[name](), noise(count, world.rank):mul(scale))
       found.sums[index], found.bytes_each = got:sum(), sent / count
