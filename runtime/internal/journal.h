@@ -9,16 +9,23 @@
 /* The journal keeps what a storage held before its first write, unless the storage was made since `begin`. */
 typedef enum { DDPRT_WHILE_RECORDING, DDPRT_ALWAYS, DDPRT_NEVER } ddprt_journaling;
 
-void ddprt_journal_begin(void);
-void ddprt_journal_record(bool is_recording);
+typedef struct ddprt_journal ddprt_journal;
+
+ddprt_status ddprt_journal_new(ddprt_journal **journal);
+void ddprt_journal_free(ddprt_journal *journal);
+/* Selects the journal that later writes go to, or none with NULL. Each engine has its own. */
+void ddprt_journal_use(ddprt_journal *journal, bool is_recording);
+void ddprt_journal_begin(ddprt_journal *journal);
+/* Until the next `begin`, only DDPRT_ALWAYS storages are kept. */
+void ddprt_journal_stop_recording(ddprt_journal *journal);
 /* When writes to the tensor's storage are journaled. The default is DDPRT_WHILE_RECORDING. */
 void ddprt_journal_cover(ddprt_tensor *tensor, ddprt_journaling when);
 /* Also undoes the closing of this handle, and writes through a pointer that was taken earlier. The caller must not free
  * the handle before the journal ends. */
 ddprt_status ddprt_journal_keep(ddprt_tensor *tensor);
 /* Puts back the storages of one kind, and with DDPRT_WHILE_RECORDING the handles too. */
-ddprt_status ddprt_journal_undo(ddprt_journaling which);
-void ddprt_journal_end(void);
+ddprt_status ddprt_journal_undo(ddprt_journal *journal, ddprt_journaling which);
+void ddprt_journal_end(ddprt_journal *journal);
 
 /* It rises whenever the tensor's storage is written. */
 double ddprt_tensor_version(const ddprt_tensor *tensor);

@@ -10,24 +10,49 @@ typedef struct entry {
     struct entry *next;
 } entry;
 
-static struct {
-    uint64_t number;
-    bool is_open, is_recording;
+struct ddprt_journal {
+    uint64_t number; /* of its current step, unique among all journals */
+    bool is_open, may_record;
     entry *entries;
-} journal;
+};
+
+static ddprt_journal none, *current = &none;
+static bool wants_recording;
+
+ddprt_status ddprt_journal_new(ddprt_journal **journal) {
+    *journal = calloc(1, sizeof **journal);
+    return *journal ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+}
+
+void ddprt_journal_free(ddprt_journal *journal) {
+    if (current == journal)
+        current = &none;
+    ddprt_journal_end(journal);
+    free(journal);
+}
+
+void ddprt_journal_use(ddprt_journal *journal, bool is_recording) {
+    current = journal ? journal : &none;
+    wants_recording = is_recording;
+}
 
 uint64_t ddprt_journal_number(void) {
-    return journal.number;
+    return current->number;
 }
 
-void ddprt_journal_begin(void) {
-    ddprt_journal_end();
-    journal.number++;
-    journal.is_open = true;
+void ddprt_journal_begin(ddprt_journal *journal) {
+    static uint64_t begun;
+    ddprt_journal_end(journal);
+    journal->number = ++begun;
+    journal->is_open = journal->may_record = true;
 }
 
-void ddprt_journal_record(bool is_recording) {
-    journal.is_recording = is_recording;
+void ddprt_journal_stop_recording(ddprt_journal *journal) {
+    journal->may_record = false;
+}
+
+static bool is_recording_now(void) {
+    return wants_recording && current->may_record;
 }
 
 void ddprt_journal_cover(ddprt_tensor *tensor, ddprt_journaling when) {
@@ -37,8 +62,8 @@ void ddprt_journal_cover(ddprt_tensor *tensor, ddprt_journaling when) {
 
 static bool is_due(const ddprt_storage *storage) {
     bool is_covered =
-        storage->journaling == DDPRT_WHILE_RECORDING ? journal.is_recording : storage->journaling == DDPRT_ALWAYS;
-    return journal.is_open && is_covered && storage->journal_number != journal.number && storage->nbytes > 0;
+        storage->journaling == DDPRT_WHILE_RECORDING ? is_recording_now() : storage->journaling == DDPRT_ALWAYS;
+    return current->is_open && is_covered && storage->journal_number != current->number && storage->nbytes > 0;
 }
 
 static ddprt_tensor whole_of(const ddprt_tensor *tensor) {
@@ -52,11 +77,11 @@ static ddprt_status add_entry(const ddprt_tensor *tensor, ddprt_tensor *before, 
     entry *added = malloc(sizeof *added);
     if (!added)
         return ddprt_fail(DDPRT_ENOMEM, "out of memory");
-    *added = (entry){whole_of(tensor), before, closed, journal.entries};
-    journal.entries = added;
+    *added = (entry){whole_of(tensor), before, closed, current->entries};
+    current->entries = added;
     tensor->storage->references++;
     if (before)
-        tensor->storage->journal_number = journal.number;
+        tensor->storage->journal_number = current->number;
     return DDPRT_OK;
 }
 
@@ -94,24 +119,24 @@ ddprt_status ddprt_journal_move(const void **values, ddprt_tensor *tensor) {
     DDPRT_TRY(ddprt_tensor_new_flat(&before, tensor->device, DDPRT_U8, tensor->storage->nbytes));
     DDPRT_TRY(ddprt_tensor_deliver(&before, add_entry(tensor, before, NULL)));
     trade_memory(tensor, before);
-    journal.entries->whole.data = tensor->data;
+    current->entries->whole.data = tensor->data;
     return DDPRT_OK;
 }
 
 ddprt_status ddprt_journal_keep(ddprt_tensor *tensor) {
     if (!tensor->storage)
         return DDPRT_OK;
-    tensor->journal_number = journal.number;
+    tensor->journal_number = current->number;
     return tensor->storage->is_pinned && !tensor->storage->retired_because ? ddprt_journal_save(tensor) : DDPRT_OK;
 }
 
 bool ddprt_journal_note_close(ddprt_tensor *tensor) {
-    bool is_kept = journal.is_open && journal.is_recording && tensor->journal_number == journal.number;
+    bool is_kept = is_recording_now() && tensor->journal_number == current->number;
     return !is_kept || add_entry(tensor, NULL, tensor) == DDPRT_OK;
 }
 
-ddprt_status ddprt_journal_undo(ddprt_journaling which) {
-    for (entry *each = journal.entries; each; each = each->next) {
+ddprt_status ddprt_journal_undo(ddprt_journal *journal, ddprt_journaling which) {
+    for (entry *each = journal->entries; each; each = each->next) {
         ddprt_storage *storage = each->whole.storage;
         if (each->closed && which == DDPRT_WHILE_RECORDING) {
             each->closed->storage = storage;
@@ -124,11 +149,11 @@ ddprt_status ddprt_journal_undo(ddprt_journaling which) {
     return DDPRT_OK;
 }
 
-void ddprt_journal_end(void) {
-    journal.is_open = journal.is_recording = false;
-    while (journal.entries) {
-        entry *first = journal.entries;
-        journal.entries = first->next;
+void ddprt_journal_end(ddprt_journal *journal) {
+    journal->is_open = journal->may_record = false;
+    while (journal->entries) {
+        entry *first = journal->entries;
+        journal->entries = first->next;
         ddprt_tensor_close(&first->whole);
         ddprt_tensor_free(first->before);
         free(first);

@@ -1,8 +1,9 @@
 --- What every transport must do. Each case runs on all the ranks, and raises if it fails.
 local assert = require "luassert"
 local ddprt = require "ddprt"
-local job = require "ddprt.ffi.job"
 local samples = require "spec.comm.samples"
+local task = require "ddprt.ffi.task"
+local traffic = require "spec.support.traffic"
 local training = require "ddprt.ffi.training"
 
 local world = ddprt.world()
@@ -204,10 +205,10 @@ function cases.groups_and_splits()
 end
 
 function cases.reduce_dict()
-  local _, before = job.traffic()
+  local _, before = traffic()
   local count = ddprt.tensor({ 2 * rank }, { dtype = "i32" })
   local means = world:reduce_dict { loss = rank + 0.5, grid = ddprt.zeros({ 2, 1 }):fill(rank), count = count }
-  assert.are.equal(before + 1, (select(2, job.traffic())))
+  assert.are.equal(before + 1, (select(2, traffic())))
   local expected = { last / 2 + 0.5, { { last / 2 }, { last / 2 } }, { last } }
   assert.are.same(expected, { means.loss, means.grid:totable(), means.count:totable() })
   assert.are.same({ big = 2 ^ 40 + 1 }, world:reduce_dict({ big = 2 ^ 40 + 1 }, ASYNC):wait())
@@ -215,19 +216,19 @@ function cases.reduce_dict()
 end
 
 function cases.payload_is_what_was_handed_over()
-  local before = job.traffic()
+  local before = traffic()
   world:allreduce(mine(10, "f16"), "sum")
   world:allgather(mine(rank + 3, "i64"))
   world:barrier()
   world:split(0)
-  assert.are.equal(20 + (rank + 3) * 8, job.traffic() - before)
+  assert.are.equal(20 + (rank + 3) * 8, traffic() - before)
 end
 
 local function flag_after(raised, action)
   local flag = ddprt.tensor({ raised and 1 or 0 }, { dtype = "i32" })
-  job.carry_flag(flag)
+  task.current.flag = flag
   action(flag)
-  job.carry_flag(nil)
+  task.current.flag = nil
   return flag:item()
 end
 
@@ -255,11 +256,11 @@ function cases.the_flag_stays_in_its_group_and_stays_up()
     half:allreduce(mine(5), "sum")
   end)
   assert.are.equal(1 - rank % 2, reached)
-  local screened_meanwhile = flag_after(false, function(flag)
+  local raised_meanwhile = flag_after(false, function(flag)
     world:allreduce(mine(5), "sum", ASYNC)
-    training.screen(ddprt.tensor { 1 / 0 }, flag)
+    training.check_finite(ddprt.tensor { 1 / 0 }, flag)
   end)
-  assert.are.equal(1, screened_meanwhile)
+  assert.are.equal(1, raised_meanwhile)
 end
 
 function cases.bad_arguments_raise_and_queue_nothing()

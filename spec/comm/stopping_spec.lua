@@ -7,7 +7,7 @@ local process = require "spec.support.process"
 local function terminated(text, more_keys)
   return jobs.small(([[loss = function(output, labels)
     local job = require "ddprt.ffi.job"
-    if job.step == 3 then
+    if require("ddprt.ffi.task").current.step == 3 then
       if job.rank() == 0 then os.execute "kill -TERM $LAUNCHER" end
       %s
     end
@@ -39,7 +39,7 @@ describe("SIGTERM #cpu", function()
 
   it("lets a run save whose steps are slower than the limit", function()
     local job = jobs.small [[loss = function(output, labels)
-      os.execute(require("ddprt.ffi.job").step == 2 and "kill -TERM $LAUNCHER; sleep 1.5" or "sleep 1.5")
+      os.execute(require("ddprt.ffi.task").current.step == 2 and "kill -TERM $LAUNCHER; sleep 1.5" or "sleep 1.5")
       return nn.cross_entropy(output, labels)
     end]]
     local result = failing.launch { "train", job, "--timeout", 1, "--out", process.folder() }

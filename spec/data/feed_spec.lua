@@ -153,7 +153,7 @@ describe("the loop", function()
       return { summary.loss, summary.test_loss }
     end
     expect.near(train(16), train(8, "accumulate = 2"), 1e-5)
-    local ids, traffic = ddprt.zeros(8), require("ddprt.ffi.job").traffic
+    local ids, traffic = ddprt.zeros(8), require "spec.support.traffic"
     local before = select(2, traffic())
     new_feed({ data = { train = ddprt.data.dataset(ids, ids) }, seed = 0, batch_size = 2, accumulate = 1 }):next(1)
     assert.are.equal(before, (select(2, traffic())))

@@ -17,12 +17,12 @@ local function bucket_cases(case)
     end, { { "first", { 2, 3 } }, { "second", { 2, 2 } }, { "third", { 1, 2 } } }, { bucket_mb = 20 / 2 ^ 20 })
     run:reduce()
     run.engine:begin_step(3, 0.25)
-    run.engine.scheduler:mark_ready(2) -- out of order
-    run.engine.scheduler:advance()
-    run.engine.scheduler:mark_ready(1)
-    run.engine:update()
-    run.engine:end_step()
-    run.engine:flush()
+    run.engine:bucket_ready(2) -- out of order
+    run.engine:advance()
+    run.engine:bucket_ready(1)
+    run.stepper:update()
+    run.stepper:end_step {}
+    run.stepper:flush()
     local early, late =
       { { "third", "second" }, { 6 }, { 1, 2 }, { 1, 2 }, { 6 } }, { { "first" }, { 6 }, { 2, 3 }, { 2, 3 }, { 6 } }
     assert.same({

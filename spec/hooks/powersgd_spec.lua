@@ -19,7 +19,7 @@ local function powersgd_cases(case)
         sent, all = sent + (compressed[name] and rank * (rows + count / rows) or count), all + count
       end
       assert.equal(4 * (2 * all + 4 * sent), run:payload_bytes())
-      assert.is_true(#run.engine.contents > 1)
+      assert.is_true(#run.engine.tensors > 1)
       assert.equal(1, run.records[2].logged.compression_rate)
       assert.near(all / sent, run.records[6].logged.compression_rate, 1e-9)
     end

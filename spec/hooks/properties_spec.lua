@@ -19,11 +19,11 @@ local function properties(case)
       local hook, states = kit.watched(inner)
       local run = kit.run(hook, shapes, { bucket_mb = bucket_mb })
       local results, means = run:history(3)
-      for index, contents in ipairs(run.engine.contents) do
+      for index, tensors in ipairs(run.engine.tensors) do
         expect_plain(states[index])
-        assert.same({ contents.buffer:numel() }, states[index].residual:shape())
+        assert.same({ tensors.buffer:numel() }, states[index].residual:shape())
         local owed, offset = world:allreduce(states[index].residual:to "cpu", "mean"):totable(), 0
-        for _, name in ipairs(contents.names) do
+        for _, name in ipairs(tensors.names) do
           local count = run.counts[name]
           local got = reference.add(reference.mean(results[name]), reference.slice(owed, offset, count), 1 / 3)
           kit.close(reference.mean(means[name]), got, 1e-5, what .. ", " .. name, math.sqrt(count))
@@ -104,7 +104,7 @@ local function properties(case)
     local wrapped = hooks.error_feedback(hooks.per_parameter { { "", hooks.quantize } })
     for _, hook in ipairs { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, hooks.quantize, wrapped } do
       local run = kit.run(hook, { { "empty", { 0 } }, { "scalar", {} } }, { bucket_mb = 1e-6 })
-      assert.equal(2, #run.engine.contents)
+      assert.equal(2, #run.engine.tensors)
       local results, means = run:history(2)
       kit.close(means.scalar[2], results.scalar[2], 1e-6, "the scalar", 1)
     end

@@ -1,7 +1,7 @@
 --- For the bodies of process.ranks: trains weights that start at zero on given gradients, with plain SGD.
 local ddprt = require "ddprt"
-local job = require "ddprt.ffi.job"
 local scripts = require "ddprt.cli.scripts"
+local traffic = require "spec.support.traffic"
 
 local simulate = { LR = 0.5 }
 
@@ -46,7 +46,7 @@ function simulate.run(case)
   end
   local result = { weights = {}, payload = {}, collectives = {}, trainer = ddprt.trainer(keys) }
   for step = 1, case.steps do
-    local payload, collectives = job.traffic()
+    local payload, collectives = traffic()
     result.trainer:step(function()
       local loss, done = 0, 0
       for _, parameter in ipairs(keys.model) do
@@ -58,7 +58,7 @@ function simulate.run(case)
       end
       return loss
     end)
-    result.payload[step], result.collectives[step] = job.traffic() - payload, select(2, job.traffic()) - collectives
+    result.payload[step], result.collectives[step] = traffic() - payload, select(2, traffic()) - collectives
     result.weights[step] = joined(keys.model)
   end
   if case.finish then result.summary = result.trainer:finish() end

@@ -2,16 +2,16 @@ local devices = require "spec.support.devices"
 local process = require "spec.support.process"
 
 --- Trains a model of `layers` weight matrices in one bucket. For each step it returns the emulation's counts from the
---- start of the screen to the end of the hook, and the allocations so far.
+--- start of the non-finite check to the end of the hook, and the allocations so far.
 local function count_steps(ddprt, _, argument)
   local ffi, training, nn = require "ffi", require "ddprt.ffi.training", ddprt.nn
   ffi.cdef "int ddprt_emulation_count(const char *name);"
   local count = ffi.load(argument.library).ddprt_emulation_count
-  local screen, powersgd, steps = training.screen, ddprt.hooks.powersgd { rank = 2 }, {}
+  local check_finite, powersgd, steps = training.check_finite, ddprt.hooks.powersgd { rank = 2 }, {}
   local launches, host_waits
-  function training.screen(...)
+  function training.check_finite(...)
     launches, host_waits = count "launches", count "host_waits"
-    return screen(...)
+    return check_finite(...)
   end
   local layers = { nn.flatten() }
   for index = 1, argument.layers do

@@ -86,7 +86,7 @@ local function shard_every_way(ddprt, world, is_thorough)
     for index, parameter in ipairs(nn.parameters(model)) do
       weights[index] = parameter.tensor:totable()
     end
-    return weights, trainer._engine.optimizer_buckets[2]:state()
+    return weights, trainer._stepper.optimizer.buckets[2]:state()
   end
   local all = { hooks.powersgd { rank = 1, warmup = 1 } }
   if is_thorough then

@@ -64,11 +64,11 @@ devices.describe("the policy interface", function(device)
       }
       local talked = {}
       for step = 1, 19 do
-        local _, before = require("ddprt.ffi.job").traffic()
+        local _, before = require "spec.support.traffic"()
         trainer:step(function()
           return model.w:sum() * (1 + 2 * world.rank)
         end)
-        if select(2, require("ddprt.ffi.job").traffic()) > before then table.insert(talked, step) end
+        if select(2, require "spec.support.traffic"()) > before then table.insert(talked, step) end
       end
       local apart = model.w:tensor():max()
       trainer:finish()

@@ -113,17 +113,17 @@ local function means(case)
   end)
 
   case("is each rank's own where they train apart, at no collective", function(ddprt, world)
-    local job, nn = require "ddprt.ffi.job", ddprt.nn
+    local traffic, nn = require "spec.support.traffic", ddprt.nn
     local model =
       nn.module { w = nn.parameter(ddprt.zeros(1)), idle = nn.parameter(ddprt.tensor { 1 }), forward = print }
     local optimizer = ddprt.optim.sgd { lr = 0.5, weight_decay = 1 }
     local trainer = ddprt.trainer { model = model, optimizer = optimizer, policy = ddprt.policies.local_sgd() }
-    local before = select(2, job.traffic())
+    local before = select(2, traffic())
     trainer:step(function()
       return ((model.w - ddprt.zeros(world.rank + 1):fill(3)) ^ 2):mean()
     end)
     assert.are.same({ 3, 1 }, { model.w:item(), model.idle:item() })
-    assert(world.size == 1 or select(2, job.traffic()) == before)
+    assert(world.size == 1 or select(2, traffic()) == before)
   end)
 
   case("counts tokens in an evaluation, without the label that the loss ignores", function(ddprt, world)

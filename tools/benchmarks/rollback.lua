@@ -2,7 +2,7 @@
 -- `rollback = false`, on ResNet-18's gradients. Prints the two median times in ms, and the quartiles of their ratio.
 --   ddprt run -n 2 tools/benchmarks/rollback.lua topk
 local ddprt = require "ddprt"
-local new_engine = require "ddprt.sync.engine"
+local new_stepper = require "ddprt.train.stepper"
 local scripts = require "ddprt.cli.scripts"
 local shapes = require "ddprt.cli.shapes"
 
@@ -11,7 +11,7 @@ local expression = ...
 
 ---@param has_rollback boolean
 ---@return fun(): number step returns its time
-local function stepper(has_rollback)
+local function timed(has_rollback)
   local hook = ddprt.hook {
     name = "timed",
     rollback = has_rollback,
@@ -19,25 +19,27 @@ local function stepper(has_rollback)
       return scripts.hook(expression)
     end,
   }
-  local options =
-    { parameters = shapes.resnet18(), hook = hook(), policy = {}, bucket_mb = 25, listener = function() end }
-  local engine, sources, noise = new_engine(options), {}, ddprt.generator "per_rank"
-  for index, contents in ipairs(engine.contents) do
-    sources[index] = noise:normal(ddprt.zeros_like(contents.buffer), 0, 0.01)
+  local record
+  local options = { parameters = shapes.resnet18(), hook = hook(), policy = {}, bucket_mb = 25 }
+  function options.listener(last)
+    record = last
   end
-  engine:start(1)
+  local stepper, sources, noise = new_stepper(options), {}, ddprt.generator "per_rank"
+  for index, tensors in ipairs(stepper.engine.tensors) do
+    sources[index] = noise:normal(ddprt.zeros_like(tensors.buffer), 0, 0.01)
+  end
+  stepper:start(1)
   return function()
-    for index, contents in ipairs(engine.contents) do
-      contents.buffer:copy(sources[index])
+    for index, tensors in ipairs(stepper.engine.tensors) do
+      tensors.buffer:copy(sources[index])
     end
-    local record = engine.record
-    engine:step_filled(1)
-    engine:flush()
+    stepper:step_filled(1)
+    stepper:flush()
     return record.sync_ms
   end
 end
 
-local with, without, columns = stepper(true), stepper(false), { {}, {}, {} }
+local with, without, columns = timed(true), timed(false), { {}, {}, {} }
 for step = 1, STEPS do
   columns[1][step], columns[2][step] = without(), with()
   columns[3][step] = columns[2][step] / columns[1][step]

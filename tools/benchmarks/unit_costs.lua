@@ -68,9 +68,9 @@ for _, name in ipairs { "sign", "quantize" } do
 end
 
 local buckets = {}
-for index, contents in ipairs(require "ddprt.sync.layout"(require("ddprt.cli.shapes").resnet18(), 25)) do
+for index, tensors in ipairs(require "ddprt.sync.layout"(require("ddprt.cli.shapes").resnet18(), 25)) do
   buckets[index] = {}
-  for place, gradient in ipairs(contents.gradients) do
+  for place, gradient in ipairs(tensors.gradients) do
     buckets[index][place] = { gradient:shape()[1], gradient:numel() / gradient:shape()[1] }
   end
 end

@@ -5,15 +5,16 @@ local ffi = require "ffi"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
 local spans = require "ddprt.ffi.spans"
-local suspend = require "ddprt.ffi.suspend"
+local task = require "ddprt.ffi.task"
 
-local C, try = library.C, library.try
+local C, try, integer = library.C, library.try, library.integer
 
 local collective = {}
 
---- A collective in flight. It owns its tensors; using one of them waits for it.
+--- A collective that has started. It owns its tensors; using one of them waits for it.
 ---@class ddprt.Handle
 ---@field package _work ffi.cdata*?
+---@field package _idle? fun()
 ---@field package _is_allreduce boolean?
 ---@field package _is_later boolean?
 ---@field package _result any
@@ -27,14 +28,6 @@ Handle.__index = Handle
 
 collective.options = { async = { kind = check.boolean }, exact = { kind = check.boolean } }
 
---- While it is a number, the time in starting and waiting for collectives is added to it.
----@type number?
-collective.seconds = nil
-
---- While it is set, it is told of each wait for a handle from `later`.
----@type fun()?
-collective.on_late_wait = nil
-
 local slot = library.new "ddprt_work *[1]"
 
 ---@param work ffi.cdata*
@@ -47,19 +40,20 @@ end
 ---@return any
 function Handle:wait()
   check.self(self, Handle, "wait")
-  if self._is_later and collective.on_late_wait then collective.on_late_wait() end
-  if self._work and suspend.is_in_background() then
+  local caller = task.current
+  if self._is_later and caller.on_late_wait then caller.on_late_wait() end
+  if self._work and caller.stops_at_waits and task.can_pause() then
     C.ddprt_work_poll(self._work)
-    coroutine.yield(self)
+    task.pause(self)
   end
   local work = self._work
   if work then
-    local suspended = suspend.task and not is_done(work) and spans.now() or nil
-    suspend.until_done(is_done, work)
-    spans.add("suspended", job.bucket, suspended)
-    local started = collective.seconds and job.seconds()
+    local suspended = caller.may_suspend and not is_done(work) and spans.now() or nil
+    local started = caller.seconds and job.seconds()
+    task.wait_until(is_done, work, self._idle)
+    spans.add("suspended", caller.bucket, suspended)
     try("wait", C.ddprt_work_wait(work))
-    if started then collective.seconds = collective.seconds + job.seconds() - started end
+    if started then caller.seconds = caller.seconds + job.seconds() - started end
     self._work = nil
   end
   local finish = self._finish
@@ -98,23 +92,41 @@ for kind in ("allreduce reduce broadcast allgather reduce_scatter alltoall sendr
   STARTERS[kind] = C["ddprt_comm_" .. kind .. "_with"]
 end
 
---- Queues a collective.
+--- Adds what the last collective has added to a rank's totals to the task that made it.
+---@param caller ddprt.Task
+---@param rank_state ddprt.RankState
+local function count(caller, rank_state)
+  local totals, traffic = rank_state.totals, caller.traffic
+  local payload, link, world =
+    integer(totals.payload_nbytes), integer(totals.link_nbytes), integer(totals.world_collectives)
+  if traffic then
+    traffic.payload, traffic.link =
+      traffic.payload + payload - rank_state.payload, traffic.link + link - rank_state.link
+  end
+  caller.world_collectives = caller.world_collectives + world - rank_state.world_collectives
+  rank_state.payload, rank_state.link, rank_state.world_collectives = payload, link, world
+end
+
+--- Queues a collective, with the current task's step, bucket and flag.
 ---@param what string
 ---@param subject ddprt.Subject?
 ---@param kind string names the C function, which takes `...` after the info
----@param comm ffi.cdata*
+---@param comm ddprt.Comm
 ---@param ... any
 ---@return ddprt.Handle
 function collective.start(what, subject, kind, comm, ...)
-  if suspend.settle then suspend.settle() end
+  local caller, rank_state = task.current, comm._rank_state
+  if rank_state.drain then rank_state.drain() end
   local site = blame.site() -- the local keeps the string alive while `info` points to it
-  local started = collective.seconds and job.seconds()
-  info.site, info.step, info.bucket, info.flag, info.is_unchecked =
-    site, job.step, job.bucket, job.flag, not job.is_checked
+  local started = caller.seconds and job.seconds()
+  info.site, info.step, info.bucket, info.is_unchecked = site, caller.step, caller.bucket, not job.is_checked
+  info.flag = caller.rank_state == rank_state and caller.flag or nil
   info.subject, info.is_overhead = subject and subject.text, subject and subject.is_overhead or false
-  try(what, STARTERS[kind](slot, comm, info, ...))
-  if started then collective.seconds = collective.seconds + job.seconds() - started end
-  return setmetatable({ _work = ffi.gc(slot[0], C.ddprt_work_free), _is_allreduce = what == "allreduce" }, Handle)
+  try(what, STARTERS[kind](slot, comm._handle, info, ...))
+  count(caller, rank_state)
+  if started then caller.seconds = caller.seconds + job.seconds() - started end
+  local work = ffi.gc(slot[0], C.ddprt_work_free)
+  return setmetatable({ _work = work, _idle = rank_state.idle, _is_allreduce = what == "allreduce" }, Handle)
 end
 
 --- Waits for a split, and returns this rank's group.

@@ -5,6 +5,7 @@ local communicator = require "ddprt.ffi.communicator"
 local flat = require "ddprt.ffi.flat"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 require "ddprt.ffi.comm_groups"
@@ -25,19 +26,34 @@ end)
 
 local RANK = check.whole_between(-2 ^ 31, 2 ^ 31 - 1, "a rank")
 
----@type ddprt.Comm?
-local world
-
---- The communicator of all ranks.
+---@param handle ffi.cdata*
+---@param rank_state ddprt.RankState
 ---@return ddprt.Comm
-function comm.world()
-  if world then return world end
-  local handle, everyone = job.world(), {}
+local function wrap_root(handle, rank_state)
+  local everyone = {}
   for index = 1, C.ddprt_comm_size(handle) do
     everyone[index] = index - 1
   end
-  world = communicator.wrap(handle, everyone)
+  rank_state.rank, rank_state.totals = C.ddprt_comm_rank(handle), C.ddprt_comm_traffic(handle)
+  return communicator.wrap(handle, everyone, rank_state)
+end
+
+---@type ddprt.Comm?
+local world
+
+--- The communicator of all the MPI job's ranks.
+---@return ddprt.Comm
+function comm.world()
+  world = world or wrap_root(job.world(), task.WORLD)
   return world
+end
+
+--- Wraps a root communicator that a host has made with `ddprt_comm_new`, and has not used yet.
+---@param handle ffi.cdata*
+---@param idle? fun() called again and again while a collective is waited for, in place of blocking
+---@return ddprt.Comm
+function comm.adopt(handle, idle)
+  return wrap_root(handle, { idle = idle, payload = 0, link = 0, world_collectives = 0 })
 end
 
 --- Which ranks of the world it has, in its own order. The list is not a copy.

@@ -41,8 +41,8 @@ local function split(self, what, color, key)
   local choices = table_of_choices:totable()
   if self._parts[plan] == nil then
     local subject = { text = what, is_overhead = true }
-    local group = collective.group_of(collective.start(what, subject, "split", self._handle, color, key))
-    self._parts[plan] = group and communicator.wrap(group, members_of_part(self, choices)) or false
+    local group = collective.group_of(collective.start(what, subject, "split", self, color, key))
+    self._parts[plan] = group and communicator.wrap(group, members_of_part(self, choices), self._rank_state) or false
   end
   local part = self._parts[plan] or nil
   return part and self.wire and part:with_wire(self.wire) or part, choices

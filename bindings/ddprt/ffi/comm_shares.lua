@@ -29,7 +29,7 @@ local function trade_shapes(self, subject, shapes)
       fields[(index - 1) * width + dim] = size
     end
   end
-  start(subject, { text = subject, is_overhead = true }, "alltoall", self._handle, heard, counts, told, counts):wait()
+  start(subject, { text = subject, is_overhead = true }, "alltoall", self, heard, counts, told, counts):wait()
   local result = heard:totable()
   for index, row in ipairs(result) do
     result[index] = { unpack(row, 2, row[1] + 1) }

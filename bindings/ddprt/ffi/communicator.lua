@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local collective = require "ddprt.ffi.collective"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
 
 local C = library.C
@@ -13,9 +14,9 @@ local C = library.C
 ---@field rank integer from 0
 ---@field size integer
 ---@field _handle ffi.cdata*
----@field _plain ffi.cdata* the handle on which nothing is narrowed
+---@field _plain ddprt.Comm the same ranks, with no 16-bit wire
+---@field _rank_state ddprt.RankState
 ---@field wire "f16"|"bf16"|false what f32 travels as
----@field _wire "f16"|"bf16"|false
 ---@field _members integer[] its ranks in the world
 ---@field _parts table<string, ddprt.Comm|false>
 local Comm = {}
@@ -28,12 +29,12 @@ local REDUCTIONS, REDUCTION = library.constants(REDUCTION_NAMES), check.one_of(R
 
 ---@param handle ffi.cdata*
 ---@param members integer[]
+---@param rank_state ddprt.RankState
 ---@return ddprt.Comm
-function communicator.wrap(handle, members)
-  local fields = { _handle = handle, rank = C.ddprt_comm_rank(handle), size = C.ddprt_comm_size(handle), _parts = {} }
-  fields._plain, fields._wire, fields._members = handle, false, members
-  fields.wire = false
-  return setmetatable(fields, Comm)
+function communicator.wrap(handle, members, rank_state)
+  local self = { _handle = handle, rank = C.ddprt_comm_rank(handle), size = C.ddprt_comm_size(handle), wire = false }
+  self._plain, self._members, self._parts, self._rank_state = self, members, {}, rank_state
+  return setmetatable(self, Comm)
 end
 
 local wire_slot = library.new "ddprt_comm *[1]"
@@ -44,26 +45,20 @@ local wire_slot = library.new "ddprt_comm *[1]"
 function Comm:with_wire(wire)
   check.self(self, Comm, "with_wire")
   check.value("with_wire: the dtype", wire, check.one_of { "f16", "bf16" })
-  library.try(wire, C.ddprt_comm_with_wire(wire_slot, self._plain, wire == "f16" and C.DDPRT_F16 or C.DDPRT_BF16))
-  local narrowed = communicator.wrap(wire_slot[0], self._members)
-  narrowed._plain, narrowed._wire, narrowed._parts = self._plain, wire, self._parts
-  narrowed.wire = wire
+  local dtype = wire == "f16" and C.DDPRT_F16 or C.DDPRT_BF16
+  library.try(wire, C.ddprt_comm_with_wire(wire_slot, self._plain._handle, dtype))
+  local narrowed = communicator.wrap(wire_slot[0], self._members, self._rank_state)
+  narrowed._plain, narrowed.wire, narrowed._parts = self._plain, wire, self._parts
   return narrowed
 end
-
-communicator.with_wire = Comm.with_wire
 
 --- What a call with these options, which have been checked, goes through.
 ---@param self ddprt.Comm
 ---@param options ddprt.CollectiveOptions?
----@return ffi.cdata*
+---@return ddprt.Comm
 function communicator.route(self, options)
-  return options and options.exact and self._plain or self._handle
+  return options and options.exact and self._plain or self
 end
-
---- While it is set, it is told of each collective that has a tensor, before that starts.
----@type fun(self: ddprt.Comm, t: ddprt.Tensor)?
-communicator.observer = nil
 
 local IS_PAIRWISE = { send = true, recv = true, sendrecv = true }
 
@@ -76,7 +71,8 @@ local IS_PAIRWISE = { send = true, recv = true, sendrecv = true }
 function communicator.begin(what, self, t, options)
   check.self(self, Comm, what)
   if not tensor.is(t) then blame.raise("%s needs a tensor, not %s", what, check.show(t)) end
-  if communicator.observer and not IS_PAIRWISE[what] then communicator.observer(self, t) end
+  local on_collective = task.current.on_collective
+  if on_collective and not IS_PAIRWISE[what] then on_collective(self, t) end
   return options ~= nil and check.options(what, options, collective.options).async
 end
 

@@ -2,7 +2,6 @@
 local check = require "ddprt.base.check"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
-local suspend = require "ddprt.ffi.suspend"
 
 local C, try = library.C, library.try
 
@@ -30,7 +29,7 @@ end
 
 --- Sends the default device's work to the hooks' stream, or back to the one that backward uses.
 ---@param in_hooks boolean
-function device.use_hook_lane(in_hooks)
+function device.use_hook_stream(in_hooks)
   C.ddprt_device_use_stream(device.open(), in_hooks and C.DDPRT_STREAM_HOOKS or C.DDPRT_STREAM_COMPUTE)
 end
 
@@ -48,14 +47,8 @@ end
 
 ---@param handle ffi.cdata*
 ---@return boolean
-local function hooks_are_idle(handle)
+function device.is_hook_stream_idle(handle)
   return C.ddprt_device_stream_is_idle(handle, C.DDPRT_STREAM_HOOKS)
-end
-
---- Comes before reading a device's memory, so that in a hook the wait holds up the hook alone.
----@param handle ffi.cdata*
-function device.let_hook_wait(handle)
-  suspend.until_done(hooks_are_idle, handle)
 end
 
 ---@return string

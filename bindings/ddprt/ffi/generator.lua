@@ -4,6 +4,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
 
 local C, try = library.C, library.try
@@ -81,25 +82,29 @@ function generator.restore(state, self)
   return self
 end
 
---- A stretch of a run in which new generators are counted afresh. So one that only some ranks make, or that a resumed
---- run does not make again, cannot change the streams of those in other stretches.
+--- A part of a run in which new generators are numbered from 1 again. So a generator that only some ranks make, or that
+--- a resumed run does not make again, cannot change the random streams of other parts.
 ---@class ddprt.GeneratorScope
 ---@field step integer
----@field name string which tells a step's stretches apart
+---@field name string which tells a step's scopes apart
 ---@field bucket integer? if it is not the one that is being worked on
 ---@field made? table<string, integer> how many of each kind each bucket has made
 
 --- All that a script does outside its runs' steps.
 ---@type ddprt.GeneratorScope
 local SCRIPT = { step = 0, name = "" }
-local scope = SCRIPT
+
+---@return ddprt.GeneratorScope
+local function current_scope()
+  return task.current.rank_state.scope or SCRIPT
+end
 
 --- Returns the scope that it leaves.
 ---@param entered ddprt.GeneratorScope? by default the script's
 ---@return ddprt.GeneratorScope
 function generator.enter(entered)
-  local left = scope
-  scope = entered or SCRIPT
+  local left, scope = current_scope(), entered or SCRIPT
+  task.current.rank_state.scope = scope
   -- Two trainers that take turns are in the same step.
   if left ~= SCRIPT and scope ~= SCRIPT and left.step == scope.step then scope.made = scope.made or left.made end
   return left
@@ -110,7 +115,8 @@ end
 ---@return fun(seed: integer): integer
 ---@return string
 function generator.next_stream(kind)
-  local made, step, place = scope.made or {}, scope.step, kind .. (scope.bucket or job.bucket) .. scope.name
+  local scope = current_scope()
+  local made, step, place = scope.made or {}, scope.step, kind .. (scope.bucket or task.current.bucket) .. scope.name
   local number = (made[place] or 0) + 1
   scope.made, made[place] = made, number
   return function(seed)
@@ -142,7 +148,7 @@ function generator.new(kind, seed)
     key = generator.key_of(check.value("generator: the seed", seed, check.whole))
   end
   local self = generator.with_key(kind, key)
-  if scope == SCRIPT then
+  if current_scope() == SCRIPT then
     birth_count = birth_count + 1
     unsettled[self], births[self] = stream, { name = name or ("%s %d"):format(kind, seed), serial = birth_count }
   end
@@ -172,7 +178,7 @@ end
 --- The generators that the script has made and still holds, by names that they have in every run of it.
 ---@return table<string, ddprt.Generator>
 function generator.of_script()
-  collectgarbage()
+  if next(births) then collectgarbage() end
   local list, named = {}, {}
   for self in pairs(births) do
     list[#list + 1] = self
@@ -195,7 +201,8 @@ end
 ---@return integer draw
 local function next_draw(self)
   if self.draws == 0 and unsettled[self] then generator.use_seed() end
-  return self.kind == "shared" and self.key or generator.key_of(self.key, job.rank()), self.draws + 1
+  return self.kind == "shared" and self.key or generator.key_of(self.key, task.current.rank_state.rank or job.rank()),
+    self.draws + 1
 end
 
 --- For kernels that draw for themselves: returns `use(key, draw)`, and counts the draw unless that raises.

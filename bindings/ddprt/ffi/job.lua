@@ -3,19 +3,12 @@ local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local shell = require "ddprt.base.shell"
 
-local C, try, integer = library.C, library.try, library.integer
+local C, try = library.C, library.try
 
 local job = {}
 
---- Where the run is. 0 is "none".
-job.step, job.bucket = 0, 0
-
 --- Whether the ranks compare their collectives.
 job.is_checked = true
-
---- The flag that collectives carry.
----@type ddprt.Tensor?
-job.flag = nil
 
 --- How many times `--max-restarts` has started the ranks again.
 job.restarts = 0
@@ -167,7 +160,6 @@ end
 ---@param step integer
 ---@param bucket integer
 function job.set_position(step, bucket)
-  job.step, job.bucket = step, bucket
   if mpi then mpi.ddprt_job_set_position(step, bucket) end
 end
 
@@ -175,26 +167,6 @@ end
 ---@param activity string?
 function job.watch(activity)
   if mpi then mpi.ddprt_job_watch(activity) end
-end
-
---- Has collectives carry a flag round, until it is set to nil.
----@param flag ddprt.Tensor?
-function job.carry_flag(flag)
-  job.flag = flag
-end
-
---- So far: the bytes that this rank has handed to collectives, how many collectives it has made, the runtime's own
---- included, and how many of all ranks, the runtime's own left out.
----@return integer payload_bytes
----@return integer collectives
----@return integer world_collectives
----@return integer link_bytes
-function job.traffic()
-  local traffic = C.ddprt_comm_traffic(job.world())
-  return integer(traffic.payload_nbytes),
-    integer(traffic.collectives),
-    integer(traffic.world_collectives),
-    integer(traffic.link_nbytes)
 end
 
 --- 0 if stderr is not a terminal, or outside a job.

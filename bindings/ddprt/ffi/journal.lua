@@ -1,17 +1,52 @@
---- The journal of a step's writes to tensors, and what is known of a tensor's contents. See internal/journal.h.
+--- The journal of a step's writes to tensors. See internal/journal.h.
+local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 
 local C, try = library.C, library.try
 
 local journal = {}
 
-function journal.begin()
-  C.ddprt_journal_begin()
+---@alias ddprt.Journal ffi.cdata*
+
+local slot = library.new "ddprt_journal *[1]"
+
+---@return ddprt.Journal
+function journal.new()
+  try(nil, C.ddprt_journal_new(slot))
+  return ffi.gc(slot[0], C.ddprt_journal_free)
 end
 
----@param is_recording boolean
-function journal.record(is_recording)
-  C.ddprt_journal_record(is_recording)
+--- Says which journal, if any, covers writes from now on.
+---@param self ddprt.Journal?
+---@param is_recording boolean?
+function journal.use(self, is_recording)
+  C.ddprt_journal_use(self, is_recording == true)
+end
+
+---@param self ddprt.Journal
+function journal.begin(self)
+  C.ddprt_journal_begin(self)
+end
+
+--- From now until the next `begin`, it keeps only the tensors that it always covers.
+---@param self ddprt.Journal
+function journal.stop_recording(self)
+  C.ddprt_journal_stop_recording(self)
+end
+
+---@param self ddprt.Journal
+function journal.finish(self)
+  C.ddprt_journal_end(self)
+end
+
+---@param self ddprt.Journal
+function journal.undo_recorded(self)
+  try("the undoing of a skipped step", C.ddprt_journal_undo(self, C.DDPRT_WHILE_RECORDING))
+end
+
+---@param self ddprt.Journal
+function journal.undo_always_covered(self)
+  try("the undoing of a skipped step", C.ddprt_journal_undo(self, C.DDPRT_ALWAYS))
 end
 
 ---@param t ddprt.Tensor whose writes are never undone
@@ -29,28 +64,11 @@ function journal.keep(t)
   try("the copy of a hook's state", C.ddprt_journal_keep(t))
 end
 
-function journal.undo_recorded()
-  try("the undoing of a skipped step", C.ddprt_journal_undo(C.DDPRT_WHILE_RECORDING))
-end
-
-function journal.undo_always_covered()
-  try("the undoing of a skipped step", C.ddprt_journal_undo(C.DDPRT_ALWAYS))
-end
-
-function journal.finish()
-  C.ddprt_journal_end()
-end
-
+--- A number that rises whenever the tensor's storage is written.
 ---@param t ddprt.Tensor
 ---@return number
 function journal.version(t)
   return C.ddprt_tensor_version(t)
-end
-
----@param t ddprt.Tensor
----@return boolean
-function journal.is_known_finite(t)
-  return C.ddprt_tensor_is_known_finite(t)
 end
 
 return journal

@@ -1,6 +1,6 @@
 --- Recording this rank's spans for the timeline. Until `open`, `now` and `add` do nothing.
-local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
 
 local C = library.C
@@ -34,7 +34,7 @@ end
 ---@param bucket integer 0 for the step as a whole
 ---@param started number?
 function spans.add(name, bucket, started)
-  if is_open and started then C.ddprt_timeline_add(name, job.step, bucket, started) end
+  if is_open and started then C.ddprt_timeline_add(name, task.current.step, bucket, started) end
 end
 
 --- The text of the spans since the last call: JSON objects, each after a comma.

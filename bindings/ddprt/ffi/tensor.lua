@@ -4,6 +4,7 @@ local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 
 local C, try, integer = library.C, library.try, library.integer
 
@@ -149,7 +150,7 @@ end
 ---@return any pointer
 ---@return ddprt.Tensor copy
 function tensor.read(self, dtype, what)
-  device.let_hook_wait(C.ddprt_tensor_device(self))
+  task.wait_for_device(C.ddprt_tensor_device(self))
   local copy = tensor.empty(self:shape(), dtype, "cpu", what)
   try(what, C.ddprt_tensor_copy(copy, self))
   return tensor.address(copy), copy
@@ -351,7 +352,7 @@ function Tensor:copy(source)
   if type(source) == "number" then return self:fill(source) end
   check.value("copy: the source", source, tensor.kind)
   if C.ddprt_tensor_device(source) ~= C.ddprt_tensor_device(self) then
-    device.let_hook_wait(C.ddprt_tensor_device(source))
+    task.wait_for_device(C.ddprt_tensor_device(source))
   end
   try("copy", C.ddprt_tensor_copy(self, source))
   return self

@@ -31,13 +31,14 @@ end
 
 --- Zeroed gradients and weights for parameters of these shapes.
 ---@param shapes integer[][]
+---@param on string? the device
 ---@return ddprt.BucketMemory
-function training.new_bucket(shapes)
+function training.new_bucket(shapes, on)
   local c_shapes, slot = library.new("ddprt_shape[?]", #shapes), library.new "ddprt_bucket *[1]"
   for index, shape in ipairs(shapes) do
     tensor.c_shape("a parameter", shape, nil, c_shapes[index - 1])
   end
-  try("the model", C.ddprt_bucket_new(slot, device.open(), c_shapes, #shapes))
+  try("the model", C.ddprt_bucket_new(slot, device.open(on), c_shapes, #shapes))
   local memory = {
     buffer = tensor.make(nil, C.ddprt_bucket_gradient, slot[0], C.DDPRT_FLAT),
     weights = tensor.make(nil, C.ddprt_bucket_weight, slot[0], C.DDPRT_FLAT),
@@ -52,24 +53,15 @@ function training.new_bucket(shapes)
   return memory
 end
 
---- Zeroes a buffer that holds an inf or a NaN, and raises the flag.
+--- The one check for inf and NaN. It multiplies the buffer by `scale` in the same pass, and if a value is then not
+--- finite, zeroes all of them and raises the flag. It reads nothing if their writer saw them to be finite.
 ---@param buffer ddprt.Tensor
 ---@param flag ddprt.Tensor
-function training.screen(buffer, flag)
-  try(nil, C.ddprt_check_finite(buffer, flag))
-end
-
-local settings = library.new "ddprt_sgd"
-
----@param weights ddprt.Tensor
----@param velocity ddprt.Tensor?
----@param gradients ddprt.Tensor
----@param lr number
----@param options { momentum: number, weight_decay: number, nesterov: boolean }
-function training.sgd(weights, velocity, gradients, lr, options)
-  settings.lr, settings.momentum = lr, options.momentum
-  settings.weight_decay, settings.nesterov = options.weight_decay, options.nesterov
-  try("sgd", C.ddprt_sgd_step(weights, velocity, gradients, settings))
+---@param scale number?
+function training.check_finite(buffer, flag, scale)
+  scale = scale or 1
+  if scale == 1 and C.ddprt_tensor_is_known_finite(buffer) then return end
+  try(nil, C.ddprt_scale_and_check_finite(buffer, flag, scale))
 end
 
 --- The label that the cross-entropy leaves out unless told another, as in PyTorch.

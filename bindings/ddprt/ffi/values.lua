@@ -2,9 +2,9 @@
 local bit = require "bit"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local device = require "ddprt.ffi.device"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
 
 local C, try = library.C, library.try
@@ -138,7 +138,7 @@ function Tensor:item()
   if self:numel() ~= 1 then
     blame.raise("item: the tensor has shape %s, not one element", tensor.show_shape(self:shape()))
   end
-  device.let_hook_wait(C.ddprt_tensor_device(self))
+  task.wait_for_device(C.ddprt_tensor_device(self))
   try("item", C.ddprt_tensor_read(number_slot, C.DDPRT_F64, self))
   return number_at(number_slot, 0)
 end

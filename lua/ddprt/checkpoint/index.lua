@@ -76,7 +76,7 @@ local WRITERS = {
     return ("%s %d %d"):format(state.kind, state.key, state.draws)
   end,
   comm = function(group, entry)
-    return entry.members .. " " .. (group._wire or "f32")
+    return entry.members .. " " .. (group.wire or "f32")
   end,
 }
 

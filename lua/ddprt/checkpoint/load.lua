@@ -1,7 +1,6 @@
 --- Loading: plan, allocate, verify what will be overwritten, and only then fill. The ranks agree between the steps.
 local blocks = require "ddprt.sharded.blocks"
 local collective = require "ddprt.ffi.collective"
-local communicator = require "ddprt.ffi.communicator"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local groups = require "ddprt.checkpoint.groups"
@@ -104,7 +103,7 @@ local MAKERS = {
   comm = function(plan, slot, node, comms)
     if slot.is_dropped then return nil end
     local comm = comm_for(plan, slot, comms)
-    return node.wire == "f32" and comm or communicator.with_wire(comm, node.wire)
+    return node.wire == "f32" and comm or comm:with_wire(node.wire)
   end,
 }
 

@@ -256,9 +256,6 @@ local function new_parser(is_wanted)
   end)
   for _, command in ipairs(COMMANDS) do
     local added = parser:command(command[1], command[2])
-    function added.summary()
-      return added
-    end
     if is_wanted(command[1]) then require("ddprt.cli." .. command[1]).declare(added, shared) end
   end
   return parser

@@ -4,8 +4,8 @@ local comm = require "ddprt.ffi.comm"
 local generator = require "ddprt.ffi.generator"
 local jobs = require "ddprt.train.job"
 local known_shapes = require "ddprt.cli.shapes"
-local new_engine = require "ddprt.sync.engine"
 local new_recorder = require "ddprt.train.recorder"
+local new_stepper = require "ddprt.train.stepper"
 local placement = require "ddprt.train.placement"
 local scripts = require "ddprt.cli.scripts"
 local set = require "ddprt.cli.set"
@@ -22,7 +22,7 @@ Examples:
 
 --- The parameters, and the hook, policy and layout: those of the flags, else of the job file, else the defaults.
 ---@param shapes string
----@return table options for the engine
+---@return table options for the stepper
 local function subject_of(shapes)
   if shapes:lower():find "%.lua$" then
     local job = jobs.read(scripts.run_file(shapes), { "model", "optimizer" })
@@ -50,29 +50,28 @@ local function subject_of(shapes)
   }
 end
 
----@param engine ddprt.Engine
+---@param stepper ddprt.Stepper
 ---@param steps integer
-local function time_steps(engine, steps)
-  local sources, noise = {}, generator.new "per_rank"
-  for index, contents in ipairs(engine.contents) do
-    sources[index] = noise:normal(tensor.empty_like(contents.buffer), 0, GRADIENT_SIZE)
+local function time_steps(stepper, steps)
+  local engine, sources, noise = stepper.engine, {}, generator.new "per_rank"
+  for index, tensors in ipairs(engine.tensors) do
+    sources[index] = noise:normal(tensor.empty_like(tensors.buffer), 0, GRADIENT_SIZE)
   end
-  engine:start(1)
+  stepper:start(1)
   for _ = 1, steps do
-    for index, contents in ipairs(engine.contents) do
-      contents.buffer:copy(sources[index])
+    for index, tensors in ipairs(engine.tensors) do
+      tensors.buffer:copy(sources[index])
     end
-    engine:step_filled(1)
-    if engine.is_stopped then break end
+    stepper:step_filled(1)
+    if stepper.is_stopped then break end
   end
-  engine:flush()
+  stepper:flush()
 end
 
 ---@type ddprt.Command
 return {
-  name = "bench",
   declare = function(parser, shared)
-    parser:summary("Time a hook on random gradients."):usage "Usage: ddprt bench [OPTION...]"
+    parser:usage "Usage: ddprt bench [OPTION...]"
     parser:description "Times a hook on random gradients of a model's shapes. They are refilled, untimed, each step."
     parser:epilog(EPILOG)
     shared.value(parser, "--shapes", "MODEL", shared.text, "resnet18 (the default), gpt2, or a job's .lua file.")
@@ -82,23 +81,24 @@ return {
   end,
   run = function(flags)
     local options = subject_of(flags.shapes or "resnet18")
-    set.expect_readable(options)
+    set.expect_readable()
     local recorder = new_recorder(options.parameters)
     options.measure_error = flags.measure_error
     function options.listener(record)
       recorder:add(record)
     end
-    local engine = new_engine(options)
-    time_steps(engine, flags.steps or STEPS)
-    recorder:add_traffic(engine.shared.traffic:take())
-    local summary = recorder:finish { buckets = #engine.contents }
+    local stepper = new_stepper(options)
+    local engine = stepper.engine
+    time_steps(stepper, flags.steps or STEPS)
+    recorder:add_traffic(engine:take_traffic())
+    local summary = recorder:finish { buckets = #engine.tensors }
     if comm.world().rank == 0 and not flags.json then
       local per_step = summary.payload_bytes / summary.steps
       local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
       print(
         ("%d values in %s on %s"):format(
           summary.parameters,
-          show.counted(#engine.contents, "bucket"),
+          show.counted(#engine.tensors, "bucket"),
           show.counted(summary.ranks, "rank")
         )
       )

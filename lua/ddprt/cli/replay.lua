@@ -3,14 +3,14 @@ local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local files = require "ddprt.ffi.files"
 local jobs = require "ddprt.train.job"
-local new_engine = require "ddprt.sync.engine"
 local new_recorder = require "ddprt.train.recorder"
+local new_stepper = require "ddprt.train.stepper"
 local out_lock = require "ddprt.out_lock"
 local scripts = require "ddprt.cli.scripts"
 local sgd = require "ddprt.optim.sgd"
 local show = require "ddprt.show"
 local together = require "ddprt.checkpoint.together"
-local trace = require "ddprt.trace"
+local trace = require "ddprt.train.trace"
 
 local EPILOG = [[
 Examples:
@@ -56,34 +56,34 @@ local function replay(recorded, hook, flags)
     optimizer = sgd(),
     bucket_mb = flags.bucket_mb or jobs.BUCKET_MB,
     measure_error = flags.measure_error or 1,
-    planned_steps = recorded.steps,
     facts = { ("%d steps"):format(recorded.steps) },
     listener = function(record)
       recorder:add(record)
     end,
   }
   blame.fallback = recorded.path
-  local engine = new_engine(options)
-  blame.fallback = nil
+  local stepper = new_stepper(options)
+  local engine = stepper.engine
+  blame.fallback, engine.run.planned_steps = nil, recorded.steps
   local lock = flags.out and take_out(flags)
-  local results = flags.out and trace.create(flags.out, recorded.parameters, engine.contents, recorded.steps, true)
+  local results = flags.out and trace.create(flags.out, recorded.parameters, engine.tensors, recorded.steps, true)
   local function write_results()
     if results then results:advance(#recorded.parameters) end
   end
-  engine.observers.reduced = write_results
-  engine:start(lr)
+  engine.context.observers.reduced = write_results
+  stepper:start(lr)
   for step = 1, recorded.steps do
-    for _, contents in ipairs(engine.contents) do
-      for place, name in ipairs(contents.names) do
-        recorded.read(step, name, contents.gradients[place])
+    for _, tensors in ipairs(engine.tensors) do
+      for position, name in ipairs(tensors.names) do
+        recorded.read(step, name, tensors.gradients[position])
       end
     end
-    engine:step_filled(lr)
+    stepper:step_filled(lr)
     write_results()
-    if engine.is_stopped then break end
+    if stepper.is_stopped then break end
   end
-  engine:flush()
-  recorder:add_traffic(engine.shared.traffic:take())
+  stepper:flush()
+  recorder:add_traffic(engine:take_traffic())
   if results then
     expect_in_place(lock)
     results:close()
@@ -112,9 +112,8 @@ end
 
 ---@type ddprt.Command
 return {
-  name = "replay",
   declare = function(parser, shared)
-    parser:summary("Try hooks on recorded gradients."):usage "Usage: ddprt replay TRACE [OPTION...]"
+    parser:usage "Usage: ddprt replay TRACE [OPTION...]"
     parser:description "Runs hooks and a policy over recorded gradients. Weights start at zero, under plain SGD."
     parser:epilog(EPILOG)
     parser:argument("trace", "A folder with rank0.safetensors, rank1.safetensors, ...: a rank is started for each.")

@@ -1,10 +1,10 @@
 local blame = require "ddprt.base.blame"
 local job = require "ddprt.ffi.job"
-local scheduler = require "ddprt.sync.scheduler"
 local scripts = require "ddprt.cli.scripts"
 local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
+local task = require "ddprt.ffi.task"
 local unfinished = require "ddprt.train.unfinished"
 local unused = require "ddprt.cli.unused"
 
@@ -39,7 +39,7 @@ local function guard_exit(flags)
   local exit = os.exit
   local function expect_done()
     unfinished.expect_none(false)
-    if scheduler.activity().text then return end -- the check of --set cannot communicate in mid-step
+    if task.current.activity then return end -- the check of --set cannot communicate in mid-step
     blame.fallback = nil
     expect_options_used(flags)
     set.expect_all_read()

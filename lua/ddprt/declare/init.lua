@@ -36,6 +36,7 @@ local declare = {}
 ---@field refuses_feedback? string any other reason why the hook cannot go inside `error_feedback`
 ---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
 ---@field rollback? boolean false if a skipped step need not undo what the hook wrote
+---@field starts_apart? boolean the policy does not average a copy of the gradients in its first step
 
 ---@class ddprt.Constructor: ddprt.Declaration
 ---@field role ddprt.Role
@@ -232,8 +233,9 @@ local KEYS = {
   make = { kind = check.callable },
 }
 local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, rollback = BOOLEAN }
+local POLICY_KEYS = { starts_apart = BOOLEAN }
 for _, key in ipairs(check.sorted_keys(KEYS)) do
-  HOOK_KEYS[key] = KEYS[key]
+  HOOK_KEYS[key], POLICY_KEYS[key] = KEYS[key], KEYS[key]
 end
 
 ---@param role ddprt.Role
@@ -242,7 +244,7 @@ end
 local function new_constructor(role, given)
   local owner = "ddprt." .. role
   check.value(owner .. ": the argument", given, check.table)
-  local self = options.read(owner, given, role == "hook" and HOOK_KEYS or KEYS)
+  local self = options.read(owner, given, role == "hook" and HOOK_KEYS or role == "policy" and POLICY_KEYS or KEYS)
   if not self.make then blame.raise("%s needs make, a function(options) that returns the %s", owner, role) end
   if self.options and self.arguments then blame.raise("%s: give options or arguments, not both", self.name) end
   self.role, self.options = role, options.declare(self.name, self.options or {})

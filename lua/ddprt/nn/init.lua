@@ -5,8 +5,8 @@ local containers = require "ddprt.nn.containers"
 local layers = require "ddprt.nn.layers"
 local losses = require "ddprt.nn.losses"
 local module = require "ddprt.nn.module"
-local suspend = require "ddprt.ffi.suspend"
 local tape = require "ddprt.nn.tape"
+local task = require "ddprt.ffi.task"
 local value = require "ddprt.nn.value"
 local vision = require "ddprt.nn.vision"
 local weights = require "ddprt.nn.weights"
@@ -69,12 +69,11 @@ local function gradients(model, forward)
   end
   -- A hook or a policy may call this in the middle of a step, whose gradients are set aside meanwhile. A hook
   -- must not yield to that step's backward until they are back.
-  local aside, task = {}, suspend.task
+  local aside = {}
   for index, parameter in ipairs(list) do
     aside[index], parameter._gradient = { parameter._gradient, parameter._has_gradient }, false
   end
-  suspend.task = nil
-  local ok, problem = xpcall(tape.differentiate, blame.explain, list, forward, {
+  local ok, problem = task.without_suspending(xpcall, tape.differentiate, blame.explain, list, forward, {
     on_loss = function(result)
       loss = result:item()
     end,
@@ -83,7 +82,6 @@ local function gradients(model, forward)
     end,
     on_pause = function() end,
   })
-  suspend.task = task
   for index, parameter in ipairs(list) do
     parameter._gradient, parameter._has_gradient = unpack(aside[index])
   end

@@ -39,6 +39,7 @@ end
 
 return ddprt.policy {
   name = "freezing",
+  starts_apart = true,
   help = "local SGD that freezes stable scalars, and sends only the others",
   options = {
     period = periodic.PERIOD,

@@ -114,6 +114,7 @@ end
 
 return ddprt.policy {
   name = "hierarchical",
+  starts_apart = true,
   help = "local SGD in which small groups average often, and wider ones seldom",
   arguments = "{ {period, size}, ..., warmup }",
   make = function(given)

@@ -30,6 +30,7 @@ end
 
 return ddprt.policy {
   name = "local_sgd",
+  starts_apart = true,
   help = "trains apart, and averages the change in the weights every so many steps",
   options = {
     period = periodic.PERIOD,

@@ -63,6 +63,7 @@ end
 
 return ddprt.policy {
   name = "masked_accumulation",
+  starts_apart = true,
   help = "applies local gradients, and averages the sums of the unstable ones every so many steps",
   options = {
     period = { default = 8, kind = check.count, help = "steps between averagings" },

@@ -162,6 +162,7 @@ end
 
 return ddprt.policy {
   name = "phases",
+  starts_apart = true,
   help = "one hook and policy after another",
   arguments = "{ {steps, epochs, ends, hook, policy}, ... }",
   make = function(given)

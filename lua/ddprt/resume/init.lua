@@ -39,7 +39,7 @@ function Checkpoints:resume()
     return say("%s has no checkpoint, so the run starts afresh", job.out)
   end
   say("resuming after step %d, from %s", self.saved_step, self.folder:path_of(self.saved_step))
-  if self.parts.engine.is_stopped then say "the policy stopped the run there: to go on, give it another length" end
+  if self.parts.stepper.is_stopped then say "the policy stopped the run there: to go on, give it another length" end
   return totals
 end
 
@@ -59,8 +59,8 @@ end
 ---@return integer?
 local function most_kept(parts)
   local verdicts = together.run(comm.world(), "the check of the weights", function()
-    for _, contents in ipairs(parts.engine.contents) do
-      local largest = contents.weights:norm(math.huge)
+    for _, tensors in ipairs(parts.engine.tensors) do
+      local largest = tensors.weights:norm(math.huge)
       if largest ~= largest or largest == math.huge then return "not finite" end
     end
   end)
@@ -117,16 +117,16 @@ return function(parts, out)
     parts = parts,
     out = out,
     folder = out.checkpoints,
-    record = job_record.of(parts.job, parts.engine.contents, parts.upvalues),
+    record = job_record.of(parts.job, parts.engine.tensors, parts.upvalues),
     describe_data = data.describing(parts.job, parts.upvalues),
     told_lost = {},
     saved_step = 0,
   }
-  local self, watcher = setmetatable(fields, Checkpoints), parts.engine.watcher
+  local self, watcher = setmetatable(fields, Checkpoints), parts.stepper.watcher
   if watcher then
     function watcher.on_reload()
       parts.upvalues:walk()
-      self.record = job_record.of(parts.job, parts.engine.contents, parts.upvalues)
+      self.record = job_record.of(parts.job, parts.engine.tensors, parts.upvalues)
     end
   end
   return self

@@ -31,7 +31,7 @@ local FIXED = { "hook", "policy", "seed" }
 local FREE = { "lr", "loss", "batch_size", "accumulate", "clip_norm", "precision", "loss_scale" }
 
 ---@param job ddprt.Job in full
----@param buckets ddprt.Contents[]
+---@param buckets ddprt.BucketTensors[]
 ---@param upvalues ddprt.Upvalues
 ---@return ddprt.JobRecord
 function job_record.of(job, buckets, upvalues)
@@ -41,8 +41,8 @@ function job_record.of(job, buckets, upvalues)
   for name, t in pairs(modules.contents(job.model)) do
     self.tensors[name] = t:dtype() .. " " .. tensor.show_shape(t:shape())
   end
-  for index, contents in ipairs(buckets) do
-    self.buckets[index] = table.concat(contents.names, ", ")
+  for index, tensors in ipairs(buckets) do
+    self.buckets[index] = table.concat(tensors.names, ", ")
   end
   for _, key in ipairs(FIXED) do
     self.fixed[key] = upvalues:identify(job[key])

@@ -10,7 +10,6 @@ local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local say = require "ddprt.say"
 local show = require "ddprt.show"
-local snapshot = require "ddprt.sync.snapshot"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 local together = require "ddprt.checkpoint.together"
@@ -22,6 +21,7 @@ local state = {}
 ---@class ddprt.Parts
 ---@field job ddprt.Job in full
 ---@field engine ddprt.Engine
+---@field stepper ddprt.Stepper
 ---@field recorder ddprt.Recorder
 ---@field scaling ddprt.TrainerState
 ---@field feed ddprt.Feed?
@@ -44,7 +44,7 @@ local IS_COUNTER = { steps = true, missed = true }
 
 --- The buckets' own tensors that `tree` has views of. They are saved too, so that a resume can make the same views.
 ---@param tree table
----@param buckets ddprt.Contents[]
+---@param buckets ddprt.BucketTensors[]
 ---@return table<string, ddprt.Tensor> by names such as "weights 2"
 local function viewed_memory(tree, buckets)
   local tables, seen, is_viewed, memory = { tree }, {}, {}, {}
@@ -56,9 +56,9 @@ local function viewed_memory(tree, buckets)
       end
     end
   end
-  for index, contents in ipairs(buckets) do
+  for index, tensors in ipairs(buckets) do
     for _, name in ipairs(MEMORY) do
-      if is_viewed[storage.placement(contents[name])] then memory[name .. " " .. index] = contents[name] end
+      if is_viewed[storage.placement(tensors[name])] then memory[name .. " " .. index] = tensors[name] end
     end
   end
   return memory
@@ -79,12 +79,12 @@ end
 ---@param record ddprt.JobRecord
 ---@return table
 function state.tree(parts, record)
-  local tree = snapshot.take(parts.engine) --[[@as table]]
+  local tree = parts.stepper:snapshot()
   tree.data, tree.state = parts.feed and parts.feed:position(), parts.job.state
   if parts.feed then tree.data.is_untested = parts.feed.is_untested end
   tree.run.planned_epochs = parts.engine.run.planned_epochs
   tree.upvalues, record.lost = parts.upvalues:changes(tree)
-  tree.memory, tree.streams = viewed_memory(tree, parts.engine.contents), parts.random_state:saved()
+  tree.memory, tree.streams = viewed_memory(tree, parts.engine.tensors), parts.random_state:saved()
   record.viewed, record.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
   tree.job, tree.model, tree.scaling, tree.totals = record, parts.job.model, parts.scaling, parts.recorder:totals()
   return tree
@@ -163,10 +163,10 @@ local function load_tree(load, parts, saved, own)
     table.insert(differed, keys)
     return root == "policy" and "first" or "drop"
   end
-  for index, contents in ipairs(parts.engine.contents) do
+  for index, tensors in ipairs(parts.engine.tensors) do
     for _, name in ipairs(MEMORY) do
       local key = name .. " " .. index
-      into.memory[key] = saved.viewed[key] and contents[name]
+      into.memory[key] = saved.viewed[key] and tensors[name]
     end
   end
   local function skip(keys)
@@ -187,7 +187,7 @@ local function adapt(parts, differed, ranks)
     refused = refused or keys[1] ~= "policy" and keys
   end
   local on_resize = parts.job.policy.on_resize
-  if on_resize and not refused then of_policy = on_resize(engine.run, engine.state, of_policy) or {} end
+  if on_resize and not refused then of_policy = on_resize(engine.run, engine.context.state, of_policy) or {} end
   refused = refused or of_policy[1] and { "policy", unpack(of_policy[1]) }
   if not refused then return end
   local format = "it was saved on %s, where %s was not the same on all, and cannot be merged for %s. Resume on %d, or "
@@ -269,7 +269,7 @@ function state.restore(load, parts, own)
   expect_within_length(job, tree)
   if saved.length ~= own.length and tree.stop and tree.stop.is_stopped then tree.stop = nil end
   if tree.upvalues then restore_upvalues(parts, tree, saved, unmerged) end
-  snapshot.restore(engine, tree)
+  parts.stepper:restore(tree)
   engine.run.planned_epochs = tree.run.planned_epochs or math.huge
   parts.random_state:restore(tree.streams, engine.run.step, saved.ranks ~= world.size)
   if saved.ranks ~= world.size and not job.reset_state then adapt(parts, differed, saved.ranks) end

@@ -216,8 +216,8 @@ return function(parts)
       tensor.is(held) and storage.placement(held --[[@as ddprt.Tensor]]) or held
     ] = true
   end
-  for _, contents in ipairs(parts.engine.contents) do
-    is_saved[storage.placement(contents.buffer) or false] = true
+  for _, tensors in ipairs(parts.engine.tensors) do
+    is_saved[storage.placement(tensors.buffer) or false] = true
   end
   local is_of_state = changes.contents_of(parts.job.state)
   local fields = { parts = parts, is_saved = is_saved, is_of_state = is_of_state, read_only = {}, data_code = {} }

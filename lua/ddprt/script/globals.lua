@@ -2,7 +2,7 @@
 --- its buckets would share the value, and one named `error` or `type` would replace Lua's own.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local scheduler = require "ddprt.sync.scheduler"
+local task = require "ddprt.ffi.task"
 
 local globals = {}
 
@@ -20,7 +20,7 @@ function globals.assign(_, name, value)
   if not declared[name] then
     local assigner = debug.getinfo(2, "S")
     -- The top level of a module declares its globals, even when a hook is the first to require it.
-    if scheduler.activity().text and assigner.what == "Lua" then blame.raise(UNDECLARED, check.show(name)) end
+    if task.current.activity and assigner.what == "Lua" then blame.raise(UNDECLARED, check.show(name)) end
     declared[name] = not blame.is_ours(assigner.source) or nil
   end
   -- A script may guard `_G` too. This is a tail call, since such a guard looks at who called it.

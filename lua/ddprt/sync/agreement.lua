@@ -1,7 +1,7 @@
 --- Checks that the ranks hold the same thing.
 local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
-local freezing = require "ddprt.ffi.freezing"
+local changes = require "ddprt.ffi.changes"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
@@ -9,10 +9,11 @@ local values = require "ddprt.ffi.values"
 local agreement = {}
 
 --- Raises on each rank whose facts are not rank 0's, quoting the first that differs.
+---@param world ddprt.Comm
 ---@param purpose string
 ---@param facts string[]
-function agreement.expect_same(purpose, facts)
-  local world, text = comm.world(), table.concat(facts, "\0") .. "\0"
+function agreement.expect_same(world, purpose, facts)
+  local text = table.concat(facts, "\0") .. "\0"
   local length = comm.overhead_broadcast(world, purpose, values.from_lists(#text, "i64", "cpu")):item()
   local bytes = world.rank == 0 and values.from_bytes(text) or tensor.empty(length, "u8", "cpu")
   local theirs = values.to_bytes(comm.overhead_broadcast(world, purpose, bytes))
@@ -38,7 +39,7 @@ function agreement.on_mask(communicator, mask, selected)
   if communicator.size == 1 then
     return function() end
   end
-  local digest = freezing.digest(mask)
+  local digest = changes.digest(mask)
   -- The ranks compare the subject before they run the collective; its data is for --no-check.
   local subject = ("reduce under a mask that selects %d of %d (digest %012x)"):format(selected, mask:numel(), digest)
   local handle =

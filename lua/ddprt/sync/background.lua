@@ -1,143 +1,139 @@
---- Reductions that outlive their call. Each runs in a coroutine that stops at its first wait for a collective, whether
---- or not that has arrived, and goes on only when its handle is waited for. So timing never reorders collectives.
-local blame = require "ddprt.base.blame"
+--- Asynchronous reductions. Each runs as a task that pauses at its first wait for a collective, whether or not that has
+--- arrived, and goes on only when its handle is waited for. So timing never reorders collectives.
 local collective = require "ddprt.ffi.collective"
 local generator = require "ddprt.ffi.generator"
-local job = require "ddprt.ffi.job"
-local rollback = require "ddprt.sync.rollback"
-local scheduler = require "ddprt.sync.scheduler"
 local spans = require "ddprt.ffi.spans"
-local suspend = require "ddprt.ffi.suspend"
+local task = require "ddprt.ffi.task"
 
----@class ddprt.Reducing
+---@class ddprt.AsyncReduction
 ---@field bucket integer
----@field memory ddprt.Memory the policy's, for the bucket
+---@field node ddprt.StateNode the policy's, for the bucket
 ---@field channel string|integer
 ---@field is_of_gradients boolean it works in the bucket's own buffer
----@field handle ddprt.Handle?
----@field is_done boolean?
----@field recorded_in integer? the step whose skipping would undo it
+---@field package task? ddprt.Task
+---@field package handle? ddprt.Handle
+---@field package is_done? boolean
+---@field package recorded_in? integer the step whose skipping would undo it
 
 ---@class ddprt.Background
----@field late_meetings integer collectives of all ranks, made by reductions that outlived their step
----@field unflagged_meetings integer those that did not carry a step's flag
+---@field late_collectives integer of all ranks, made by reductions after their first wait
 ---@field package run ddprt.Run
----@field package shared ddprt.Shared
+---@field package traffic ddprt.Traffic
 ---@field package last_step integer in which a reduction was started
 ---@field package starts integer how many were, in that step
----@field package pending ddprt.Reducing[] in the order of their starts
----@field package unfinished table<ddprt.Memory, integer?> how many of those each bucket has
+---@field package pending ddprt.AsyncReduction[] in the order of their starts
+---@field package unfinished table<ddprt.StateNode, integer?> how many of those each bucket has
 local Background = {}
 Background.__index = Background
 
---- Returns a function that runs `action` to its next wait and returns the handle waited for, or nil at its end.
----@param action fun()
----@return fun(): ddprt.Handle?
-local function in_stages(action)
-  local paused = scheduler.activity()
-  local task = coroutine.create(function()
-    local is_sound, problem = xpcall(action, blame.explain)
-    return not is_sound and problem or nil
-  end)
-  return function()
-    local outer = scheduler.activity()
-    scheduler.leave(paused)
-    suspend.background = task
-    local _, yielded = coroutine.resume(task)
-    suspend.background, paused = nil, scheduler.activity()
-    scheduler.leave(outer)
-    if coroutine.status(task) == "dead" then return yielded and error(yielded, 0) end
-    if not collective.is_handle(yielded) then
-      blame.raise_at(paused.site, "a hook must not call coroutine.yield: collectives suspend it by themselves")
-    end
-    return yielded
+--- Runs a reduction to its next wait, where its caller is. Returns the handle that it waits for, or nil at its end, and
+--- how many collectives of all ranks it made.
+---@param reduction ddprt.AsyncReduction
+---@return ddprt.Handle?
+---@return integer
+local function advance(reduction)
+  local started, caller, own = spans.now(), task.current, assert(reduction.task)
+  own.step, own.bucket, own.stage, own.uses_hook_stream =
+    caller.step, caller.bucket, caller.stage, caller.uses_hook_stream
+  -- The optimizer waits for whatever carries the flag, so only the gradients' reduction may.
+  own.flag, own.world_collectives = reduction.is_of_gradients and caller.flag or nil, 0
+  local awaited = task.resume(own)
+  if own.flag then caller.world_collectives = caller.world_collectives + own.world_collectives end
+  spans.add("asynchronous hook", reduction.bucket, started)
+  return awaited, own.world_collectives
+end
+
+---@param self ddprt.Background
+---@param reduction ddprt.AsyncReduction
+---@param awaited ddprt.Handle?
+local function run_to_end(self, reduction, awaited)
+  while awaited do
+    awaited:wait()
+    local made
+    awaited, made = advance(reduction)
+    if not reduction.is_of_gradients then self.late_collectives = self.late_collectives + made end
   end
 end
 
---- Returns a handle whose `wait` gives `result`.
----@param reducing ddprt.Reducing
+--- Runs `action` to its first wait. Returns a handle whose `wait` runs the rest, and gives `result`.
+---@param reduction ddprt.AsyncReduction
 ---@param action fun()
 ---@param result ddprt.Tensor
 ---@return ddprt.Handle
-function Background:start(reducing, action, result)
-  local stage, shared, first_step = in_stages(action), self.shared, self.run.step
-  local is_recording = rollback.record(false)
-  rollback.record(is_recording)
-  reducing.recorded_in = is_recording and first_step or nil
-  -- The step's optimizer waits for whatever carries its flag.
-  local function advance()
-    local started = spans.now()
-    local was_counting, was_reducing = shared.traffic:count(true), shared.is_reducing
-    local was_recording = rollback.record(is_recording)
-    local awaited
-    shared.is_reducing = true
-    if reducing.is_of_gradients then
-      awaited = stage()
-    else
-      local meetings = select(3, job.traffic())
-      awaited = scheduler.without_flag(stage)
-      self.unflagged_meetings = self.unflagged_meetings + select(3, job.traffic()) - meetings
-    end
-    is_recording, shared.is_reducing = rollback.record(was_recording), was_reducing
-    shared.traffic:count(was_counting)
-    spans.add("asynchronous hook", reducing.bucket, started)
-    return awaited
-  end
-  local awaited, run = advance(), self.run
+function Background:start(reduction, action, result)
+  local run, caller, node = self.run, task.current, reduction.node
+  local own = task.new(caller.rank_state, caller.device)
+  own.activity, own.site, own.journal, own.is_recording =
+    caller.activity, caller.site, caller.journal, caller.is_recording
+  own.traffic, own.is_reducing, own.stops_at_waits = self.traffic, true, true
+  task.spawn(own, action)
   local step, epoch, lr = run.step, run.epoch, run.lr
-  self.starts = self.last_step == step and self.starts + 1 or 1
-  self.last_step = step
-  local late_name, memory = "late " .. self.starts, reducing.memory
-  self.unfinished[memory] = (self.unfinished[memory] or 0) + 1
-  reducing.handle = collective.later(function()
+  reduction.task, reduction.recorded_in = own, own.is_recording and step or nil
+  local awaited = advance(reduction)
+  self.starts, self.last_step = self.last_step == step and self.starts + 1 or 1, step
+  self.unfinished[node] = (self.unfinished[node] or 0) + 1
+  local scope = { step = step, bucket = reduction.bucket, name = "late " .. self.starts }
+  reduction.handle = collective.later(function()
     -- The hook sees the step that it began in, so it cannot tell whether a checkpoint has completed it early.
-    local now_step, now_epoch, now_lr, meetings = run.step, run.epoch, run.lr, select(3, job.traffic())
-    run.step, run.epoch, run.lr = step, epoch, lr
-    is_recording = is_recording and now_step == step
-    local outer = generator.enter { step = step, bucket = reducing.bucket, name = late_name }
-    while awaited do
-      awaited:wait()
-      awaited = advance()
-    end
+    local now_step, now_epoch, now_lr, outer = run.step, run.epoch, run.lr, generator.enter(scope)
+    run.step, run.epoch, run.lr, own.is_recording = step, epoch, lr, own.is_recording and now_step == step
+    local ok, problem = pcall(run_to_end, self, reduction, awaited)
     generator.enter(outer)
     run.step, run.epoch, run.lr = now_step, now_epoch, now_lr
-    if not reducing.is_of_gradients then
-      self.late_meetings = self.late_meetings + select(3, job.traffic()) - meetings
-    end
-    reducing.is_done, self.unfinished[memory] = true, self.unfinished[memory] - 1
+    reduction.is_done, self.unfinished[node] = true, self.unfinished[node] - 1
+    if not ok then error(problem, 0) end
     return result
   end, result)
-  table.insert(self.pending, reducing)
-  return reducing.handle
+  table.insert(self.pending, reduction)
+  return reduction.handle
 end
 
 --- Completes all reductions, or those that `is_wanted` picks.
----@param is_wanted? fun(reducing: ddprt.Reducing): boolean
+---@param is_wanted? fun(reduction: ddprt.AsyncReduction): boolean
 function Background:complete(is_wanted)
   if #self.pending == 0 then return end
   local left = {}
-  for _, reducing in ipairs(self.pending) do
-    if not is_wanted or is_wanted(reducing) then reducing.handle:wait() end
-    if not reducing.is_done then table.insert(left, reducing) end
+  for _, reduction in ipairs(self.pending) do
+    if not is_wanted or is_wanted(reduction) then reduction.handle:wait() end
+    if not reduction.is_done then table.insert(left, reduction) end
   end
   self.pending = left
 end
 
+---@param reduction ddprt.AsyncReduction
+---@return boolean
+local function is_of_gradients(reduction)
+  return reduction.is_of_gradients
+end
+
+--- Completes the reductions that work in the buckets' own buffers.
+function Background:complete_gradients()
+  self:complete(is_of_gradients)
+end
+
+--- Completes the reductions that the skipping of this step undoes.
+function Background:complete_recorded()
+  local step = self.run.step
+  self:complete(function(reduction)
+    return reduction.recorded_in == step
+  end)
+end
+
 --- Completes a bucket's reduction on one channel, or on all.
----@param memory ddprt.Memory
+---@param node ddprt.StateNode
 ---@param channel string|integer|nil
-function Background:complete_channel(memory, channel)
-  if (self.unfinished[memory] or 0) == 0 then return end -- or every bucket would walk every other's
-  self:complete(function(reducing)
-    return reducing.memory == memory and (channel == nil or reducing.channel == channel)
+function Background:complete_channel(node, channel)
+  if (self.unfinished[node] or 0) == 0 then return end -- or every bucket would walk every other's
+  self:complete(function(reduction)
+    return reduction.node == node and (channel == nil or reduction.channel == channel)
   end)
 end
 
 ---@param run ddprt.Run
----@param shared ddprt.Shared
+---@param traffic ddprt.Traffic
 ---@return ddprt.Background
-return function(run, shared)
-  local self = { run = run, shared = shared, pending = {}, unfinished = {}, last_step = 0, starts = 0 }
-  self.late_meetings, self.unflagged_meetings = 0, 0
+return function(run, traffic)
+  local self = { run = run, traffic = traffic, pending = {}, unfinished = {} }
+  self.last_step, self.starts, self.late_collectives = 0, 0, 0
   return setmetatable(self, Background)
 end

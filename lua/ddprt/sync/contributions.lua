@@ -140,12 +140,12 @@ end
 
 return {
   common_to_all = common_to_all,
-  ---@param buckets ddprt.Contents[]
+  ---@param buckets ddprt.BucketTensors[]
   ---@return ddprt.Contributions
   new = function(buckets)
     local self = setmetatable({ names = {} }, Contributions)
-    for _, contents in ipairs(buckets) do
-      table.move(contents.names, 1, #contents.names, #self.names + 1, self.names)
+    for _, tensors in ipairs(buckets) do
+      table.move(tensors.names, 1, #tensors.names, #self.names + 1, self.names)
     end
     self:begin_step()
     return self

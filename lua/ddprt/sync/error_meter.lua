@@ -2,7 +2,7 @@
 local comm = require "ddprt.ffi.comm"
 
 ---@class ddprt.ErrorMeter
----@field package untimed fun(action: fun())
+---@field package timer ddprt.StepTimer
 ---@field package missed number this and `size` are sums of squares
 ---@field package size number
 ---@field package count integer
@@ -15,11 +15,11 @@ ErrorMeter.__index = ErrorMeter
 ---@param reduce fun()
 function ErrorMeter:around(buffer, communicator, reduce)
   local exact
-  self.untimed(function()
+  self.timer:exclude(function()
     exact = comm.overhead_allreduce(communicator, "the exact mean for --measure-error", buffer:to "f32", "mean")
   end)
   reduce()
-  self.untimed(function()
+  self.timer:exclude(function()
     self.size = self.size + exact:norm() ^ 2
     self.missed, self.count = self.missed + exact:sub(buffer):norm() ^ 2, self.count + 1
     exact:close()
@@ -34,8 +34,8 @@ function ErrorMeter:take()
   return ratio and ratio < math.huge and ratio or nil
 end
 
----@param untimed fun(action: fun()) runs something outside the step's times
+---@param timer ddprt.StepTimer whose times leave the measuring out
 ---@return ddprt.ErrorMeter
-return function(untimed)
-  return setmetatable({ untimed = untimed, missed = 0, size = 0, count = 0 }, ErrorMeter)
+return function(timer)
+  return setmetatable({ timer = timer, missed = 0, size = 0, count = 0 }, ErrorMeter)
 end

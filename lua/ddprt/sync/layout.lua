@@ -1,11 +1,11 @@
---- Which parameters share a bucket.
+--- Decides which parameters share a bucket, and allocates the buckets.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
 
 --- Some parameters, end to end in one flat buffer.
----@class ddprt.Contents
+---@class ddprt.BucketTensors
 ---@field names string[]
 ---@field buffer ddprt.Tensor
 ---@field gradients ddprt.Tensor[] views of the buffer
@@ -47,12 +47,13 @@ local function by_user(parameters, bucket_of)
   return indexes
 end
 
---- Makes the buckets' memory, in reduction order. Within a bucket too, the model's last parameter comes first.
+--- Makes the buckets' tensors, in reduction order. Within a bucket too, the model's last parameter comes first.
 ---@param parameters ddprt.NamedShape[] in model order
 ---@param bucket_mb number
 ---@param bucket_of? fun(name: string): any
----@return ddprt.Contents[]
-return function(parameters, bucket_mb, bucket_of)
+---@param device string? by default the current one
+---@return ddprt.BucketTensors[]
+return function(parameters, bucket_mb, bucket_of, device)
   local indexes = bucket_of and by_user(parameters, bucket_of) or by_size(parameters, bucket_mb)
   local names, shapes, buckets = {}, {}, {}
   for index = #parameters, 1, -1 do
@@ -62,7 +63,7 @@ return function(parameters, bucket_mb, bucket_of)
     table.insert(shapes[bucket], parameters[index].shape)
   end
   for index = 1, #names do
-    buckets[index] = training.new_bucket(shapes[index]) --[[@as ddprt.Contents]]
+    buckets[index] = training.new_bucket(shapes[index], device) --[[@as ddprt.BucketTensors]]
     buckets[index].names = names[index]
   end
   return buckets

@@ -1,7 +1,6 @@
 --- Averages the optimizer's state over the ranks. A rank that has skipped steps may lack a part, which counts as zero.
 local agreement = require "ddprt.sync.agreement"
 local check = require "ddprt.base.check"
-local comm = require "ddprt.ffi.comm"
 local dkjson = require "dkjson"
 local tensor = require "ddprt.ffi.tensor"
 local texts = require "ddprt.ffi.comm_texts"
@@ -35,11 +34,12 @@ local function list_leaves(fields, keys, leaves, seen)
 end
 
 --- Every rank's leaves, by path and in one order.
+---@param world ddprt.Comm
 ---@param states table[]
 ---@return ddprt.StateLeaf[][]
-local function gather_leaves(states)
+local function gather_leaves(world, states)
   local by_path, ordered = {}, {}
-  for _, text in ipairs(texts.allgather(comm.world(), PURPOSE, dkjson.encode(list_leaves(states, {}, {}, {})))) do
+  for _, text in ipairs(texts.allgather(world, PURPOSE, dkjson.encode(list_leaves(states, {}, {}, {})))) do
     for _, leaf in ipairs(dkjson.decode(text)) do
       local path = dkjson.encode { leaf.keys, leaf.layout or false }
       if not by_path[path] then
@@ -71,7 +71,7 @@ end
 ---@param keys (string|number)[]
 ---@return table
 ---@return string|number
-local function place_of(states, keys)
+local function parent_of(states, keys)
   local fields = states
   for depth = 1, #keys - 1 do
     fields[keys[depth]] = fields[keys[depth]] or {}
@@ -81,11 +81,12 @@ local function place_of(states, keys)
 end
 
 --- Every rank calls it.
+---@param world ddprt.Comm
 ---@param states table[] one for each bucket
-return function(states)
-  local world, tensors = comm.world(), {}
-  for _, leaves in ipairs(gather_leaves(states)) do
-    local layout, fields, key = leaves[1].layout, place_of(states, leaves[1].keys)
+return function(world, states)
+  local tensors = {}
+  for _, leaves in ipairs(gather_leaves(world, states)) do
+    local layout, fields, key = leaves[1].layout, parent_of(states, leaves[1].keys)
     if layout then
       fields[key] = fields[key] or tensor.empty(unpack(layout)):fill(0)
       table.insert(tensors, fields[key])

@@ -2,8 +2,8 @@
 local agreement = require "ddprt.sync.agreement"
 local average_states = require "ddprt.sync.optimizer_state"
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
 local comm = require "ddprt.ffi.comm"
+local declare = require "ddprt.declare"
 local journal = require "ddprt.ffi.journal"
 local values = require "ddprt.ffi.values"
 
@@ -14,7 +14,7 @@ local ADVICE = "A hook must leave all ranks the same bits; one that means not to
 
 ---@class ddprt.Replicas
 ---@field are_equal boolean whether they should be: since they last were, every step has averaged every gradient
----@field is_excused boolean whether since then, on this rank, a hook has declared otherwise or a policy changed weights
+---@field may_differ boolean whether since then, on this rank, a hook has declared otherwise or a policy changed weights
 ---@field hook ddprt.Hook? that last averaged gradients
 ---@field package is_checking boolean
 ---@field package run ddprt.Run
@@ -28,8 +28,8 @@ Replicas.__index = Replicas
 ---@param hook ddprt.Hook?
 ---@return string
 local function name_of(hook)
-  local recipe, site = builtin.recipes[hook], hook and blame.origin(hook)
-  return "the hook" .. (recipe and " " .. recipe.declaration.name or site and " at " .. site or "")
+  local made, site = declare.made(hook), hook and blame.origin(hook)
+  return "the hook" .. (made and " " .. made.name or site and " at " .. site or "")
 end
 
 ---@param communicator ddprt.Comm
@@ -41,8 +41,8 @@ local function on_any_rank(communicator, purpose, is_so)
   return comm.overhead_allreduce(communicator, purpose, mine, "max"):item() == 1
 end
 
---- Whether the result of a reduction that starts now is to be compared. A hook's slip shows at once, so now and then is
---- enough. The ranks of a smaller group share no count but the step's.
+--- Whether the result of a reduction that starts now is to be compared. A faulty hook differs in every step, so a check
+--- now and then finds it. Smaller groups go by the step's number, the only count that their ranks share.
 ---@param communicator ddprt.Comm
 ---@return boolean
 function Replicas:is_result_due(communicator)
@@ -72,8 +72,9 @@ end
 local function compare(self)
   local world = self.run.comm
   local differences = agreement.differences(world, self.weights, WEIGHTS)
-  for index, differs in ipairs(self.are_equal and self.is_checking and differences or {}) do
-    if differs and on_any_rank(world, WEIGHTS, self.is_excused) then
+  if not (self.are_equal and self.is_checking) then return differences end
+  for index, differs in ipairs(differences) do
+    if differs and on_any_rank(world, WEIGHTS, self.may_differ) then
       self.are_equal = false
       break
     elseif differs then
@@ -105,7 +106,7 @@ end
 ---@param is_reduced table<integer, boolean> by bucket, whether all ranks have averaged its gradients
 ---@param has_differed boolean whether a hook has left them different on purpose
 function Replicas:after_optimizer(is_reduced, has_differed)
-  self.is_excused = self.is_excused or has_differed
+  self.may_differ = self.may_differ or has_differed
   for index = 1, #self.weights do
     self.are_equal = self.are_equal and is_reduced[index] == true
   end
@@ -114,7 +115,7 @@ end
 
 --- Comes after a policy's functions. A policy answers for what it does to the weights.
 function Replicas:after_policy()
-  self.is_excused = self.is_excused or version_of_weights(self) ~= self.version
+  self.may_differ = self.may_differ or version_of_weights(self) ~= self.version
 end
 
 --- Raises if the weights differ and should not. Every rank calls it.
@@ -145,21 +146,21 @@ end
 ---@param states table[]
 function Replicas:average_optimizer(states)
   local world = self.run.comm
-  if world.size > 1 and (not self.are_equal or on_any_rank(world, WEIGHTS, self.is_excused)) then
-    average_states(states)
+  if world.size > 1 and (not self.are_equal or on_any_rank(world, WEIGHTS, self.may_differ)) then
+    average_states(world, states)
   end
-  self.are_equal, self.is_excused, self.due, self.has_compared = true, false, self.run.step + 1, false
+  self.are_equal, self.may_differ, self.due, self.has_compared = true, false, self.run.step + 1, false
 end
 
 ---@param run ddprt.Run
----@param buckets ddprt.Contents[]
+---@param buckets ddprt.BucketTensors[]
 ---@param is_checking boolean
 ---@return ddprt.Replicas
 return function(run, buckets, is_checking)
   local self = { run = run, weights = {}, is_checking = is_checking, version = 0, due = 1, has_compared = false }
-  self.are_equal, self.is_excused = true, false
-  for index, contents in ipairs(buckets) do
-    self.weights[index] = contents.weights
+  self.are_equal, self.may_differ = true, false
+  for index, tensors in ipairs(buckets) do
+    self.weights[index] = tensors.weights
   end
   return setmetatable(self, Replicas)
 end

@@ -1,44 +1,40 @@
 --- Undoes what hooks and `on_gradients` wrote in a step that is then skipped. The runtime's journal keeps a tensor when
 --- it is first written. This keeps Lua's side: the tables and upvalues that those functions can reach.
-local builtin = require "ddprt.builtin"
 local clear = require "table.clear"
 local collective = require "ddprt.ffi.collective"
+local declare = require "ddprt.declare"
 local generator = require "ddprt.ffi.generator"
 local globals = require "ddprt.script.globals"
 local journal = require "ddprt.ffi.journal"
-local newest = require("ddprt.watch.loads").newest
 local random = require "ddprt.ffi.random"
 local reflection = require "ddprt.script.reflection"
 local say = require "ddprt.say"
+local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
-
-local rollback = {}
 
 local MANY_FIELDS = 10000
 local SLOW = "warning: a hook or on_gradients can reach a table of %d entries, which is read in every step in case "
   .. "that is skipped, and so adds to the times. Use bucket:log for records, or declare rollback = false"
 
-local is_open, is_recording, has_warned = false, false, false
-
---- Of `math.random`, when the first of a user's functions was kept.
----@type string?
-local random_state
-
---- Triples of an owner, a key and a value: a table's field, or a function's upvalue. After a table's fields comes
---- one with the key TABLE; one with no owner only holds a value to visit.
---- The list is used again, so that a step makes little garbage.
-local log, size = {}, 0
 local TABLE = {}
 
----@type table<any, boolean>
-local seen = {}
-
----@type table<any, boolean>
-local is_library = {}
+--- The log holds triples of an owner, a key and a value: a table's field, or a function's upvalue. After a table's
+--- fields comes a triple with the key TABLE. One with no owner only holds a value to visit.
+---@class ddprt.Rollback
+---@field journal ddprt.Journal
+---@field package is_open boolean whether this step may still be undone
+---@field package log any[] used again in every step, so that it makes little garbage
+---@field package size integer
+---@field package seen table<any, boolean>
+---@field package is_library table<any, boolean>
+---@field package random_state string? of `math.random`, when the first of a user's functions was kept
+---@field package has_warned boolean
+local Rollback = {}
+Rollback.__index = Rollback
 
 ---@param callee function a user's
 ---@return { upvalues: integer, globals: string[], modules: string[] }
-local function survey(callee)
+local function list_reach(callee)
   local reach, names = { upvalues = debug.getinfo(callee, "u").nups, globals = {}, modules = {} }, {}
   reflection.add_names(callee, names)
   for _, name in ipairs(globals.names()) do
@@ -56,7 +52,7 @@ end
 local reach_of = setmetatable({}, {
   __mode = "k",
   __index = function(known, callee)
-    known[callee] = not reflection.is_built_in(callee) and survey(callee)
+    known[callee] = not reflection.is_built_in(callee) and list_reach(callee)
     return known[callee]
   end,
 })
@@ -74,127 +70,136 @@ local function is_users(fields)
   return not is_our_class[class] or generator.kind.test(fields)
 end
 
+---@param self ddprt.Rollback
 ---@param owner any
 ---@param key any
 ---@param value any
-local function note(owner, key, value)
-  log[size + 1], log[size + 2], log[size + 3], size = owner, key, value, size + 3
+local function note(self, owner, key, value)
+  local log, size = self.log, self.size
+  log[size + 1], log[size + 2], log[size + 3], self.size = owner, key, value, size + 3
 end
 
+---@param self ddprt.Rollback
 ---@param fields table
-local function note_fields(fields)
+local function note_fields(self, fields)
+  local log, start, size = self.log, self.size, self.size
   for key, value in next, fields do
     log[size + 1], log[size + 2], log[size + 3], size = fields, key, value, size + 3
   end
+  self.size = size
+  if size - start > 3 * MANY_FIELDS and not self.has_warned then
+    self.has_warned = true
+    say(SLOW, (size - start) / 3)
+  end
 end
-jit.off(note_fields) -- see library.lua on `pairs`
+jit.off(note_fields) -- LuaJIT 2.1.0-beta3 can miscompile a loop over `next`
 
+---@param self ddprt.Rollback
+---@param callee function
+local function note_function(self, callee)
+  local reach = reach_of[callee]
+  if not reach then return end
+  self.random_state = self.random_state or random.state()
+  for index = 1, reach.upvalues do
+    note(self, callee, index, (select(2, debug.getupvalue(callee, index))))
+  end
+  for _, name in ipairs(reach.globals) do
+    note(self, _G, name, rawget(_G, name))
+  end
+  for _, name in ipairs(reach.modules) do
+    note(self, false, false, package.loaded[name])
+  end
+end
+
+---@param self ddprt.Rollback
 ---@param value any
-local function note_value(value)
+local function visit(self, value)
   local kind = type(value)
-  if kind ~= "table" and kind ~= "function" and kind ~= "cdata" or seen[value] or is_library[value] then return end
-  seen[value] = true
+  if kind ~= "table" and kind ~= "function" and kind ~= "cdata" or self.seen[value] or self.is_library[value] then
+    return
+  end
+  self.seen[value] = true
   if kind == "cdata" then return tensor.is(value) and journal.keep(value) end
-  local recipe = builtin.recipes[value]
-  if recipe and not recipe.has_rollback then return end
-  if recipe then note(false, false, recipe.arguments) end
-  if kind == "table" then
-    if collective.is_handle(value) then return note(false, false, rawget(value, "_result")) end
-    if not is_users(value) then return end
-    local start = size
-    if next(value) ~= nil then note_fields(value) end
-    if size - start > 3 * MANY_FIELDS and not has_warned then
-      has_warned = true
-      say(SLOW, (size - start) / 3)
-    end
-    note(value, TABLE, getmetatable(value)) -- a class's fields and methods may change too
-  elseif newest[value] then
-    note(false, false, newest[value])
-  elseif reach_of[value] then
-    random_state = random_state or random.state()
-    for index = 1, reach_of[value].upvalues do
-      note(value, index, (select(2, debug.getupvalue(value, index))))
-    end
-    for _, name in ipairs(reach_of[value].globals) do
-      note(_G, name, rawget(_G, name))
-    end
-    for _, name in ipairs(reach_of[value].modules) do
-      note(false, false, package.loaded[name])
-    end
+  if kind == "function" then return note_function(self, value) end
+  local made = declare.made(value)
+  if made and made.rollback then
+    note(self, false, false, made.arguments)
+    note(self, false, false, made.body)
+  elseif collective.is_handle(value) then
+    note(self, false, false, rawget(value, "_result"))
+  elseif not made and is_users(value) then
+    if next(value) ~= nil then note_fields(self, value) end
+    note(self, value, TABLE, getmetatable(value)) -- a class's fields and methods may change too
   end
 end
 
 --- Keeps a value and all that it reaches, unless that has been done in this step.
+---@param self ddprt.Rollback
 ---@param value any
-function rollback.keep(value)
-  if not is_recording or seen[value] then return end
-  local done = size
-  note_value(value)
-  while done < size do -- the log is also the list of what is left to visit
+local function keep(self, value)
+  if self.seen[value] then return end
+  local done = self.size
+  visit(self, value)
+  while done < self.size do -- the log is also the list of what is left to visit
     done = done + 3
-    note_value(log[done])
+    visit(self, self.log[done])
   end
 end
 
---- Keeps a hook's memory, but not yet those of the hooks inside it. One that is made in the step goes back to round 0.
----@param memory ddprt.Memory
-function rollback.keep_hook(memory)
-  if not is_recording then return end
-  note(memory, "round", memory.round)
-  rollback.keep(memory.state)
+--- Keeps a hook and its state, but not yet the states of the hooks inside it.
+---@param node ddprt.StateNode
+---@param hook ddprt.Hook
+function Rollback:keep_hook(node, hook)
+  if not (self.is_open and task.current.is_recording) then return end
+  note(self, node, "round", node.round)
+  keep(self, node.state)
+  keep(self, hook)
 end
 
---- Likewise a policy's for one bucket, whose parts `reset` and `defer` replace.
----@param memory ddprt.Memory
-function rollback.keep_policy(memory)
-  if not is_recording then return end
-  note(memory, "inner", memory.inner)
-  note(memory, "state", memory.state)
-  note(memory, "deferred", memory.deferred)
-  rollback.keep(memory.state)
-end
-
---- Says whether writes are kept from now on. Returns whether they were.
----@param is_wanted boolean
----@return boolean
-function rollback.record(is_wanted)
-  local was_recording = is_recording
-  is_recording = is_wanted and is_open
-  if is_recording ~= was_recording then journal.record(is_recording) end
-  return was_recording
+--- Keeps what `on_gradients` can change for one bucket.
+---@param node ddprt.StateNode whose fields `reset` and `defer` replace
+---@param state table
+---@param policy ddprt.Policy
+function Rollback:keep_policy(node, state, policy)
+  if not self.is_open then return end
+  note(self, node, "inner", node.inner)
+  note(self, node, "state", node.state)
+  note(self, node, "deferred", node.deferred)
+  keep(self, node.state)
+  keep(self, state)
+  keep(self, policy.on_gradients)
+  if declare.made(policy) then keep(self, policy) end
 end
 
 --- Keeps nothing more of this step, which will not be undone.
-function rollback.give_up()
-  rollback.record(false)
-  is_open = false
+function Rollback:give_up()
+  self.is_open = false
+  journal.stop_recording(self.journal)
 end
 
 --- Ends the step, and lets go of what was kept.
-function rollback.finish()
-  rollback.give_up()
-  journal.finish()
-  for index = 1, size do
-    log[index] = false
+function Rollback:finish()
+  journal.finish(self.journal)
+  for index = 1, self.size do
+    self.log[index] = false
   end
-  clear(seen)
-  size, random_state = 0, nil
+  clear(self.seen)
+  self.is_open, self.size, self.random_state = false, 0, nil
 end
 
-function rollback.begin()
-  if is_open then rollback.finish() end -- an error ended the last step
-  journal.begin()
-  is_open = true
+function Rollback:begin()
+  if self.size > 0 then self:finish() end -- an error ended the last step
+  journal.begin(self.journal)
+  self.is_open = true
 end
 
---- From the end, so that of two closures' notes of one upvalue the earlier counts.
-function rollback.undo()
-  rollback.record(false)
-  if not is_open then return end
-  journal.undo_recorded()
-  if random_state then random.restore(random_state) end
-  for index = size - 2, 1, -3 do
-    local owner, key, value = log[index], log[index + 1], log[index + 2]
+--- It goes from the log's end, so that where two closures share an upvalue the earlier value counts.
+function Rollback:undo()
+  if not self.is_open then return end
+  journal.undo_recorded(self.journal)
+  if self.random_state then random.restore(self.random_state) end
+  for index = self.size - 2, 1, -3 do
+    local owner, key, value = unpack(self.log, index, index + 2)
     if type(owner) == "function" then
       debug.setupvalue(owner, key, value)
     elseif rawequal(key, TABLE) then
@@ -207,9 +212,9 @@ function rollback.undo()
   end
 end
 
---- Call it before a run, when its modules are loaded.
-function rollback.note_libraries()
-  is_library = reflection.libraries()
+---@return ddprt.Rollback
+return function()
+  local self = { journal = journal.new(), is_open = false, log = {}, size = 0, seen = {}, has_warned = false }
+  self.is_library = reflection.libraries()
+  return setmetatable(self, Rollback)
 end
-
-return rollback

@@ -55,13 +55,14 @@ local OWN_METRICS = check.one_of {
 
 local AGREEMENT = check.one_of { "sum", "mean", "product", "min", "max" }
 
+---@param world ddprt.Comm
 ---@param value number
 ---@param op ddprt.Reduction?
 ---@return number
-local function agree(value, op)
+local function agree(world, value, op)
   check.value("agree: the value", value, check.number)
   if op ~= nil then check.value("agree: the reduction", op, AGREEMENT) end
-  local world, mine = comm.world(), values.from_lists(value, "f64", "cpu")
+  local mine = values.from_lists(value, "f64", "cpu")
   if op == nil then return comm.overhead_broadcast(world, "run.agree", mine):item() end
   return comm.overhead_allreduce(world, "run.agree (" .. op .. ")", mine, op):item()
 end
@@ -93,18 +94,10 @@ local function list_facts(facts, path, value, seen, depth)
   return facts
 end
 
----@param name string
----@param value any
-local function expect_same(name, value)
-  agreement.expect_same(
-    "run.expect_same",
-    list_facts({}, check.value("expect_same: the name", name, check.string), value, {}, 1)
-  )
-end
-
+---@param world ddprt.Comm
 ---@return integer[]
-local function nodes()
-  local world, file = comm.world(), assert(io.open "/proc/sys/kernel/hostname")
+local function nodes(world)
+  local file = assert(io.open "/proc/sys/kernel/hostname")
   local keys = {}
   for rank = 0, world.size - 1 do
     keys[rank + 1] = rank == world.rank and generator.key_of(file:read "*a") or 0
@@ -163,11 +156,10 @@ local function with_hook(run, hook)
   return other
 end
 
----@param on_log fun(name: string, value: any)
----@param on_stop fun()
----@param on_average fun(with_optimizer: boolean)
+---@param world ddprt.Comm
+---@param engine { log: fun(name: string, value: any), stop: fun(), average: fun(with_optimizer: boolean) }
 ---@return ddprt.Run
-return function(on_log, on_stop, on_average)
+return function(world, engine)
   local run = {
     step = 0,
     epoch = 0,
@@ -181,25 +173,32 @@ return function(on_log, on_stop, on_average)
     is_last_step = false,
     loss = 0 / 0,
     skipped = false,
-    comm = comm.world(),
+    comm = world,
     buckets = {},
-    stop = with_either_call("stop", on_stop),
-    nodes = with_either_call("nodes", nodes),
-    agree = with_either_call("agree", agree),
-    expect_same = with_either_call("expect_same", expect_same),
+    stop = with_either_call("stop", engine.stop),
   }
+  run.nodes = with_either_call("nodes", function()
+    return nodes(world)
+  end)
+  run.agree = with_either_call("agree", function(value, op)
+    return agree(world, value, op)
+  end)
+  run.expect_same = with_either_call("expect_same", function(name, value)
+    check.value("expect_same: the name", name, check.string)
+    agreement.expect_same(world, "run.expect_same", list_facts({}, name, value, {}, 1))
+  end)
   run.log = with_either_call("log", function(name, value)
     check.value("log: the name", name, check.string)
     if OWN_METRICS.test(name) then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
-    on_log(name, check.value("log: the value", value, LOGGED))
+    engine.log(name, check.value("log: the value", value, LOGGED))
   end)
   run.average_weights = with_either_call("average_weights", function(channels)
     add_residuals(run.buckets, channels)
-    on_average(false)
+    engine.average(false)
   end)
   run.average_replicas = with_either_call("average_replicas", function(channels)
     add_residuals(run.buckets, channels)
-    on_average(true)
+    engine.average(true)
   end)
   run.epochs_at = function(step)
     return check.value("epochs_at: the step", step, check.number) / run.steps_per_epoch

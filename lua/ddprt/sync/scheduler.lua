@@ -1,121 +1,36 @@
---- Runs each bucket's function in one coroutine beside backward: in bucket order, one at a time, each to its end. So
---- the order of collectives is the same on every rank, whatever the timing.
-local blame = require "ddprt.base.blame"
+--- Takes the ready buckets through the policy in one coroutine beside backward: in bucket order, one at a time, each to
+--- its end. So the order of collectives is the same on every rank, whatever the timing.
 local device = require "ddprt.ffi.device"
+local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
 local spans = require "ddprt.ffi.spans"
-local suspend = require "ddprt.ffi.suspend"
+local task = require "ddprt.ffi.task"
 
-local scheduler = {}
-
---- The user's function that runs now.
----@class ddprt.Activity
----@field text string? for the watchdog
----@field site string? for errors that have no line of their own
-
----@type ddprt.Activity
-local IDLE = {}
-local activity = IDLE
-
----@type table<function, ddprt.Activity>
-local activities = setmetatable({}, { __mode = "k" })
-
----@param next_activity ddprt.Activity
-local function switch_to(next_activity)
-  activity, blame.fallback = next_activity, next_activity.site
-  job.watch(next_activity.text)
-end
-
---- Says that a hook, a policy's function or an optimizer starts. Returns what to hand to `leave`.
----@param role string
----@param callee function
----@return ddprt.Activity
-function scheduler.enter(role, callee)
-  local known, outer = activities[callee], activity
-  if not known then
-    local site = blame.origin(callee) or outer.site
-    known = { site = site, text = site and ("the %s at %s"):format(role, site) or "the " .. role }
-    activities[callee] = known
-  end
-  switch_to(known)
-  return outer
-end
-
----@param outer ddprt.Activity
-function scheduler.leave(outer)
-  switch_to(outer)
-end
-
----@return ddprt.Activity
-function scheduler.activity()
-  return activity
-end
-
----@type ddprt.Tensor?
-local carried
-
----@param flag ddprt.Tensor?
-local function carry(flag)
-  carried = flag
-  job.carry_flag(flag)
-end
-
---- Whether the caller is a bucket's function beside backward.
----@return boolean
-function scheduler.is_calling()
-  return carried ~= nil
-end
-
---- Returns `action()`, whose collectives do not carry the step's flag.
----@generic T
----@param action fun(): T
----@return T
-function scheduler.without_flag(action)
-  local flag = carried
-  carry(nil)
-  local result = action()
-  carry(flag)
-  return result
-end
-
---- Calls a user's function under the watchdog.
----@param role string
----@param callee function
----@param ... any
-function scheduler.call(role, callee, ...)
-  local outer = scheduler.enter(role, callee)
-  local ok, problem = xpcall(callee, blame.explain, ...)
-  switch_to(outer) -- or a script that catches the error would later be taken for stuck
-  if not ok then error(problem, 0) end
-end
+local OUT_OF_BUCKETS = {}
 
 ---@class ddprt.Scheduler
----@field seconds_running number this step: inside the functions, suspended or not
----@field seconds_exposed number this step: the part of that which backward did not hide
----@field package each fun(index: integer)
----@field package flag ddprt.Tensor
----@field package is_ready boolean[]
+---@field package context ddprt.Context
+---@field package scales table<integer, number?> of the buckets that are ready
 ---@field package next integer
----@field package task thread?
----@field package paused ddprt.Activity
----@field package around fun(is_running: boolean)
----@field package settle fun()
+---@field package task ddprt.Task?
+---@field package drain_self fun()
 local Scheduler = {}
 Scheduler.__index = Scheduler
 
 ---@param self ddprt.Scheduler
 local function work(self)
+  local context = self.context
   while true do
-    while self.is_ready[self.next] do
-      local started = job.seconds()
-      job.set_position(job.step, self.next)
+    while self.scales[self.next] do
+      local index, started = self.next, job.seconds()
+      task.set_position(context.run.step, index)
       device.order_hooks_after_compute()
-      self.each(self.next)
-      spans.add("hook", self.next, started)
-      self.seconds_running = self.seconds_running + job.seconds() - started
-      self.is_ready[self.next], self.next = false, self.next + 1
+      gradients.hand_to_policy(context, index, self.scales[index])
+      spans.add("hook", index, started)
+      context.timer.in_hooks = context.timer.in_hooks + job.seconds() - started
+      self.scales[index], self.next = nil, index + 1
     end
-    coroutine.yield(IDLE)
+    task.pause(OUT_OF_BUCKETS)
   end
 end
 
@@ -123,66 +38,47 @@ end
 ---@param self ddprt.Scheduler
 ---@param may_suspend boolean
 local function resume(self, may_suspend)
-  if not self.is_ready[self.next] then return end
-  local started, outer = job.seconds(), activity
-  self.task = self.task or coroutine.create(function()
-    return select(2, xpcall(work, blame.explain, self))
-  end)
-  suspend.task, suspend.settle = may_suspend and self.task or nil, nil
-  job.set_position(job.step, self.next)
-  carry(self.flag)
-  device.use_hook_lane(true)
-  switch_to(self.paused)
-  self.around(true)
-
-  local _, yielded = coroutine.resume(self.task)
-
-  self.around(false)
-  self.paused = activity
-  switch_to(outer)
-  device.use_hook_lane(false)
-  carry(nil)
-  job.set_position(job.step, 0)
-  suspend.task, suspend.settle = nil, yielded == suspend.WAITING and self.settle or nil
-  self.seconds_exposed = self.seconds_exposed + job.seconds() - started
-  if yielded == IDLE or yielded == suspend.WAITING then return end
-  local task, site = self.task, self.paused.site
-  self.task, self.paused, self.is_ready = nil, IDLE, {}
-  if coroutine.status(assert(task)) == "dead" then error(yielded, 0) end
-  blame.raise_at(site, "a hook must not call coroutine.yield: collectives suspend it by themselves")
+  if not self.scales[self.next] then return end
+  local started, timer, hooks = job.seconds(), self.context.timer, self.task
+  if not (hooks and hooks.thread) then -- an error ends the coroutine
+    hooks = gradients.new_task(self.context)
+    task.spawn(hooks, function()
+      work(self)
+    end)
+    self.task = hooks
+  end
+  hooks.may_suspend, hooks.rank_state.drain = may_suspend, nil
+  if task.resume(hooks) == task.WAITING then hooks.rank_state.drain = self.drain_self end
+  timer.exposed = timer.exposed + job.seconds() - started
 end
 
 function Scheduler:begin_step()
-  self.next, self.seconds_running, self.seconds_exposed = 1, 0, 0
+  self.next = 1
+  if next(self.scales) then self.scales = {} end -- an error ended the last step
 end
 
---- Says that backward has filled a bucket.
 ---@param index integer
-function Scheduler:mark_ready(index)
-  self.is_ready[index] = true
+---@param scale number
+function Scheduler:add(index, scale)
+  self.scales[index] = scale
 end
 
---- Goes as far as it can without waiting. Backward calls it between operations.
+--- Goes as far as it can without waiting.
 function Scheduler:advance()
   resume(self, true)
 end
 
---- Returns when the functions of all the buckets that are ready have.
+--- Returns when all the buckets that are ready have been through the policy.
 function Scheduler:drain()
   resume(self, false)
 end
 
----@param each fun(index: integer) what to run for a bucket
----@param flag ddprt.Tensor what its collectives carry round
----@param around fun(is_running: boolean) called whenever the coroutine goes on, and whenever it stops
+---@param context ddprt.Context
 ---@return ddprt.Scheduler
-function scheduler.new(each, flag, around)
-  local self = setmetatable({ each = each, flag = flag, around = around, is_ready = {}, paused = IDLE }, Scheduler)
-  self.settle = function()
+return function(context)
+  local self = setmetatable({ context = context, scales = {}, next = 1 }, Scheduler)
+  function self.drain_self()
     self:drain()
   end
-  self:begin_step()
   return self
 end
-
-return scheduler

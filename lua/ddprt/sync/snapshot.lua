@@ -1,7 +1,4 @@
 --- All that an engine carries from one step to the next, but for the weights.
-local buckets = require "ddprt.sync.bucket"
-local job = require "ddprt.ffi.job"
-
 local snapshot = {}
 
 local RUN_FIELDS = { "step", "epoch", "lr", "seconds", "sync_seconds", "loss", "skipped", "planned_steps" }
@@ -9,47 +6,31 @@ local RUN_FIELDS = { "step", "epoch", "lr", "seconds", "sync_seconds", "loss", "
 ---@class ddprt.Snapshot
 ---@field run table<string, any>
 ---@field policy table?
----@field buckets ddprt.Memory[]?
----@field optimizer ddprt.Memory[]?
----@field stop { is_stopped: boolean, unsent: integer[], in_flight: integer[] }?
-
----@param engine ddprt.Engine
----@return ddprt.Memory[]
-local function optimizer_memories(engine)
-  local memories = {}
-  for index, bucket in ipairs(engine.optimizer_buckets) do
-    memories[index] = select(3, buckets.insides(bucket))
-  end
-  return memories
-end
+---@field buckets ddprt.StateNode[]?
 
 --- Every rank calls it, between two steps. It copies no state, and the run goes on as if it had not been taken.
 ---@param engine ddprt.Engine
 ---@return ddprt.Snapshot
 function snapshot.take(engine)
-  engine.shared.background:complete()
-  engine.report:tell_all()
-  local run, stop = {}, engine.report:stops()
+  engine:complete()
+  local run, context = {}, engine.context
   for _, name in ipairs(RUN_FIELDS) do
     run[name] = engine.run[name]
   end
-  local shared = engine.shared
-  run.are_replicas_equal, run.is_excused = shared.replicas.are_equal, shared.replicas.is_excused
-  run.has_called_hook, run.payload_bytes, run.link_bytes =
-    shared.has_called_hook, shared.traffic.payload, shared.traffic.link
-  run.streak, run.has_put_off, run.has_optimizer_met = shared.streak, shared.has_put_off, shared.has_optimizer_met
-  stop.is_stopped = engine.is_stopped
-  local optimizer = optimizer_memories(engine)
-  return { run = run, stop = stop, policy = engine.state, buckets = engine.memories, optimizer = optimizer }
+  run.are_replicas_equal, run.is_excused = context.replicas.are_equal, context.replicas.may_differ
+  run.has_called_hook, run.has_optimizer_met = context.has_called_hook, context.optimizer_communicates
+  run.payload_bytes, run.link_bytes = context.traffic.payload, context.traffic.link
+  run.streak, run.has_put_off = context.averaging_steps, engine.run.is_last_step
+  return { run = run, policy = context.state, buckets = context.nodes }
 end
 
---- Buckets hold their memories, so those are refilled.
----@param memories ddprt.Memory[]
----@param saved ddprt.Memory[]?
-local function refill(memories, saved)
-  for index, memory in ipairs(saved or {}) do
-    for name, field in pairs(memory) do
-      memories[index][name] = field
+--- Buckets hold their state nodes, so those are filled in place.
+---@param nodes ddprt.StateNode[]
+---@param saved ddprt.StateNode[]?
+function snapshot.refill(nodes, saved)
+  for index, node in ipairs(saved or {}) do
+    for name, field in pairs(node) do
+      nodes[index][name] = field
     end
   end
 end
@@ -58,26 +39,19 @@ end
 ---@param engine ddprt.Engine
 ---@param saved ddprt.Snapshot
 function snapshot.restore(engine, saved)
+  local context, run = engine.context, saved.run
   for _, name in ipairs(RUN_FIELDS) do
-    engine.run[name] = saved.run[name]
+    engine.run[name] = run[name]
   end
-  -- The first release saved none of these.
-  local shared, run = engine.shared, saved.run
-  shared.replicas.are_equal, shared.replicas.is_excused = run.are_replicas_equal or false, run.is_excused or false
-  shared.has_optimizer_met = run.has_optimizer_met or false
+  -- Checkpoints of format version 1 have none of these.
+  context.replicas.are_equal, context.replicas.may_differ = run.are_replicas_equal or false, run.is_excused or false
+  context.has_called_hook, context.optimizer_communicates = run.has_called_hook ~= false, run.has_optimizer_met or false
+  context.traffic.payload, context.traffic.link = run.payload_bytes or 0, run.link_bytes or 0
   if saved.policy then
-    shared.streak, shared.has_put_off = run.streak or shared.streak, run.has_put_off or false
+    context.state, context.averaging_steps = saved.policy, run.streak or context.averaging_steps
+    engine.run.is_last_step = run.has_put_off or false
   end
-  shared.has_called_hook = run.has_called_hook ~= false
-  shared.traffic.payload, shared.traffic.link = run.payload_bytes or 0, run.link_bytes or 0
-  engine.state = saved.policy or engine.state
-  refill(engine.memories, saved.buckets)
-  refill(optimizer_memories(engine), saved.optimizer)
-  if saved.stop then
-    engine.is_stopped = saved.stop.is_stopped
-    engine.report:restore(saved.stop)
-  end
-  job.set_position(engine.run.step, 0)
+  snapshot.refill(context.nodes, saved.buckets)
 end
 
 return snapshot

@@ -17,17 +17,17 @@ local function do_nothing() end
 ---@param scale number of the loss
 ---@return number
 return function(engine, placed, micro_batches, seed, scale)
-  local run, scheduler, unfilled, unused = engine.run, engine.scheduler, {}, {}
+  local run, unfilled, unused = engine.run, {}, {}
   for _, parameter in ipairs(placed.trained) do
     unused[parameter.name] = true
   end
   run.loss = 0
   if #micro_batches == 0 then engine:set_contribution(0, unused) end
-  for index, contents in ipairs(engine.contents) do
-    unfilled[index] = #contents.names
+  for index, tensors in ipairs(engine.tensors) do
+    unfilled[index] = #tensors.names
     if #micro_batches == 0 then
-      contents.buffer:fill(0)
-      scheduler:mark_ready(index)
+      tensors.buffer:fill(0)
+      engine:bucket_ready(index)
     end
   end
   -- The total is known only after the last forward pass. Until then, each micro-batch is taken to be like the first.
@@ -37,11 +37,10 @@ return function(engine, placed, micro_batches, seed, scale)
     unfilled[index] = unfilled[index] - 1
     if unfilled[index] > 0 then return end
     local factor = (expected and expected / count or 1) / scale
-    if math.abs(factor - 1) > 1e-12 then engine.contents[index].buffer:mul(factor) end
-    scheduler:mark_ready(index)
+    engine:bucket_ready(index, math.abs(factor - 1) > 1e-12 and factor or 1)
   end
   local function on_pause()
-    scheduler:advance()
+    engine:advance()
   end
   for index, batch in ipairs(micro_batches) do
     local is_last, started = index == #micro_batches, spans.now()
@@ -49,8 +48,8 @@ return function(engine, placed, micro_batches, seed, scale)
       terms = terms or batch.weight
       if terms > 0 then
         if expected and terms * #micro_batches > 2 * expected then -- or its backward would start too large for fp16
-          for _, contents in ipairs(engine.contents) do
-            contents.buffer:mul(expected / (terms * #micro_batches))
+          for _, tensors in ipairs(engine.tensors) do
+            tensors.buffer:mul(expected / (terms * #micro_batches))
           end
           expected = nil
         end

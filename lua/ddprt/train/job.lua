@@ -1,19 +1,18 @@
 --- Reads a job: checks its keys, and applies defaults and the command line.
 local blame = require "ddprt.base.blame"
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local data_identity = require "ddprt.data.identity"
 local dataset = require "ddprt.data.dataset"
+local declare = require "ddprt.declare"
 local expect_pair = require "ddprt.data.pair"
 local hooks = require "ddprt.hooks"
 local loss_scale = require "ddprt.train.loss_scale"
 local losses = require "ddprt.nn.losses"
 local module = require "ddprt.nn.module"
-local optimizers = require "ddprt.optim.common"
 local policies = require "ddprt.policies"
 local precision = require "ddprt.nn.precision"
 local seed = require "ddprt.train.seed"
-local selector = require "ddprt.nn.selector"
+local selector = require "ddprt.declare.selector"
 local settings = require "ddprt.settings"
 
 local job = {}
@@ -60,7 +59,7 @@ local KEYS = {
   optimizer = { kind = ANY },
   data = { kind = ANY },
   loss = { kind = check.callable, default = losses.cross_entropy },
-  lr = { kind = check.either(check.not_negative, check.callable) },
+  lr = { kind = check.either(check.not_negative, declare.CALLABLE) },
   epochs = { kind = check.count },
   steps = { kind = check.count },
   batch_size = { kind = check.count },
@@ -152,20 +151,21 @@ function job.read(given, required)
   for _, key in ipairs(required) do
     if full[key] == nil then blame.raise("the job needs the key '%s'", key) end
   end
-  full.hook = job.at_key(site, "hook", builtin.as_hook, "the job's hook", full.hook)
-  full.policy = job.at_key(site, "policy", builtin.as_policy, "the job's policy", full.policy)
-  full.optimizer = job.at_key(site, "optimizer", builtin.as_optimizer, "the job's optimizer", full.optimizer)
+  full.hook = job.at_key(site, "hook", declare.as_hook, "the job's hook", full.hook)
+  full.policy = job.at_key(site, "policy", declare.as_policy, "the job's policy", full.policy)
+  full.optimizer = job.at_key(site, "optimizer", declare.as_optimizer, "the job's optimizer", full.optimizer)
   if full.data ~= nil then full.data = job.at_key(site, "data", read_data, full.data) end
   if full.frozen then
     job.at_key(site, "frozen", selector.expect_matches, "frozen", full.frozen, module.parameters(full.model))
   end
-  local built_in = optimizers.options_of[full.optimizer] or {}
-  if built_in.no_decay then
-    job.at_key(site, "no_decay", selector.expect_matches, "no_decay", built_in.no_decay, module.parameters(full.model))
+  local made = declare.made(full.optimizer)
+  local chosen = made and made.options or {}
+  if chosen.no_decay then
+    job.at_key(site, "no_decay", selector.expect_matches, "no_decay", chosen.no_decay, module.parameters(full.model))
   end
   if full.precision == "fp16" then full.loss_scale = full.loss_scale or "dynamic" end
   full.loss_scale = full.loss_scale and job.at_key(site, "loss_scale", loss_scale.read, full.loss_scale)
-  full.lr = full.lr or built_in.lr
+  full.lr = full.lr or chosen.lr
   if not full.lr then
     blame.raise_at(site_of_key(site, "optimizer"), "there is no learning rate: give lr to the optimizer, or to the job")
   end

@@ -3,7 +3,7 @@ local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local expect_no_copies = require "ddprt.train.early_copies"
 local module = require "ddprt.nn.module"
-local selector = require "ddprt.nn.selector"
+local selector = require "ddprt.declare.selector"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 
@@ -44,10 +44,12 @@ end
 
 --- Moves the parameters, and gives every rank the weights of rank 0.
 ---@param self ddprt.Placement
----@param buckets ddprt.Contents[]
+---@param buckets ddprt.BucketTensors[]
 ---@param seed integer
 function placement.carry_out(self, buckets, seed)
+  local count = 0
   local function move(parameter, name, weights, gradient, neighbours)
+    count = count + weights:numel()
     value.move(parameter, weights, name, seed, neighbours)
     parameter._gradient, parameter._is_tracked, owners[parameter] = gradient, gradient ~= false, self.bucket_of
   end
@@ -55,20 +57,21 @@ function placement.carry_out(self, buckets, seed)
   for _, parameter in ipairs(self.trained) do
     by_name[parameter.name] = parameter.value
   end
-  for index, contents in ipairs(buckets) do
+  for index, tensors in ipairs(buckets) do
     local neighbours = {}
-    for place, name in ipairs(contents.names) do
-      move(by_name[name], name, contents.parameters[place], contents.gradients[place], neighbours)
+    for position, name in ipairs(tensors.names) do
+      move(by_name[name], name, tensors.parameters[position], tensors.gradients[position], neighbours)
       self.bucket_of[by_name[name]] = index
     end
-    comm.overhead_broadcast(comm.world(), BROADCAST, contents.weights)
+    comm.overhead_broadcast(comm.world(), BROADCAST, tensors.weights)
   end
   for _, parameter in ipairs(self.frozen) do
     local weights = tensor.empty(parameter.shape, "f32", nil, "a parameter")
     move(parameter.value, parameter.name, weights, false)
     comm.overhead_broadcast(comm.world(), BROADCAST, weights)
   end
-  collectgarbage()
+  -- This frees the parameters' old storage. It takes milliseconds, which a small model is not worth.
+  if count > 2 ^ 16 then collectgarbage() end
 end
 
 ---@param self ddprt.Placement

@@ -7,7 +7,7 @@ local library = require "ddprt.ffi.library"
 local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
 local report_file = require "ddprt.report.file"
-local trace = require "ddprt.trace"
+local trace = require "ddprt.train.trace"
 local weights = require "ddprt.nn.weights"
 
 local run_files = { MODEL = "model.safetensors" }

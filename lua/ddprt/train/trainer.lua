@@ -1,10 +1,10 @@
 --- A model under data-parallel training, for `ddprt.train` and for those who write their own loop.
 local blame = require "ddprt.base.blame"
 local buffers = require "ddprt.train.buffers"
-local builtin = require "ddprt.builtin"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
+local declare = require "ddprt.declare"
 local divergence = require "ddprt.train.divergence"
 local evaluate = require "ddprt.train.evaluate"
 local fill_buckets = require "ddprt.train.backward"
@@ -15,10 +15,9 @@ local identity = require "ddprt.data.identity"
 local loss_scale = require "ddprt.train.loss_scale"
 local module = require "ddprt.nn.module"
 local new_checkpoints = require "ddprt.resume"
-local new_engine = require "ddprt.sync.engine"
 local new_out_folder = require "ddprt.train.out_folder"
 local new_recorder = require "ddprt.train.recorder"
-local optimizers = require "ddprt.optim.common"
+local new_stepper = require "ddprt.train.stepper"
 local placement = require "ddprt.train.placement"
 local precision = require "ddprt.nn.precision"
 local read_job = require("ddprt.train.job").read
@@ -28,7 +27,7 @@ local settings = require "ddprt.settings"
 local signals = require "ddprt.resume.signals"
 local tape = require "ddprt.nn.tape"
 local texts = require "ddprt.ffi.comm_texts"
-local trace = require "ddprt.trace"
+local trace = require "ddprt.train.trace"
 local unfinished = require "ddprt.train.unfinished"
 
 local trainer = {}
@@ -41,7 +40,8 @@ local trainer = {}
 ---@class ddprt.Trainer
 ---@field run ddprt.Run
 ---@field _job ddprt.Job
----@field _engine ddprt.Engine
+---@field _stepper ddprt.Stepper
+---@field package _counts ddprt.StepCounts
 ---@field package _recorder ddprt.Recorder
 ---@field package _trace ddprt.TensorWriter|false
 ---@field _placed ddprt.Placement
@@ -84,14 +84,14 @@ end
 ---@param self ddprt.Trainer
 ---@param steps integer
 local function start_trace(self, steps)
-  local engine = self._engine
-  local file = trace.create(self._job.out .. "/trace", self._placed.trained, engine.contents, steps, false)
+  local engine = self._stepper.engine
+  local file = trace.create(self._job.out .. "/trace", self._placed.trained, engine.tensors, steps, false)
   self._trace = file
-  function engine.observers.filled(index)
-    file:advance(#engine.contents[index].names)
-    if self.run.step < steps or index < #engine.contents then return end
+  function engine.context.observers.filled(index)
+    file:advance(#engine.tensors[index].names)
+    if self.run.step < steps or index < #engine.tensors then return end
     file:close()
-    engine.observers.filled, self._trace = nil, false
+    engine.context.observers.filled, self._trace = nil, false
   end
 end
 
@@ -106,15 +106,16 @@ function trainer.update(self, micro_batches, epoch, started, is_last)
   expect_unfinished(self)
   placement.expect_owned(self._placed)
   if self._out then self._out:expect_held() end
-  local job, engine, state = self._job, self._engine, self._state
-  engine:begin_step(epoch, next_lr(self), started, is_last or self.run.step + 1 == job.steps)
+  local job, engine, state = self._job, self._stepper.engine, self._state
+  self._stepper:begin_step(epoch, next_lr(self), started, is_last or self.run.step + 1 == job.steps)
   local terms = precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
-  engine:update()
+  self._stepper:update()
+  self._counts.terms = terms
   if not self.run.skipped then state.seen = state.seen + terms end
   if not job.loss_scale then return end
-  engine.record.logged.loss_scale = state.scale
+  engine.logged.loss_scale = state.scale
   local has_fallen = loss_scale.adjust(state, job.loss_scale --[[@as table]], engine.has_finite_gradients)
-  engine.record.backoffs = has_fallen and self.run.skipped and 1 or 0
+  self._counts.backoffs = has_fallen and self.run.skipped and 1 or 0
 end
 
 ---@param self ddprt.Trainer
@@ -154,8 +155,8 @@ end
 ---@param self ddprt.Trainer
 ---@param test ddprt.TestSums?
 function trainer.end_step(self, test)
-  self._engine.record.signals = signals.look() and 1 or 0
-  self._engine:end_step(test)
+  self._counts.signals = signals.look() and 1 or 0
+  self._stepper:end_step(self._counts, test)
 end
 
 --- Where a run can be resumed from: saves if that is due, and after a signal saves and exits. Every rank calls it.
@@ -166,7 +167,7 @@ function trainer.between_steps(self)
   generator.enter { step = self.run.step, name = "between" }
   if not self._flags.is_signalled then return end
   local path = checkpoints and checkpoints:save() or nil
-  self._engine:flush()
+  self._stepper:flush()
   if self._trace then self._trace:close() end
   signals.exit(self._recorder:sum_up(), path)
 end
@@ -211,6 +212,7 @@ function Trainer:step(forward, options)
   end
   trainer.update(self, micro_batches, check.options("step", options, STEP).epoch or math.max(self.run.epoch, 1))
   trainer.end_step(self)
+  if self._checkpoints then self._checkpoints:note_step(forward) end
   return self.run.loss
 end
 
@@ -218,7 +220,7 @@ end
 ---@return boolean
 function Trainer:is_stopped()
   check.self(self, Trainer, "is_stopped")
-  return self._engine.is_stopped
+  return self._stepper.is_stopped
 end
 
 --- Every rank calls it, and gets the result over the whole data set.
@@ -236,9 +238,9 @@ end
 local function expect_hook_called(self)
   local run, hook, overrides = self.run, self._job.hook, settings.overrides
   local is_whole = run.step >= run.planned_steps or run.planned_steps == math.huge
-  local is_default = builtin.recipes[hook] and builtin.recipes[hook].declaration.name == "allreduce"
+  local is_default = declare.made(hook) and declare.made(hook).name == "allreduce"
   if run.step == 0 or not overrides.hook and (is_default or overrides.policy or not is_whole) then return end
-  if run.agree(self._engine.shared.has_called_hook and 1 or 0, "max") == 1 then return end
+  if run.agree(self._stepper.engine.context.has_called_hook and 1 or 0, "max") == 1 then return end
   local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
     .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
   blame.raise_at(blame.origin(hook), format, overrides.hook and "--hook" or "the job's hook", run.step)
@@ -253,7 +255,9 @@ function Trainer:finish()
   local job = self._job
   if self._trace then self._trace:close() end
   if self._checkpoints then self._checkpoints:save_last() end
-  self._recorder:add_traffic(self._engine:finish())
+  self._stepper:flush()
+  self._stepper.engine:finish()
+  self._recorder:add_traffic(self._stepper.engine:take_traffic())
   average_buffers(self)
   buffers.broadcast(self._buffers) -- the whole numbers too, since rank 0's are exported
   divergence.expect_finite(self._placed.all, self._buffers)
@@ -272,7 +276,7 @@ end
 ---@param job ddprt.Job
 ---@param facts string[] to add to
 local function describe_settings(job, facts)
-  local is_sharded = (optimizers.options_of[job.optimizer] or {}).sharded
+  local is_sharded = declare.made(job.optimizer) and declare.made(job.optimizer).options.sharded
   facts[#facts + 1] = job.clip_norm and ("a clip_norm of %.17g"):format(job.clip_norm) or "no clip_norm"
   facts[#facts + 1] = job.checkpoint_every and ("a checkpoint every %d steps"):format(job.checkpoint_every)
     or "no checkpoint_every"
@@ -296,7 +300,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   local state = { skips_in_a_row = 0, scale = scaling and scaling.initial or 1, good_steps = 0, seen = 0 }
   local recorder = new_recorder(placed.all, job.out, progress, true)
   local flags = { is_resumed = false, is_signalled = false, is_counting = false, is_finished = false }
-  local engine = new_engine {
+  local stepper = new_stepper {
     parameters = placed.trained,
     hook = job.hook,
     policy = job.policy,
@@ -305,7 +309,6 @@ function trainer.of_full_job(job, facts, progress, feed)
     bucket_mb = job.bucket_mb,
     bucket_of = job.bucket_of,
     measure_error = job.measure_error,
-    steps_per_epoch = job.steps_per_epoch,
     facts = facts,
     checks_replicas = true,
     listener = function(record)
@@ -314,10 +317,13 @@ function trainer.of_full_job(job, facts, progress, feed)
       divergence.watch(state, record, scaling)
     end,
   }
+  local engine = stepper.engine
+  engine.run.steps_per_epoch = job.steps_per_epoch or math.huge
   local fields = {
     run = engine.run,
     _job = job,
-    _engine = engine,
+    _stepper = stepper,
+    _counts = {},
     _recorder = recorder,
     _placed = placed,
     _buffers = model_buffers,
@@ -328,11 +334,11 @@ function trainer.of_full_job(job, facts, progress, feed)
     _checkpoints = false,
   }
   local self = setmetatable(fields, Trainer)
-  placement.carry_out(placed, engine.contents, job.seed)
+  placement.carry_out(placed, engine.tensors, job.seed)
   buffers.broadcast(model_buffers)
   buffers.journal(model_buffers)
   if job.out then
-    local parts = { job = job, engine = engine, recorder = recorder, scaling = state, feed = feed }
+    local parts = { job = job, engine = engine, stepper = stepper, recorder = recorder, scaling = state, feed = feed }
     self._out = new_out_folder(job)
     self._checkpoints = new_checkpoints(parts, self._out)
   end
@@ -347,7 +353,7 @@ end
 ---@return ddprt.Trainer self
 function trainer.start(self, planned_steps)
   local job, run, is_resumed = self._job, self.run, self._flags.is_resumed
-  if is_resumed and run.planned_steps ~= planned_steps and type(job.lr) == "function" then
+  if is_resumed and run.planned_steps ~= planned_steps and type(job.lr) ~= "number" then
     say(
       "warning: the run was planned for %s steps, and is for %s: a schedule over its length moves",
       run.planned_steps,
@@ -359,7 +365,7 @@ function trainer.start(self, planned_steps)
   if job.record and is_resumed and (run.step < job.record or not files.exists(job.out .. "/trace")) then
     say "warning: a resumed run does not go on with its trace, or begin one"
   end
-  self._engine:start((job.reset_state or not is_resumed) and next_lr(self) or nil)
+  self._stepper:start((job.reset_state or not is_resumed) and next_lr(self) or nil)
   return self
 end
 

@@ -27,7 +27,7 @@ end
 local function save(trainer)
   trainer._out:expect_held()
   local path = trainer._checkpoints:save()
-  trainer._engine:flush()
+  trainer._stepper:flush()
   return path
 end
 

@@ -12,6 +12,7 @@ local read_file = require "ddprt.read_file"
 local say = require "ddprt.say"
 local sources = require "ddprt.watch.sources"
 local spans = require "ddprt.ffi.spans"
+local task = require "ddprt.ffi.task"
 local texts = require "ddprt.ffi.comm_texts"
 
 --- A file counts as saved when two polls this far apart read the same text: editors may write in parts, or rename.
@@ -71,7 +72,7 @@ local function reload_one(self, load, paths)
     return false
   end
   local caveat = load.role == "policy" and load.value.on_start and "; on_start does not run again" or ""
-  say("reloaded %s: the new %s runs from step %d%s", paths, load.role, job.step + 1, caveat)
+  say("reloaded %s: the new %s runs from step %d%s", paths, load.role, task.current.step + 1, caveat)
   return true
 end
 
@@ -109,7 +110,7 @@ return function(hook, policy)
       tried[path] = text
     end
   end
-  agreement.expect_same("the start of --watch", facts)
+  agreement.expect_same(comm.world(), "the start of --watch", facts)
   if not next(tried) then blame.raise_at(nil, NOTHING) end
   say("watching %s", table.concat(check.sorted_keys(tried), ", "))
   local fields = { loads = watched, tried = tried, seen = tried, polled_at = 0, has_told = false, is_due = false }

@@ -9,9 +9,10 @@ local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local script = require "ddprt.script"
 local sources = require "ddprt.watch.sources"
+local task = require "ddprt.ffi.task"
 local texts = require "ddprt.ffi.comm_texts"
 
-local loads = { are_tracked = false, newest = {} }
+local loads = { are_tracked = false }
 
 ---@class ddprt.Load
 ---@field role "hook"|"policy"
@@ -78,7 +79,7 @@ local as_object = declare.hook {
 local function add_stand_in(load, first)
   local newest
   local function stand_in(...) -- a skipped step's rollback visits its upvalues, so `load` must not be one
-    if job.step == 0 then makes_hooks[stand_in] = true end
+    if task.current.step == 0 then makes_hooks[stand_in] = true end
     return newest(...)
   end
   load.value = (load.is_of_flag or declare.made(first)) and {} or stand_in
@@ -129,7 +130,7 @@ end
 local function after_file(load, is_sound, value, ...)
   under_way = load.outer
   if not is_sound then error(value, 0) end
-  local role = job.step == 0 and not sources.are_shared() and role_of(value)
+  local role = task.current.step == 0 and not sources.are_shared() and role_of(value)
   if not role then return value, ... end
   load.role = role
   return keep(load, value), ...

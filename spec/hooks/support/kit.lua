@@ -1,9 +1,9 @@
 --- What the hooks' specs use on each rank: seeded gradients, comparisons, and a run that has no model.
-local builtin = require "ddprt.builtin"
 local comm = require "ddprt.ffi.comm"
 local ddprt = require "ddprt"
+local declare = require "ddprt.declare"
 local expect = require "spec.support.expect"
-local new_engine = require "ddprt.sync.engine"
+local new_stepper = require "ddprt.train.stepper"
 local reference = require "spec.hooks.support.reference"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
@@ -65,11 +65,11 @@ Run.__index = Run
 function kit.run(hook, shapes, options)
   options = options or {}
   local self = setmetatable({ records = {}, views = {}, counts = {}, weights = {}, seeds = {} }, Run)
-  self.engine = new_engine {
+  self.stepper = new_stepper {
     parameters = reference.list(#shapes, function(index)
       return { name = shapes[index][1], shape = shapes[index][2] }
     end),
-    hook = builtin.as_hook("the hook", hook),
+    hook = declare.as_hook("the hook", hook),
     policy = options.policy or {},
     optimizer = options.optimizer or ddprt.optim.sgd { lr = 1 },
     bucket_mb = options.bucket_mb or 25,
@@ -77,29 +77,30 @@ function kit.run(hook, shapes, options)
       table.insert(self.records, record)
     end,
   }
-  for _, contents in ipairs(self.engine.contents) do
-    for place, name in ipairs(contents.names) do
-      self.views[name], self.weights[name] = contents.gradients[place], contents.parameters[place]
+  self.engine = self.stepper.engine
+  for _, tensors in ipairs(self.engine.tensors) do
+    for place, name in ipairs(tensors.names) do
+      self.views[name], self.weights[name] = tensors.gradients[place], tensors.parameters[place]
     end
   end
   for index, entry in ipairs(shapes) do
     self.counts[entry[1]], self.seeds[entry[1]] = tensor.count_of(entry[2]), index
   end
-  self.engine:start(1)
+  self.stepper:start(1)
   return self
 end
 
 --- A step on the gradients that the buffers hold. Returns its record.
 function Run:reduce()
-  local engine = self.engine
-  engine:begin_step(1, 1)
-  for index = 1, #engine.contents do
-    engine.scheduler:mark_ready(index)
-    engine.scheduler:advance()
+  local engine, stepper = self.engine, self.stepper
+  stepper:begin_step(1, 1)
+  for index = 1, #engine.tensors do
+    engine:bucket_ready(index)
+    engine:advance()
   end
-  engine:update()
-  engine:end_step()
-  engine:flush()
+  stepper:update()
+  stepper:end_step {}
+  stepper:flush()
   return self.records[#self.records]
 end
 
@@ -116,9 +117,9 @@ function Run:step(gradient_of)
     view:copy(ddprt.tensor(given[name][world.rank + 1]))
   end
   self.record = self:reduce()
-  for _, contents in ipairs(self.engine.contents) do
-    local first = comm.overhead_broadcast(world, "rank 0's result", contents.buffer:to "cpu")
-    assert(values.to_bytes(first) == values.to_bytes(contents.buffer:to "cpu"), "the ranks hold different bits")
+  for _, tensors in ipairs(self.engine.tensors) do
+    local first = comm.overhead_broadcast(world, "rank 0's result", tensors.buffer:to "cpu")
+    assert(values.to_bytes(first) == values.to_bytes(tensors.buffer:to "cpu"), "the ranks hold different bits")
   end
   for name, view in pairs(self.views) do
     results[name] = kit.flat(view)

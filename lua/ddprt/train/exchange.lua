@@ -1,11 +1,25 @@
---- What the ranks tell each other about their steps: losses, test results, a saved file, and a wish to stop. It adds
---- no wait to a step. A report leaves after a step in which all ranks have met anyway, and is read after the next such
---- step, by when it has arrived. Only where they do not meet for 100 steps does it wait.
+--- Sums each step's record over the ranks: losses, test results, a saved file, and a wish to stop. It adds no wait to a
+--- step. Records leave after a step that had a collective of all ranks anyway, and are read after the next such step,
+--- by when they have arrived. It waits only after 100 steps with no such collective.
 local comm = require "ddprt.ffi.comm"
 local timeline = require "ddprt.timeline"
 local values = require "ddprt.ffi.values"
 
 local MOST_STEPS_APART = 100
+
+---@class ddprt.StepRecord: ddprt.StepMetrics
+---@field is_delivered? boolean whether the listener has had it
+---@field loss number the mean over all terms, times the ranks
+---@field terms number this field and those below are sums over the ranks
+---@field stops integer
+---@field saves integer of a watched file
+---@field signals? integer
+---@field skips integer
+---@field backoffs? integer the skips that lowered a loss scale
+---@field tested? number
+---@field test_labels? integer
+---@field test_hits? integer
+---@field test_loss? number
 
 --- These fields of a record become their sums over the ranks.
 local SUMMED = {
@@ -22,18 +36,20 @@ local SUMMED = {
   "test_loss",
 }
 
----@class ddprt.Report
+---@class ddprt.Exchange
+---@field package comm ddprt.Comm
 ---@field package listener fun(record: ddprt.StepRecord)
 ---@field package on_stop fun()
 ---@field package unsent ddprt.StepRecord[]
 ---@field package in_flight ddprt.StepRecord[]
 ---@field package handle ddprt.Handle?
-local Report = {}
-Report.__index = Report
+local Exchange = {}
+Exchange.__index = Exchange
 
+---@param self ddprt.Exchange
 ---@param records ddprt.StepRecord[]
 ---@return ddprt.Handle
-local function start_sums(records)
+local function start_sums(self, records)
   local rows = {}
   for index, record in ipairs(records) do
     rows[index] = {}
@@ -42,52 +58,52 @@ local function start_sums(records)
     end
   end
   local mine = values.from_lists(rows, "f64", "cpu")
-  return comm.overhead_allreduce(comm.world(), "the end of the step", mine, "sum", true)
+  return comm.overhead_allreduce(self.comm, "the end of the step", mine, "sum", true)
 end
 
----@param self ddprt.Report
+---@param self ddprt.Exchange
 ---@param records ddprt.StepRecord[]
 ---@param handle ddprt.Handle of their sums
-local function tell(self, records, handle)
+local function deliver(self, records, handle)
   local sums = handle:wait():totable()
   for index, record in ipairs(records) do
-    if not record.is_told then
+    if not record.is_delivered then
       for column, name in ipairs(SUMMED) do
         record[name] = sums[index][column]
       end
-      record.loss, record.is_told = record.loss / record.terms * comm.world().size, true
+      record.loss, record.is_delivered = record.loss / record.terms * self.comm.size, true
       self.listener(record)
     end
   end
 end
 
----@param self ddprt.Report
+---@param self ddprt.Exchange
 local function receive(self)
   local records, handle = self.in_flight, self.handle
   if #records == 0 then return end
   self.handle, self.in_flight = nil, {}
-  if handle then tell(self, records, handle) end
+  if handle then deliver(self, records, handle) end
   for _, record in ipairs(records) do
     if record.stops > 0 then self.on_stop() end
   end
   timeline.advance(#records)
 end
 
----@param self ddprt.Report
+---@param self ddprt.Exchange
 local function send(self)
-  self.handle, self.in_flight, self.unsent = start_sums(self.unsent), self.unsent, {}
+  self.handle, self.in_flight, self.unsent = start_sums(self, self.unsent), self.unsent, {}
 end
 
 --- Hands the listener every record so far, but leaves a wish to stop to take effect when it would have.
-function Report:tell_all()
-  if self.handle then tell(self, self.in_flight, self.handle) end
+function Exchange:deliver_all()
+  if self.handle then deliver(self, self.in_flight, self.handle) end
   self.handle = nil
-  if #self.unsent > 0 then tell(self, self.unsent, start_sums(self.unsent)) end
+  if #self.unsent > 0 then deliver(self, self.unsent, start_sums(self, self.unsent)) end
 end
 
---- After `tell_all`: how many ranks wished to stop in each step whose turn has not come.
+--- After `deliver_all`: how many ranks wished to stop in each step that has not taken effect yet.
 ---@return table<string, any>
-function Report:stops()
+function Exchange:stops()
   local stops = { unsent = {}, in_flight = {} }
   for queue, counts in pairs(stops) do
     for index, record in ipairs(self[queue]) do
@@ -98,37 +114,38 @@ function Report:stops()
 end
 
 ---@param stops table<string, any>
-function Report:restore(stops)
+function Exchange:restore(stops)
   for _, queue in ipairs { "unsent", "in_flight" } do
     for index, count in ipairs(stops[queue]) do
-      self[queue][index] = { stops = count, is_told = true }
+      self[queue][index] = { stops = count, is_delivered = true }
     end
   end
 end
 
 --- Hands the listener every record so far.
-function Report:flush()
+function Exchange:flush()
   receive(self)
   if #self.unsent > 0 then send(self) end
   receive(self)
 end
 
 ---@param record ddprt.StepRecord
----@param all_ranks_met boolean in this step
-function Report:add(record, all_ranks_met)
+---@param had_world_collective boolean in this step
+function Exchange:add(record, had_world_collective)
   table.insert(self.unsent, record)
-  if comm.world().size == 1 or #self.unsent + #self.in_flight >= MOST_STEPS_APART then
+  if self.comm.size == 1 or #self.unsent + #self.in_flight >= MOST_STEPS_APART then
     self:flush()
-  elseif all_ranks_met then
+  elseif had_world_collective then
     receive(self)
     send(self)
   end
 end
 
 --- The listener gets each record, in order and at the same moment on every rank.
+---@param world ddprt.Comm
 ---@param listener fun(record: ddprt.StepRecord)
 ---@param on_stop fun()
----@return ddprt.Report
-return function(listener, on_stop)
-  return setmetatable({ listener = listener, on_stop = on_stop, unsent = {}, in_flight = {} }, Report)
+---@return ddprt.Exchange
+return function(world, listener, on_stop)
+  return setmetatable({ comm = world, listener = listener, on_stop = on_stop, unsent = {}, in_flight = {} }, Exchange)
 end

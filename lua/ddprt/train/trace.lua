@@ -157,7 +157,7 @@ end
 --- Starts this rank's file. Each step has every bucket's gradients in turn, and then, `with_weights`, their weights.
 ---@param folder string
 ---@param parameters ddprt.NamedShape[] in model order
----@param buckets ddprt.Contents[]
+---@param buckets ddprt.BucketTensors[]
 ---@param steps integer at most
 ---@param with_weights boolean
 ---@return ddprt.TensorWriter
@@ -166,8 +166,8 @@ function trace.create(folder, parameters, buckets, steps, with_weights)
   for step = 1, steps do
     for _, kind in ipairs { "gradients", with_weights and "weights" or nil } do
       for _, bucket in ipairs(buckets) do
-        for place, name in ipairs(bucket.names) do
-          local values = (kind == "gradients" and bucket.gradients or bucket.parameters)[place]
+        for position, name in ipairs(bucket.names) do
+          local values = (kind == "gradients" and bucket.gradients or bucket.parameters)[position]
           entries[#entries + 1] = { name = ("%s/%d/%s"):format(kind, step, name), tensor = values }
         end
       end

@@ -1,0 +1,149 @@
+--- Drives an engine for ddprt's own commands: it allocates the buckets, runs the Lua optimizer between the engine's
+--- verbs, reloads watched files, and has the ranks exchange each step's record.
+local comm = require "ddprt.ffi.comm"
+local device = require "ddprt.ffi.device"
+local lay_out = require "ddprt.sync.layout"
+local new_engine = require "ddprt.sync.engine"
+local new_exchange = require "ddprt.train.exchange"
+local new_optimizer = require "ddprt.sync.optimizer"
+local new_watcher = require "ddprt.watch"
+local snapshot = require "ddprt.sync.snapshot"
+local tensor = require "ddprt.ffi.tensor"
+
+---@class ddprt.StepperOptions
+---@field parameters ddprt.NamedShape[] in model order
+---@field bucket_mb number
+---@field bucket_of? fun(name: string): any
+---@field hook ddprt.Hook
+---@field policy ddprt.Policy
+---@field optimizer ddprt.Optimizer?
+---@field clip_norm number?
+---@field measure_error integer?
+---@field checks_replicas boolean?
+---@field facts string[]?
+---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
+
+--- This rank's part of a step's record.
+---@alias ddprt.StepCounts { terms: number?, signals: integer?, backoffs: integer? }
+
+---@class ddprt.Stepper
+---@field engine ddprt.Engine
+---@field optimizer ddprt.OptimizerRunner?
+---@field watcher ddprt.Watcher?
+---@field is_stopped boolean whether a policy has stopped the run; the same on all ranks
+---@field package exchange ddprt.Exchange
+---@field package world_collectives integer at the end of the last step
+local Stepper = {}
+Stepper.__index = Stepper
+
+---@param lr number? see the engine's `start`
+function Stepper:start(lr)
+  self.world_collectives = self.engine.context:world_collectives()
+  self.engine:start(lr)
+end
+
+--- Takes the engine's arguments.
+---@param epoch integer
+---@param lr number
+---@param started number?
+---@param is_last boolean?
+function Stepper:begin_step(epoch, lr, started, is_last)
+  if self.watcher and self.watcher.is_due then
+    self.engine:complete() -- a reduction ends under the code that began it
+    self.watcher:reload(self.engine.logged)
+    started = nil
+  end
+  self.engine:begin_step(epoch, lr, started, is_last)
+end
+
+--- The rest of a step, once all buckets are ready.
+function Stepper:update()
+  local indexes = self.engine:finish_reductions()
+  if self.optimizer then self.optimizer:update(indexes) end
+  self.engine:after_update()
+end
+
+--- Closes the step's record.
+---@param counts ddprt.StepCounts
+---@param test ddprt.TestSums? this rank's part of an evaluation after the step
+function Stepper:end_step(counts, test)
+  local engine, run = self.engine, self.engine.run
+  local record = engine:take_metrics() --[[@as ddprt.StepRecord]]
+  record.terms, record.signals, record.backoffs = counts.terms or 1, counts.signals, counts.backoffs
+  if test then
+    record.tested, record.test_labels, record.test_hits, record.test_loss =
+      test.count, test.labels, test.hits, test.loss
+  end
+  record.loss, record.stops, record.skips =
+    run.loss * record.terms, engine.wants_stop and 1 or 0, run.skipped and 1 or 0
+  record.saves = self.watcher and self.watcher:has_news() and 1 or 0
+  local before = self.world_collectives
+  self.world_collectives = engine.context:world_collectives()
+  self.exchange:add(record, self.world_collectives > before)
+end
+
+--- A whole step on gradients that are in the buckets already. The ranks start it together, so that it can be timed.
+---@param lr number
+function Stepper:step_filled(lr)
+  device.synchronize()
+  comm.overhead_allreduce(self.engine.run.comm, "the start of the step", tensor.empty(0, "f32", "cpu"), "sum")
+  self:begin_step(1, lr)
+  for index = 1, #self.engine.tensors do
+    self.engine:bucket_ready(index)
+  end
+  self:update()
+  self:end_step {}
+end
+
+--- Returns once every asynchronous reduction is complete, and the listener has had every step.
+function Stepper:flush()
+  self.engine:complete()
+  self.exchange:flush()
+  self.engine:leave()
+end
+
+--- The engine's snapshot, with the optimizer's state and any wish to stop. Every rank calls it, between two steps.
+---@return table
+function Stepper:snapshot()
+  local saved = snapshot.take(self.engine) --[[@as table]]
+  self.exchange:deliver_all()
+  saved.optimizer, saved.stop = assert(self.optimizer).nodes, self.exchange:stops()
+  saved.stop.is_stopped = self.is_stopped
+  return saved
+end
+
+--- For a stepper that has not started. What `saved` lacks stays fresh.
+---@param saved table
+function Stepper:restore(saved)
+  snapshot.restore(self.engine, saved)
+  snapshot.refill(assert(self.optimizer).nodes, saved.optimizer)
+  if not saved.stop then return end
+  self.is_stopped = saved.stop.is_stopped
+  self.exchange:restore(saved.stop)
+end
+
+--- Every rank calls it.
+---@param options ddprt.StepperOptions
+---@return ddprt.Stepper
+return function(options)
+  local engine = new_engine {
+    comm = comm.world(),
+    device = device.default,
+    tensors = lay_out(options.parameters, options.bucket_mb, options.bucket_of),
+    hook = options.hook,
+    policy = options.policy,
+    measure_error = options.measure_error,
+    checks_replicas = options.checks_replicas,
+    facts = options.facts,
+  }
+  local self = setmetatable({ engine = engine, is_stopped = false, world_collectives = 0 }, Stepper)
+  self.optimizer = options.optimizer and new_optimizer(engine, options.optimizer, options.clip_norm)
+  self.watcher = new_watcher(options.hook, options.policy)
+  self.exchange = new_exchange(engine.run.comm, function(record)
+    if record.saves > 0 then self.watcher.is_due = true end
+    options.listener(record)
+  end, function()
+    self.is_stopped = true
+  end)
+  return self
+end
