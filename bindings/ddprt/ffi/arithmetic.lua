@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
 local C, try, expect_self = library.C, library.try, tensor.expect_self

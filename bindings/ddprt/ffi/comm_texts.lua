@@ -3,6 +3,7 @@ local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 

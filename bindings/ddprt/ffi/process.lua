@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 
 ffi.cdef "int setenv(const char *, const char *, int); int unsetenv(const char *); char *strerror(int);"
 

@@ -1,6 +1,7 @@
 --- Picking a tensor's elements by mask, position or size, and packing them into bits. Positions count from 0.
 local check = require "ddprt.base.check"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
 local C, try, expect_self = library.C, library.try, tensor.expect_self

@@ -4,6 +4,7 @@ local check = require "ddprt.base.check"
 local device = require "ddprt.ffi.device"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 local task = require "ddprt.ffi.task"
 
 local C, try, integer = library.C, library.try, library.integer

@@ -4,6 +4,7 @@ local check = require "ddprt.base.check"
 local declare = require "ddprt.declare"
 local globals = require "ddprt.script.globals"
 local loads = require "ddprt.watch.loads"
+local pairs = require "ddprt.base.pairs"
 local script = require "ddprt.script"
 local sources = require "ddprt.watch.sources"
 

@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local dataset = require "ddprt.data.dataset"
 local generator = require "ddprt.ffi.generator"
+local pairs = require "ddprt.base.pairs"
 
 local split = {}
 

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local module = require "ddprt.nn.module"
+local pairs = require "ddprt.base.pairs"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"

@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
 local is_contiguous = require("ddprt.ffi.storage").is_contiguous
+local pairs = require "ddprt.base.pairs"
 local sequence = require "ddprt.ffi.sequence"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"

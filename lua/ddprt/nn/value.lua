@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
+local pairs = require "ddprt.base.pairs"
 local redirect_view = require("ddprt.ffi.model").redirect
 local tensor = require "ddprt.ffi.tensor"
 

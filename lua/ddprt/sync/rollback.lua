@@ -6,6 +6,7 @@ local declare = require "ddprt.declare"
 local generator = require "ddprt.ffi.generator"
 local globals = require "ddprt.script.globals"
 local journal = require "ddprt.ffi.journal"
+local pairs = require "ddprt.base.pairs"
 local random = require "ddprt.ffi.random"
 local reflection = require "ddprt.script.reflection"
 local say = require "ddprt.say"
@@ -92,7 +93,7 @@ local function note_fields(self, fields)
     say(SLOW, (size - start) / 3)
   end
 end
-jit.off(note_fields) -- LuaJIT 2.1.0-beta3 can miscompile a loop over `next`
+jit.off(note_fields) -- see base/pairs.lua
 
 ---@param self ddprt.Rollback
 ---@param callee function

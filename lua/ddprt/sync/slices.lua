@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local pairs = require "ddprt.base.pairs"
 
 --- Where the values of a packed buffer come from, so that a wrapper can cut it by parameter.
 ---@class ddprt.Selection

@@ -1,4 +1,6 @@
 --- All that an engine carries from one step to the next, but for the weights.
+local pairs = require "ddprt.base.pairs"
+
 local snapshot = {}
 
 local RUN_FIELDS = { "step", "epoch", "lr", "seconds", "sync_seconds", "loss", "skipped", "planned_steps" }

@@ -1,5 +1,6 @@
 --- A parameter that no rank used in a step has no gradient, so it does not move.
 local common_to_all = require("ddprt.sync.contributions").common_to_all
+local pairs = require "ddprt.base.pairs"
 local residuals = require "ddprt.sync.residuals"
 local values = require "ddprt.ffi.values"
 

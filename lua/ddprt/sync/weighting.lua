@@ -1,5 +1,6 @@
 --- Weights the ranks' gradients before they are averaged, so that a plain mean is the mean over all their terms.
 local declare = require "ddprt.declare"
+local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local storage = require "ddprt.ffi.storage"
 local task = require "ddprt.ffi.task"

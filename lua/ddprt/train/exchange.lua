@@ -2,6 +2,7 @@
 --- step. Records leave after a step that had a collective of all ranks anyway, and are read after the next such step,
 --- by when they have arrived. It waits only after 100 steps with no such collective.
 local comm = require "ddprt.ffi.comm"
+local pairs = require "ddprt.base.pairs"
 local timeline = require "ddprt.timeline"
 local values = require "ddprt.ffi.values"
 
