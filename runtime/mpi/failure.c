@@ -162,6 +162,11 @@ void ddprt_failure_end_job(bool raise_alarm, ddprt_rank_report (*make_report)(vo
     if (rank_count > 1)
         keep_polling(GRACE);
     ddprt_rank_report mine = make_report();
+    /* On a busy host, a rank that is still running may need longer to hit the same error. */
+    for (int extra = 0; extra < 2 && rank_count > 1 && !mine.trouble && !mine.is_waiting; extra++) {
+        keep_polling(GRACE);
+        mine = make_report();
+    }
     if (ddprt_hosts_first_elsewhere())
         report_across_hosts(&mine, ddprt_hosts_first_elsewhere());
     for (int earlier = 0; earlier != my_rank; earlier++) {
