@@ -19,6 +19,11 @@ file(RELATIVE_PATH headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTAL
 configure_file(ddprt.pc.in ddprt.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ddprt.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
+# The rest is for the command, which cannot run a script without MPI.
+if(NOT DDPRT_MPI)
+  return()
+endif()
+
 # The command prints these while installing, since an edit to its Lua source starts no build.
 configure_file(print.cmake.in print.cmake @ONLY)
 install(SCRIPT ${CMAKE_CURRENT_BINARY_DIR}/print.cmake)
