@@ -1,4 +1,5 @@
 -- The core as a host uses it: several roots on one thread, over the specs' own transport, in plain LuaJIT.
+local devices = require "spec.support.devices"
 local process = require "spec.support.process"
 
 local PREAMBLE = [[
@@ -23,7 +24,7 @@ end
 ]]
 
 --- Returns what the text returns, and checks that the process lived to its end without loading MPI.
-local function hosted(text)
+local function hosted(text, env)
   local script = process.file(
     "host.lua",
     PREAMBLE
@@ -32,7 +33,9 @@ local function hosted(text)
       .. 'io.write(require("dkjson").encode(result))'
   )
   local path = ("%s/lua/?.lua;%s/lua/?/init.lua;./?.lua;;"):format(process.build, process.build)
-  local result = process.expect_success(process.execute({ "luajit", script }, { env = { LUA_PATH = path } }))
+  env = env or {}
+  env.LUA_PATH = path
+  local result = process.expect_success(process.execute({ "luajit", script }, { env = env }))
   assert.are.equal("", result.stderr)
   return (require("dkjson").decode(result.stdout))
 end
@@ -172,5 +175,23 @@ describe("roots over a host's transport #cpu", function()
     assert.are.equal(2 * 784, result[1])
     assert.matches("SigBlk", result[2])
     assert.are.equal(result[2], result[3])
+  end)
+end)
+
+describe("roots over a host's transport #emulated", function()
+  it("stage CUDA tensors and their flag through the host", function()
+    local text = [[
+      local job, x, flags, result = ranks(2), {}, {}, {}
+      for i = 1, 2 do
+        x[i] = ddprt.tensor({ i, 10 * i }, { device = "cuda" })
+        flags[i] = ddprt.tensor({ i - 1 }, { dtype = "i32", device = "cuda" })
+        start("allreduce", job[i], { flag = flags[i] }, x[i], C.DDPRT_SUM)
+      end
+      for i = 1, 2 do
+        result[i] = { x[i]:totable(), flags[i]:item() }
+      end
+      return result]]
+    local result = hosted(text, { DDPRT_CUDA_MODULE = devices.emulated.env.DDPRT_CUDA_MODULE })
+    assert.are.same({ { { 3, 30 }, 1 }, { { 3, 30 }, 1 } }, result)
   end)
 end)
