@@ -1,6 +1,5 @@
 --- ddprt's public names, each loaded when it is first read. docs/ describes them; every other module is private.
 local check = require "ddprt.base.check"
-local pairs = require "ddprt.base.pairs"
 local values = require "ddprt.ffi.values"
 require "ddprt.ffi.arithmetic"
 require "ddprt.ffi.selection"

@@ -43,7 +43,8 @@ describe("--set", function()
   it("waits for a name that is read late, in a module too", function()
     local folder = process.folder()
     process.write(folder .. "/late.lua", "local args = ddprt.args return function() return args['second'] end")
-    local source = "local job, late = dofile %q, require 'late' function job.after() late(ddprt.args.first) end return job"
+    local source =
+      "local job, late = dofile %q, require 'late' function job.after() late(ddprt.args.first) end return job"
     process.write(folder .. "/job.lua", source:format(jobs.small()))
     process.expect_success(process.ddprt { "train", folder .. "/job.lua", "--set", "first=1", "--set", "second=2" })
   end)

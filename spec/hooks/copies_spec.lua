@@ -68,7 +68,7 @@ describe("a copy of a built-in #cpu", function()
     local cases = {}
     for folder, known in pairs(BUILT_INS) do
       for name in process.execute({ "ls", "lua/ddprt/" .. folder }).stdout:gmatch "([%w_]+)%.lua" do
-        if name ~= "init" and name ~= "schedules" and name ~= "common" then
+        if name ~= "init" and name ~= "schedules" then
           local arguments = assert(known[name], name .. " has no case here").arguments
           table.insert(cases, { folder = folder, name = name, arguments = arguments, path = copy_of(folder, name) })
         end

@@ -1,7 +1,5 @@
 --- Picks a hook by parameter name. The parameters of a bucket that one rule matches make one call of its hook.
 local ddprt = require "ddprt"
-
-local pairs = ddprt.pairs
 local check = ddprt.check
 
 local PAIR = check.kind("a pair {pattern, hook}", function(rule)
