@@ -51,10 +51,11 @@ def pytorch(script: str, *words: str, link: str = "") -> Summary:
 
 
 def in_turns(rounds: int, *contenders: Callable[[], Summary]) -> list[Summary]:
-    """Each contender's summary, with the median over the rounds of every number in it."""
+    """Each contender's summary, with the median over the rounds of every number in it, and under "rounds" all."""
     results = [[contender() for contender in contenders] for _ in range(rounds)]
     return [
         {key: statistics.median(s[key] for s in summaries) for key, first in summaries[0].items() if is_number(first)}
+        | {"rounds": summaries}
         for summaries in zip(*results)
     ]
 
@@ -69,5 +70,8 @@ def table(title: str, heads: list[str], rows: Iterable[list[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def compared(ours: float, theirs: float) -> list[str]:
-    return [f"{ours:.1f} ms", f"{theirs:.1f} ms", f"{theirs / ours:.1f}x"]
+def compared(ours: Summary, theirs: Summary, key: str) -> list[str]:
+    """Two results of `in_turns`: their median times, and the median and range of the rounds' ratios."""
+    ratios = [other[key] / own[key] for own, other in zip(ours["rounds"], theirs["rounds"])]
+    ratio = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+    return [f"{ours[key]:.1f} ms", f"{theirs[key]:.1f} ms", ratio]

@@ -28,7 +28,7 @@ def hook_row(rounds: int, hook: str, peer_hook: str = "", shapes: str = "resnet1
     )
     floor = 1e3 * PASSES.get(hook, LOW_RANK_PASSES) * 4 * VALUES[shapes] / rates["bytes_a_second"]
     sent = ours["payload_bytes"] / ours["steps"]
-    return [f"`{hook}`", f"{sent:,.0f}", *compared(ours["sync_ms"], theirs["sync_ms"]), f"{floor:.1f} ms"]
+    return [f"`{hook}`", f"{sent:,.0f}", *compared(ours, theirs, "sync_ms"), f"{floor:.1f} ms"]
 
 
 HOOK_HEADS = ["Hook", "Bytes a step", "ddprt", "PyTorch", "Faster by", "Floor"]
@@ -67,7 +67,7 @@ def training(rounds: int) -> None:
             machine_rates,
         )
         floor = 1e3 * MLP_OPERATIONS / rates["operations_a_second"]
-        return [f"`{hook}`", *compared(ours["step_ms"], theirs["step_ms"]), f"{floor:.1f} ms"]
+        return [f"`{hook}`", *compared(ours, theirs, "step_ms"), f"{floor:.1f} ms"]
 
     heads = ["Hook", "ddprt", "PyTorch", "Faster by", "Dense products alone"]
     table("A whole step of the MLP, over its first 400", heads, map(row, ["allreduce", POWERSGD]))
@@ -85,7 +85,7 @@ def models(rounds: int) -> None:
         ours, theirs = in_turns(rounds, lambda: ddprt("train", *job), lambda: peer(steps, layout))
         peaks = [f"{result['peak_memory_bytes'] / 1e6:.0f} MB" for result in (ours, theirs)]
         title = f"`{name}.lua`" + (" (PyTorch channels-last)" if layout else "")
-        return [title, str(steps), *compared(ours["step_ms"], theirs["step_ms"]), *peaks]
+        return [title, str(steps), *compared(ours, theirs, "step_ms"), *peaks]
 
     heads = ["Model", "Steps", "ddprt", "PyTorch", "Faster by", "ddprt's peak", "PyTorch's peak"]
     table("A whole step with `allreduce`, and rank 0's peak memory", heads, (row(*model) for model in MODELS))
