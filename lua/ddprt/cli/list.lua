@@ -45,9 +45,9 @@ return {
     shared.json(parser)
   end,
   run = function(flags)
-    local all = {}
+    local ddprt, all = require "ddprt", {}
     for _, group in ipairs(GROUPS) do
-      all[group[1]] = describe(require("ddprt")[group[1]])
+      all[group[1]] = describe(ddprt[group[1]] --[[@as table]])
       if not flags.json then print_group(group[2], all[group[1]]) end
     end
     return all
