@@ -30,7 +30,7 @@ callback.leave = task.set_activity
 ---@param ... any
 function callback.call(role, callee, ...)
   local outer, outer_site = callback.enter(role, callee)
-  local ok, problem = xpcall(callee, blame.explain, ...)
+  local ok, problem = xpcall(callee --[[@as function]], blame.explain, ...)
   callback.leave(outer, outer_site) -- or a script that catches the error would later be taken for stuck
   if not ok then error(problem, 0) end
 end

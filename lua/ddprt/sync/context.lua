@@ -27,7 +27,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field has_sent_flag boolean whether it had one for the flag alone
 ---@field has_indirect_average boolean whether the ranks have reduced something other than the buffer
 ---@field has_waited boolean whether `on_gradients` has waited for an asynchronous reduction
----@field async_comm ddprt.Comm|false of the last that it has started
+---@field async_comm ddprt.Comm? of the last that it has started
 
 ---@class ddprt.Context: ddprt.StepState
 ---@field comm ddprt.Comm
@@ -61,7 +61,7 @@ function Context:begin_step()
   self.reduced_versions, self.early_weights = {}, {}
   self.only_reduces = self.policy.on_gradients == nil -- `--watch` may have changed it
   self.differing_calls, self.has_carried_flag, self.has_sent_flag = 0, false, false
-  self.has_indirect_average, self.has_waited, self.async_comm = false, false, false
+  self.has_indirect_average, self.has_waited, self.async_comm = false, false, nil
   self.flag:fill(0)
   self.contributions:begin_step()
 end

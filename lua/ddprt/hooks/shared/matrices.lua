@@ -100,7 +100,7 @@ end
 ---@field parts ddprt.LowRankPart[]
 ---@field plan ddprt.LowRank
 ---@field p ddprt.Tensor
----@field q? ddprt.Tensor `state.q`
+---@field q ddprt.Tensor `state.q`
 ---@field own_q ddprt.Tensor this rank's Q, before it is averaged
 
 --- By the hook's state. Only Q lasts from round to round, so the rest stays out of the state and of checkpoints.
@@ -117,7 +117,8 @@ function matrices.factors(buffer, parts, state, residual)
   local factors, on = cached[state], { device = buffer:device() }
   if not (factors and are_same(factors.parts, parts)) then
     local plan = ddprt.compress.low_rank(parts, on)
-    factors = { parts = parts, plan = plan, p = ddprt.zeros(plan.p_count, on), own_q = ddprt.zeros(plan.q_count, on) }
+    local p, own_q = ddprt.zeros(plan.p_count, on), ddprt.zeros(plan.q_count, on)
+    factors = { parts = parts, plan = plan, p = p, q = state.q, own_q = own_q }
     cached[state] = factors
   end
   if not (state.parts and are_same(state.parts, parts)) then
