@@ -32,7 +32,7 @@ end
 ---@param all ddprt.Tensor
 ---@param count integer
 ---@return ddprt.Tensor
-local function sample_rows(all, count)
+function identity.sample_rows(all, count)
   local positions = {}
   for index = 1, count do
     positions[index] = math.floor((all:shape(1) - 1) * (index - 1) / (count - 1))
@@ -44,7 +44,7 @@ end
 ---@return string
 local function describe_quickly(t)
   local is_large_file = tensor.nbytes(t) > MOST_NBYTES and t:shape(1) > 16 * SAMPLED_ROWS and storage.why_read_only(t)
-  return describe(is_large_file and sample_rows(t, SAMPLED_ROWS) or t)
+  return describe(is_large_file and identity.sample_rows(t, SAMPLED_ROWS) or t)
 end
 
 ---@param set ddprt.Dataset

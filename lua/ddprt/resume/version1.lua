@@ -1,8 +1,8 @@
 --- Reads a training run's tree of version 1, which knows its data by 64 samples and has no record of its epochs' sizes.
 local comm = require "ddprt.ffi.comm"
+local sample_rows = require("ddprt.data.identity").sample_rows
 local say = require "ddprt.say"
 local settings = require "ddprt.settings"
-local spread = require("ddprt.data.identity").spread
 local storage = require "ddprt.ffi.storage"
 
 local version1 = {}
@@ -16,9 +16,10 @@ function version1.describe_data(parts)
   if not parts.feed then return "the loop's own" end
   local set = parts.job.data.train
   if type(set) == "function" then return "a function" end
-  local rows, digests = not set._is_own and set._rows and spread(set._rows, SAMPLES), ""
+  local rows, digests = not set._is_own and set._rows and sample_rows(set._rows, SAMPLES), ""
   for _, all in ipairs { set._inputs, set._labels } do
-    digests = digests .. storage.digest(rows and all:gather(rows:to(all:device()), { dim = 1 }) or spread(all, SAMPLES))
+    local sample = rows and all:gather(rows:to(all:device()), { dim = 1 }) or sample_rows(all, SAMPLES)
+    digests = digests .. storage.digest(sample)
   end
   local count, checksum = set._is_own and set._inputs:shape(1) or set.count, storage.checksum(digests):sub(1, 8)
   return ("%d samples%s (checksum %s)"):format(count, set._is_own and " in parts" or "", checksum)
