@@ -32,13 +32,15 @@ end
 ---@param least_nbytes integer? to pad it to
 ---@return string
 function header.encode(path, entries, metadata, least_nbytes)
-  local fields = { __metadata__ = metadata } ---@type table<string, any>
-  local names, offset = {}, 0
-  if metadata and next(metadata) then names[1] = "__metadata__" end
+  local fields, names, offset = {}, {}, 0
   for _, entry in ipairs(entries) do
     local stop = offset + header.nbytes_of(entry.dtype, entry.shape)
     fields[entry.name] = { data_offsets = { offset, stop }, dtype = entry.dtype:upper(), shape = entry.shape }
     names[#names + 1], offset = entry.name, stop
+  end
+  if metadata and next(metadata) then
+    fields.__metadata__ = metadata --[[@as any]]
+    table.insert(names, 1, "__metadata__")
   end
   local text = json.encode(fields, names)
   local length, bytes = math.max(math.ceil(#text / 8) * 8, (least_nbytes or 0) - 8), {}
