@@ -30,14 +30,22 @@ describe("--set", function()
     expect.failure(run("return ddprt.args.x", "--set", "x=1", "--set", "x=2"), "--set gives 'x' twice")
   end)
 
-  it("refuses a name that no file mentions, before it touches the folder", function()
+  it("warns of a name that no file mentions before the first step, and refuses it at the end", function()
     local out = process.folder()
     local job = jobs.small "hook = ddprt.hooks.warmup(2, function(b) b:comm():allreduce(b:buffer(), 'mean') end)"
     local result =
       process.ddprt { "train", "-n", 2, job, "--set", "lrr=1", "--set", "lr=0.01", "--set", "x=None", "--out", out }
     expect.failure(result, "--set 'lrr', 'x' does nothing")
-    assert.are.equal("", process.execute({ "ls", "-A", out }).stdout)
-    expect.failure(process.ddprt { "bench", "--set", "rank=2" }, "--set 'rank' does nothing")
+    assert.is_truthy(result.stderr:find "no script mentions %-%-set 'lrr', 'x' so far.*step 1", result.stderr)
+    local bench = process.ddprt { "bench", "--shapes", jobs.small(), "--steps", 1, "--set", "rank=2" }
+    expect.failure(bench, "--set 'rank' does nothing")
+  end)
+
+  it("waits for a computed name, and for a file that is loaded late", function()
+    local late = process.file("late.lua", "return ddprt.args.late")
+    local job = jobs.small(("after = function() print(ddprt.args['width' .. 2], dofile %q) end"):format(late))
+    local result = process.ddprt { "train", job, "--set", "width2=7", "--set", "late=8" }
+    assert.are.equal("7\t8\n", process.expect_success(result).stdout)
   end)
 
   it("waits for a name that is read late, in a module too", function()

@@ -81,7 +81,7 @@ return {
   end,
   run = function(flags)
     local options = subject_of(flags.shapes or "resnet18")
-    set.expect_readable()
+    set.warn_of_unmentioned()
     local recorder = new_recorder(options.parameters)
     options.measure_error = flags.measure_error
     function options.listener(record)

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local say = require "ddprt.say"
 local settings = require "ddprt.settings"
 local texts = require "ddprt.ffi.comm_texts"
 
@@ -46,11 +47,12 @@ function set.apply(flags)
   end
 end
 
---- Raises if no rank has read a name. Every rank calls it.
+--- Lists the names that no rank has read; nil if there are none. Every rank calls it.
 ---@param is_mention_enough boolean
-local function expect_read(is_mention_enough)
+---@return string?
+local function unread_names(is_mention_enough)
   local flags, signs = settings.flags, {}
-  if not (flags.set and flags.set[1]) then return end
+  if not (flags.set and flags.set[1]) then return nil end
   for index, setting in ipairs(flags.set) do
     local unread = settings.unread[setting.name]
     signs[index] = unread and not (is_mention_enough and unread.is_mentioned) and "-" or "+"
@@ -67,20 +69,23 @@ local function expect_read(is_mention_enough)
   for _, setting in ipairs(flags.set) do
     if not is_read[setting.name] then table.insert(names, check.show(setting.name)) end
   end
-  if #names == 0 then return end
-  local format = "--set %s does nothing, as no script reads that from ddprt.args: check the name, or leave it out%s"
-  local advice = is_mention_enough and ". If it is read later in the run, read it at the top of the job too" or ""
-  blame.raise_at(nil, format, table.concat(names, ", "), advice)
+  return names[1] and table.concat(names, ", ")
 end
 
---- Raises before the work starts if a name has been neither read nor mentioned. Every rank calls it.
-function set.expect_readable()
-  if not settings.flags.watch then expect_read(true) end
+--- Points out a likely misspelling before the work starts. It cannot be an error yet: a file that is loaded later, or a
+--- computed key, may still read the name. Every rank calls it.
+function set.warn_of_unmentioned()
+  local names = not settings.flags.watch and unread_names(true)
+  if names then
+    say("warning: no script mentions --set %s so far; if none reads it, the run ends in an error", names)
+  end
 end
 
 --- Raises after the work if a name has not been read. Every rank calls it.
 function set.expect_all_read()
-  expect_read(settings.started.resumed) -- a resumed run may be past the step that read a name
+  local names = unread_names(settings.started.resumed) -- a resumed run may be past the step that read a name
+  local format = "--set %s does nothing, as no script reads that from ddprt.args: check the name, or leave it out"
+  if names then blame.raise_at(nil, format, names) end
 end
 
 return set

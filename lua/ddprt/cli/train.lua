@@ -56,7 +56,7 @@ function command.run(flags)
     blame.raise "the file returns no job: end it with `return { model = ..., ... }`, or use `ddprt run`"
   end
   if type(job) == "table" and not (flags.out or job.out) then unused.expect_none_for_folder(flags) end
-  set.expect_readable()
+  set.warn_of_unmentioned()
   return require "ddprt.train.loop"(job)
 end
 
