@@ -18,12 +18,6 @@ Lock.__index = Lock
 local held = {}
 
 ---@param out string
----@return string
-local function trimmed(out)
-  return (out:gsub("(.)/+$", "%1"))
-end
-
----@param out string
 ---@return ddprt.OutLock?
 local function try_to_take(out)
   folders.make(out)
@@ -37,7 +31,7 @@ end
 ---@param out string
 ---@return ddprt.OutLock
 function out_lock.take(out)
-  return try_to_take(trimmed(out))
+  return try_to_take((out:gsub("(.)/+$", "%1")))
     or error(("another job is using %s: wait for it to end, or give this one another folder"):format(out), 0)
 end
 
@@ -94,7 +88,7 @@ end
 ---@param out string
 ---@return string
 function out_lock.path_of(out)
-  return assert(held[trimmed(out)]):path()
+  return assert(held[out:gsub("(.)/+$", "%1")]):path()
 end
 
 return out_lock

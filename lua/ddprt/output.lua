@@ -49,19 +49,13 @@ function Output:close()
 end
 
 ---@param path string
----@param partial string?
+---@param partial string? where to write until the file is published
 ---@return ddprt.Output
-local function open(path, partial)
+function output.open(path, partial)
   local file, problem = io.open(partial or path, "wb")
   local self = setmetatable({ file = file, path = path, partial = file and partial }, Output)
   expect(self, file, problem)
   return self
-end
-
----@param path string
----@return ddprt.Output
-function output.open(path)
-  return open(path, nil)
 end
 
 --- The file appears whole, when it is closed, or not at all, even if the power fails.
@@ -69,7 +63,7 @@ end
 ---@param path string
 ---@return ddprt.Output
 function output.open_whole(path)
-  return open(path, path .. ".partial")
+  return output.open(path, path .. ".partial")
 end
 
 ---@param path string

@@ -78,7 +78,7 @@ end
 ---@param path string
 local function take_file(path)
   local folder = path:match "^(.+)/"
-  if folder then files.make_folder(folder) end
+  if folder then folders.make(folder) end
   local found, nbytes = folders.type_of(path)
   local is_used = found == "file" and nbytes > 0
   if is_used and not timeline.is_one(path) then

@@ -100,7 +100,7 @@ end
 cases["makes overlapping, reordered, nested and narrowed groups again"] = function(world, folder)
   local tree = { low = world:group { 0, 1 }, high = world:group { 2, 1 } }
   tree.nested = tree.high and tree.high:group { 1, 0 }
-  tree.narrowed = require("ddprt.ffi.communicator").with_wire(world, "bf16")
+  tree.narrowed = world:with_wire "bf16"
   tree.sharded = tree.high and kit.fill(ddprt.sharded(3, { comm = tree.high }), ddprt.tensor { 4, 5, 6 })
   save(folder, tree)
   local loaded = load(folder)

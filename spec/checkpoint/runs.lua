@@ -35,7 +35,7 @@ end
 --- Every bit of a model.
 function runs.bits(model)
   local digests = {}
-  for name, t in pairs(modules.contents(model)) do
+  for name, t in pairs(modules.tensors_of(model)) do
     digests[name] = storage.digest(t)
   end
   return digests

@@ -43,7 +43,7 @@ describe("--max-restarts #cpu", function()
     local mischief = [[
 if job.restarts == 1 then
   local folder = given.out .. "/checkpoints/step-3"
-  require("ddprt.ffi.files").make_folder(folder)
+  require("ddprt.ffi.folders").make(folder)
   io.open(folder .. "/manifest.json", "w"):close()
 end
 print(job.resume_command()); io.stdout:flush(); ffi.C.usleep(50000)

@@ -1,6 +1,6 @@
 --- Folders of made-up runs, whose right figures a spec can work out by hand.
 local dkjson = require "dkjson"
-local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
 local process = require "spec.support.process"
 
 local runs = {}
@@ -13,7 +13,7 @@ end
 --- `run.metrics` has a number or a function of the step for each name. `run.summary = false` makes a killed run.
 function runs.write(run, folder)
   folder = folder or process.folder()
-  files.make_folder(folder)
+  folders.make(folder)
   local metrics, names = { loss = 1, step_ms = 10, payload_bytes = 1000 }, {}
   for name, field in pairs(run.metrics or {}) do
     metrics[name] = field

@@ -1,4 +1,4 @@
---- What Lua's `io` lacks: gzip, and folders.
+--- What Lua's `io` lacks, such as gzip.
 local ffi = require "ffi"
 local folders = require "ddprt.ffi.folders"
 local library = require "ddprt.ffi.library"
@@ -70,11 +70,6 @@ end
 ---@return boolean
 function files.is_same(a, b)
   return files.exists(a) and library.real_path(a) == library.real_path(b)
-end
-
----@param path string
-function files.make_folder(path)
-  try(nil, C.ddprt_make_folder(path))
 end
 
 return files

@@ -29,12 +29,6 @@ local COMPARED = {
   "NCCL_PROTO",
 }
 
----@param path string
----@return string
-local function checksum_of(path)
-  return storage.checksum(read_file(path) or "")
-end
-
 --- Which ranks share a host, as in "0-1,4 | 2-3". The hosts' names decide nothing.
 ---@param size integer
 ---@return string
@@ -67,7 +61,7 @@ local function add_cuda(facts)
   cuda = cuda
     or {
       gpu = ((probe.gpus(module) or {})[1] or {}).name,
-      checksum = checksum_of(module.path),
+      checksum = storage.checksum(read_file(module.path) or ""),
       cublas = module.emulated and "emulated" or probe.cublas(module),
     }
   facts.gpu, facts.cuda_module, facts.cublas = cuda.gpu, cuda.checksum, cuda.cublas
@@ -80,9 +74,8 @@ end
 --- Describes this run, without communicating.
 ---@return table<string, string|number>
 function environment.describe()
-  local folder, ranks =
-    assert(package.searchpath("ddprt.ffi.generated", package.path)):match "^(.*/)", comm.world().size
-  build = build or checksum_of(folder .. generated.library)
+  local ranks = comm.world().size
+  build = build or storage.checksum(read_file(library.folder "modules" .. "/ddprt/ffi/" .. generated.library) or "")
   cpu = cpu or (read_file "/proc/cpuinfo" or ""):match "model name%s*: ([^\n]+)" or jit.arch
   local facts = {
     version = library.version,

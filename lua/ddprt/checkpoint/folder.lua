@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local environment = require "ddprt.checkpoint.environment"
 local folders = require "ddprt.ffi.folders"
+local json = require "ddprt.json"
 local load = require "ddprt.checkpoint.load"
 local manifest = require "ddprt.checkpoint.manifest"
 local out_lock = require "ddprt.out_lock"
@@ -55,15 +56,6 @@ end
 local Folder = {}
 Folder.__index = Folder
 
----@param self ddprt.CheckpointFolder
----@param action fun(): string?
----@return string
-local function on_first(self, action)
-  local ok, result = pcall(together.on_first, self.comm, PURPOSE, action)
-  if not ok then blame.raise_at(nil, "%s", together.explain(result)) end
-  return result
-end
-
 --- Makes `out` and locks it, until `close` or the death of rank 0. Raises if another job has it.
 ---@param out string
 ---@param comm ddprt.Comm
@@ -71,7 +63,7 @@ end
 function folder.open(out, comm)
   out = together.folder(comm, PURPOSE, out)
   local self = setmetatable({ out = out, path = out .. "/checkpoints", comm = comm }, Folder)
-  on_first(self, function()
+  together.on_first(self.comm, PURPOSE, function()
     local run = out:match "^(.+)/checkpoints$" or out:match "^(.+)/checkpoints/step%-%d+$"
     if run and folders.type_of(run .. "/.lock") and (staging.examine(out) or #folder.list(out) > 0) then
       error(("%s is a part of a run's folder: give --out %s"):format(out, run), 0)
@@ -84,7 +76,7 @@ end
 --- Finds the folder again, in case it has been moved or removed. Returns which, as a sentence.
 ---@return string?
 function Folder:follow()
-  local found = on_first(self, function()
+  local found = together.on_first(self.comm, PURPOSE, function()
     return self.lock:path() .. "\0" .. (self.lock:problem() or "")
   end)
   local out, problem = found:match "^(%Z*)%z(.*)$"
@@ -94,12 +86,10 @@ end
 
 --- Raises unless every rank sees rank 0's folder, which the first save might find out only after hours.
 function Folder:expect_shared()
-  local out = self.out
-  local ok, problem = pcall(together.run, self.comm, PURPOSE, function()
-    if folders.type_of(out .. "/.lock") then return end
-    error(("%s is not the folder that rank 0 sees: to save or resume, all ranks must share it"):format(out), 0)
+  together.run(self.comm, PURPOSE, function()
+    if folders.type_of(self.out .. "/.lock") then return end
+    error(("%s is not the folder that rank 0 sees: to save or resume, all ranks must share it"):format(self.out), 0)
   end)
-  if not ok then blame.raise_at(nil, "%s", together.explain(problem)) end
 end
 
 --- Safe to repeat. It does not communicate.
@@ -116,18 +106,15 @@ end
 --- The steps that have a checkpoint, sound or not, newest first.
 ---@return integer[]
 function Folder:steps()
-  local text = on_first(self, function()
-    local words = {}
-    for place, listed in ipairs(folder.list(self.path)) do
-      words[place] = ("%d"):format(listed.step)
-    end
-    return table.concat(words, " ")
-  end)
-  local steps = {}
-  for step in text:gmatch "%d+" do
-    steps[#steps + 1] = tonumber(step)
-  end
-  return steps
+  return (
+    json.decode(together.on_first(self.comm, PURPOSE, function()
+      local steps = {}
+      for index, listed in ipairs(folder.list(self.path)) do
+        steps[index] = listed.step
+      end
+      return json.encode(steps)
+    end))
+  )
 end
 
 --- Whether it is known to be damaged or unreadable, as far as can be told without reading its tensors.
@@ -194,17 +181,17 @@ end
 --- Saves a step, and only then deletes old ones. Returns its path.
 ---@param step integer
 ---@param tree table
----@param options? { keep: integer?, metadata: table? } `keep` counts this one; without it all are kept
+---@param options { keep: integer?, metadata: table? } `keep` counts this one; without it all are kept
 ---@return string
 function Folder:save(step, tree, options)
   self:follow()
-  local path, keep = self:path_of(step), options and options.keep or math.huge
-  on_first(self, function()
+  local path, keep = self:path_of(step), options.keep or math.huge
+  together.on_first(self.comm, PURPOSE, function()
     if was_checkpoint(path) and is_suspect(path) then set_aside(path) end
   end)
-  local ok, problem = pcall(save, path, tree, self.comm, options and options.metadata)
+  local ok, problem = pcall(save, path, tree, self.comm, options.metadata)
   if not ok then blame.raise_at(nil, "cannot save %s: %s", path, together.explain(problem)) end
-  on_first(self, function()
+  together.on_first(self.comm, PURPOSE, function()
     local is_pruned, why = pcall(prune, self, step, keep)
     if not is_pruned then together.warn(self.comm, "old checkpoints stay: %s", together.explain(why)) end
   end)
@@ -227,7 +214,7 @@ end
 --- Calls `restore` for the newest checkpoint, with a function that loads it or parts of it, and for the one before if
 --- that meets damage. Returns the step that was restored, or nil if there never was one. Raises if none is sound, or if
 --- one is refused for another reason.
----@param restore fun(load: ddprt.Loader, step: integer, path: string)
+---@param restore fun(load: ddprt.Loader, step: integer)
 ---@return integer?
 function Folder:resume(restore)
   local steps = self:steps()
@@ -237,7 +224,7 @@ function Folder:resume(restore)
       local tree
       tree, saved = load(path, self.comm, options or {})
       return tree, saved
-    end, step, path)
+    end, step)
     local message, is_damage = together.explain(problem or "")
     if not (ok or is_damage) then blame.raise_at(nil, "cannot resume from %s: %s", path, message) end
     if self.comm.rank == 0 then note_damage(path, not ok and message or nil) end

@@ -22,7 +22,7 @@ local graph = {}
 --- A "fixed" thing is ddprt's or Lua's own.
 ---@alias ddprt.ReachedKind "holder"|"numbers"|"foreign"|"fixed"
 
----@class ddprt.Reached: ddprt.Place
+---@class ddprt.Reached: ddprt.KeyPath
 ---@field object any
 ---@field kind ddprt.ReachedKind
 ---@field start table the fields that the walk found in a holder, or what a fixed thing holds of the user's
@@ -95,8 +95,8 @@ end
 function graph.digest(object, is_saved)
   if value.is(object) then object = object._data end -- false until a parameter is drawn
   if tensor.is(object) then
-    local memory = storage.placement(object)
-    return memory and not is_saved[memory] and not storage.why_read_only(object) and storage.digest(object) or nil
+    local owner = storage.placement(object)
+    return owner and not is_saved[owner] and not storage.why_read_only(object) and storage.digest(object) or nil
   elseif generator.kind.test(object) then
     return ("%.17g %d"):format(generator.state(object).key, generator.state(object).draws)
   elseif type(object) == "cdata" then
@@ -192,15 +192,15 @@ end
 ---@param by_object table<any, ddprt.Reached?>
 ---@return table[]
 local function label_keys(entries, list, by_object)
-  local by_memory, labelled = {}, {}
-  local function memory_of(t)
+  local by_address, labelled = {}, {}
+  local function address_of(t)
     return tensor.is(t) and ("%d %d"):format(select(2, storage.placement(t)))
   end
   for _, reached in ipairs(list) do
-    if value.is(reached.object) and reached.object._data then by_memory[memory_of(reached.object._data)] = reached end
+    if value.is(reached.object) and reached.object._data then by_address[address_of(reached.object._data)] = reached end
   end
   for _, entry in ipairs(entries) do
-    local named = not entry.label and (by_object[entry.key] or by_memory[memory_of(entry.key)])
+    local named = not entry.label and (by_object[entry.key] or by_address[address_of(entry.key)])
     if named and not named.is_nameless then
       entry.label, labelled[#labelled + 1] = paths.of(named), entry
     end

@@ -2,6 +2,7 @@
 --- if those are more, or else a list of saving ranks such as "[0,2]".
 local comm = require "ddprt.ffi.comm"
 local format_list = require("ddprt.checkpoint.index").format_list
+local parse_list = require("ddprt.checkpoint.index").parse_list
 
 local groups = {}
 
@@ -10,30 +11,20 @@ local groups = {}
 ---@param saving ddprt.Comm
 ---@return fun(group: ddprt.Comm): string?, integer[]?
 function groups.namer(saving)
-  local places, names, lists = {}, {}, {}
+  local saving_ranks, names, lists = {}, {}, {}
   for index, rank in ipairs(comm.members(saving)) do
-    places[rank] = index - 1
+    saving_ranks[rank] = index - 1
   end
   return function(group)
     if names[group] then return names[group], lists[group] end
     local ranks, is_all = {}, group.size == saving.size
     for index, rank in ipairs(comm.members(group)) do
-      if not places[rank] then return group._plain == comm.world()._plain and "world" or nil, nil end
-      ranks[index], is_all = places[rank], is_all and places[rank] == index - 1
+      if not saving_ranks[rank] then return group._plain == comm.world()._plain and "world" or nil, nil end
+      ranks[index], is_all = saving_ranks[rank], is_all and saving_ranks[rank] == index - 1
     end
     names[group], lists[group] = is_all and "all" or format_list(ranks), ranks
     return names[group], ranks
   end
-end
-
----@param name string
----@return integer[]
-function groups.ranks_in(name)
-  local ranks = {}
-  for rank in name:gmatch "%d+" do
-    ranks[#ranks + 1] = tonumber(rank)
-  end
-  return ranks
 end
 
 --- Makes the groups that any rank wants, and returns this rank's by name. Disjoint ones are made in one collective.
@@ -49,7 +40,7 @@ function groups.make(loading, wanted)
   while #left > 0 do
     local later, taken = {}, {}
     for _, name in ipairs(left) do
-      local ranks, is_free = groups.ranks_in(name), true
+      local ranks, is_free = parse_list(name), true
       for _, rank in ipairs(ranks) do
         is_free = is_free and not taken[rank]
       end
@@ -62,7 +53,7 @@ function groups.make(loading, wanted)
       end
     end
     local name = taken[loading.rank] or left[1]
-    made[name], left = loading:group(groups.ranks_in(name)) or made[name], later
+    made[name], left = loading:group(parse_list(name)) or made[name], later
   end
   return made
 end

@@ -13,26 +13,21 @@ local index = {}
 
 local LARGEST_WHOLE = 2 ^ 53
 
----@param character string
----@return string
-local function escaped(character)
-  return ("%%%02x"):format(character:byte())
-end
-
 --- A list of whole numbers, as in [2,3].
 ---@param sizes integer[]
 ---@return string
-local function format_list(sizes)
+function index.format_list(sizes)
   return "[" .. ("%d,"):rep(#sizes):sub(1, -2):format(unpack(sizes)) .. "]"
 end
-index.format_list = format_list
 
 ---@param value ddprt.Key
 ---@return string
 local function format_scalar(value)
-  if type(value) == "string" then return "s" .. value:gsub("[^%w_.-]", escaped) end
   if type(value) == "boolean" then return tostring(value) end
-  return "n" .. (value ~= value and "nan" or ("%.17g"):format(value))
+  if type(value) == "number" then return "n" .. (value ~= value and "nan" or ("%.17g"):format(value)) end
+  return "s" .. value:gsub("[^%w_.-]", function(byte)
+    return ("%%%02x"):format(byte:byte())
+  end)
 end
 
 ---@param location ddprt.Location
@@ -52,22 +47,27 @@ local WRITERS = {
     return tostring(entry.base.number)
   end,
   tensor = function(t, entry)
-    return ("%s %s %s %s"):format(t:dtype(), t:device(), format_list(t:shape()), format_location(entry.locations[1]))
+    return ("%s %s %s %s"):format(
+      t:dtype(),
+      t:device(),
+      index.format_list(t:shape()),
+      format_location(entry.locations[1])
+    )
   end,
   view = function(t, entry)
     return ("%d %d %s %s"):format(
       entry.base.number,
       entry.offset,
-      format_list(t:shape()),
-      format_list(storage.strides(t))
+      index.format_list(t:shape()),
+      index.format_list(storage.strides(t))
     )
   end,
   sharded = function(value, entry)
     local layout = value._layout
-    local words = { layout.dtype, layout.device, format_list(layout.shape), layout.dim or 0, entry.members }
-    for place, block in ipairs(layout.blocks) do
-      local offsets, sizes = format_list(block.offsets), format_list(block.sizes)
-      words[#words + 1] = ("%d %s %s %s"):format(block.rank, offsets, sizes, format_location(entry.locations[place]))
+    local words = { layout.dtype, layout.device, index.format_list(layout.shape), layout.dim or 0, entry.members }
+    for position, block in ipairs(layout.blocks) do
+      local offsets, sizes = index.format_list(block.offsets), index.format_list(block.sizes)
+      words[#words + 1] = ("%d %s %s %s"):format(block.rank, offsets, sizes, format_location(entry.locations[position]))
     end
     return table.concat(words, " ")
   end,
@@ -120,7 +120,7 @@ function index.abridge(text, first)
 end
 
 --- An entry as it was read. The fields after `kind` depend on it.
----@class ddprt.Node: ddprt.Place
+---@class ddprt.Node: ddprt.KeyPath
 ---@field kind string
 ---@field text string what follows the kind
 ---@field [string] any
@@ -165,7 +165,7 @@ end
 
 ---@param word string
 ---@return integer[]
-local function list_of(word)
+function index.parse_list(word)
   local list = {}
   for number in need(word:match "^%[(.*)%]$", "a list has no brackets"):gmatch "[^,]+" do
     list[#list + 1] = whole(number)
@@ -176,7 +176,7 @@ end
 ---@param ndim integer?
 ---@return integer[]
 function Words:sizes(ndim)
-  local sizes = list_of(self:any())
+  local sizes = index.parse_list(self:any())
   return need(#sizes <= 8 and #sizes == (ndim or #sizes) and sizes, "it has the wrong number of dimensions")
 end
 
@@ -195,26 +195,27 @@ end
 function Words:members()
   local name, is_listed = self:any(), {}
   if name == "all" or name == "world" then return name, name == "all" and self.manifest.ranks or nil end
-  local ranks = list_of(name)
+  local ranks = index.parse_list(name)
   for _, rank in ipairs(ranks) do
     is_listed[rank] = need(rank < self.manifest.ranks and not is_listed[rank], "a group has a wrong rank")
   end
   return name, need(#ranks > 0 and #ranks, "a group is empty")
 end
 
-local NAMED = { ["true"] = true, ["false"] = false, nnan = 0 / 0, ninf = math.huge, ["n-inf"] = -math.huge }
-
+--- The byte that two hexadecimal digits stand for.
 ---@param digits string
 ---@return string
-local function unescaped(digits)
+function index.byte_of(digits)
   return string.char(tonumber(digits, 16))
 end
+
+local NAMED = { ["true"] = true, ["false"] = false, nnan = 0 / 0, ninf = math.huge, ["n-inf"] = -math.huge }
 
 ---@return ddprt.Key
 function Words:scalar()
   local word = self:any()
   if NAMED[word] ~= nil then return NAMED[word] end
-  if word:find "^s" then return (word:sub(2):gsub("%%(%x%x)", unescaped)) end
+  if word:find "^s" then return (word:sub(2):gsub("%%(%x%x)", index.byte_of)) end
   local digits = word == "n-0" and "-0.0" or word:sub(2) -- older LuaJIT reads "-0" as 0
   return need(word:find "^n[%d.e+-]+$" and tonumber(digits), "it has no value")
 end

@@ -18,18 +18,6 @@ local KEYS = check.kind("a list of the tree's keys", function(keys)
 end)
 local LOAD = { comm = SAVE.comm, into = { kind = check.table }, only = { kind = KEYS } }
 
----@param only any[]
----@return fun(keys: ddprt.Key[]): boolean
-local function all_but(only)
-  local is_wanted = {}
-  for _, key in ipairs(only) do
-    is_wanted[key] = true
-  end
-  return function(keys)
-    return not is_wanted[keys[1]]
-  end
-end
-
 --- Saves each rank's tree. All ranks of `comm` call it, and all raise if any fails.
 ---@param folder string
 ---@param tree table
@@ -49,7 +37,13 @@ function checkpoint.load(folder, options)
   check.value("checkpoint.load: the first argument", folder, FOLDER)
   local chosen = check.options("checkpoint.load", options, LOAD)
   if chosen.only then check.only_list("checkpoint.load", "only", chosen.only) end
-  local skip = chosen.only and all_but(chosen.only)
+  local is_wanted = {}
+  for _, key in ipairs(chosen.only or {}) do
+    is_wanted[key] = true
+  end
+  local skip = chosen.only and function(keys)
+    return not is_wanted[keys[1]]
+  end
   for key in pairs(chosen.into or {}) do
     if skip and skip { key } then
       blame.raise("checkpoint.load: `into` has %s, which `only` leaves out", check.show(key))

@@ -54,14 +54,13 @@ local function device_for(plan, node)
   return node.device == plan.stored.manifest.environment.device and device.default or node.device
 end
 
----@param plan ddprt.Plan
 ---@param slot ddprt.Slot
 ---@param comms table<string, ddprt.Comm>
 ---@return ddprt.Comm
-local function comm_for(plan, slot, comms)
-  return comms[slot.nodes[1].members]
-    or together.damaged("%s is of a group without its rank", paths.of(slot))
-    or plan.comm
+local function comm_for(slot, comms)
+  local comm = comms[slot.nodes[1].members]
+  if not comm then together.damaged("%s is of a group without its rank", paths.of(slot)) end
+  return comm
 end
 
 --- A slot's value, for each kind that needs no other slot's. Tensors are yet to be filled.
@@ -87,8 +86,7 @@ local MAKERS = {
   sharded = function(plan, slot, node, comms)
     local layout = { shape = node.shape, dtype = node.dtype, device = device_for(plan, node), comm = plan.comm }
     if not plan.is_resized then
-      layout.comm, layout.blocks, layout.dim =
-        comm_for(plan, slot, comms), node.blocks, node.dim > 0 and node.dim or nil
+      layout.comm, layout.blocks, layout.dim = comm_for(slot, comms), node.blocks, node.dim > 0 and node.dim or nil
     elseif #node.shape == 0 then
       layout.blocks = { { rank = 0, offsets = {}, sizes = {} } }
     else
@@ -100,9 +98,9 @@ local MAKERS = {
   generator = function(_, _, node)
     return generator.restore(node.state)
   end,
-  comm = function(plan, slot, node, comms)
+  comm = function(_, slot, node, comms)
     if slot.is_dropped then return nil end
-    local comm = comm_for(plan, slot, comms)
+    local comm = comm_for(slot, comms)
     return node.wire == "f32" and comm or comm:with_wire(node.wire)
   end,
 }
@@ -230,7 +228,7 @@ local function load(folder, comm, options, opened)
     if options.into ~= nil then targets.match(plan, options.into) end
     for _, key in ipairs(options.needed or {}) do
       if not plan.root.children[key] then
-        paths.refuse({ parent = plan.place, key = key }, "is not in the checkpoint")
+        paths.refuse({ parent = plan.root_path, key = key }, "is not in the checkpoint")
       end
     end
     return wanted_groups(plan)

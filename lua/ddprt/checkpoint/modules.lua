@@ -11,11 +11,11 @@ local modules = { is = module.kind.test }
 --- The parameters, buffers and sharded tensors, by their names in the model.
 ---@param model ddprt.Module
 ---@return table<string, ddprt.Tensor|ddprt.Sharded>
-function modules.contents(model)
-  local contents, seen = {}, {}
+function modules.tensors_of(model)
+  local tensors, seen = {}, {}
   for _, list in ipairs { module.parameters(model), module.buffers(model) } do
     for _, named in ipairs(list) do
-      contents[named.name] = value.data(named.value)
+      tensors[named.name] = value.data(named.value)
     end
   end
   local function visit(fields, prefix)
@@ -23,15 +23,15 @@ function modules.contents(model)
     for _, key in ipairs(check.sorted_keys(fields)) do
       local field, name = rawget(fields, key), prefix .. tostring(type(key) == "number" and key - 1 or key)
       if sharded.is(field) then
-        if contents[name] then error(("two tensors of a model are both named '%s'"):format(name), 0) end
-        contents[name] = field
+        if tensors[name] then error(("two tensors of a model are both named '%s'"):format(name), 0) end
+        tensors[name] = field
       elseif type(field) == "table" and not seen[field] and not value.is(field) then
         visit(field, name .. ".")
       end
     end
   end
   visit(model, "")
-  return contents
+  return tensors
 end
 
 --- Keeps a trainer with another seed from drawing the parameters again.

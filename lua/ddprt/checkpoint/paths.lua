@@ -5,8 +5,8 @@ local paths = {}
 
 ---@alias ddprt.Key string|number|boolean
 
----@class ddprt.Place
----@field parent ddprt.Place? nil at the root
+---@class ddprt.KeyPath
+---@field parent ddprt.KeyPath? nil at the root
 ---@field key ddprt.Key?
 ---@field path string? once it has been asked for
 ---@field is_absent_on_first boolean? while ranks are merged: whether the first had nothing there
@@ -35,15 +35,15 @@ local function extend(path, key)
   return ("%s<%s>%s"):format(path:sub(1, KEPT_END), storage.digest(path), path:sub(-KEPT_END))
 end
 
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@return string
-function paths.of(place)
+function paths.of(at)
   local unnamed = {}
-  while place.parent and not place.path do
-    unnamed[#unnamed + 1] = place
-    place = place.parent --[[@as ddprt.Place]]
+  while at.parent and not at.path do
+    unnamed[#unnamed + 1] = at
+    at = at.parent --[[@as ddprt.KeyPath]]
   end
-  local path = place.path or ""
+  local path = at.path or ""
   for index = #unnamed, 1, -1 do
     path = extend(path, unnamed[index].key)
     unnamed[index].path = path
@@ -51,13 +51,24 @@ function paths.of(place)
   return path == "" and "the tree" or path
 end
 
+--- The entry that some keys lead to from the root.
+---@param keys ddprt.Key[]
+---@return ddprt.KeyPath
+function paths.at(keys)
+  local at = {}
+  for _, key in ipairs(keys) do
+    at = { parent = at, key = key }
+  end
+  return at
+end
+
 --- The keys that lead from the root.
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@return ddprt.Key[]
-function paths.keys(place)
+function paths.keys(at)
   local upwards, keys = {}, {}
-  while place and place.parent do
-    upwards[#upwards + 1], place = place.key, place.parent
+  while at and at.parent do
+    upwards[#upwards + 1], at = at.key, at.parent
   end
   for index = 1, #upwards do
     keys[index] = upwards[#upwards + 1 - index]
@@ -66,11 +77,11 @@ function paths.keys(place)
 end
 
 --- Raises a message that starts with the path.
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@param format string
 ---@param ... any
-function paths.refuse(place, format, ...)
-  error(paths.of(place) .. " " .. format:format(...), 0)
+function paths.refuse(at, format, ...)
+  error(paths.of(at) .. " " .. format:format(...), 0)
 end
 
 return paths

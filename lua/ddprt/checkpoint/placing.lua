@@ -33,8 +33,8 @@ function placing.shard_labels(entry, members)
     words[#words + 1] = block.rank .. format_list(block.offsets) .. format_list(block.sizes)
   end
   local whole = storage.digest(table.concat(words, " ") .. (members == "all" and "" or " of a group"))
-  for place = 1, #layout.blocks do
-    labels[place] = whole .. place
+  for index = 1, #layout.blocks do
+    labels[index] = whole .. index
   end
   return labels
 end
@@ -53,31 +53,18 @@ function placing.offer(arrays, ranks)
 end
 
 --- Gives each array that several ranks hold to the one with the least to write so far, the largest first.
----@param locations ddprt.Location[]
----@param ranks integer
-local function choose_writers(locations, ranks)
-  local loads, shared = {}, {}
-  for rank = 0, ranks - 1 do
-    loads[rank] = 0
-  end
-  local function assign(location)
-    for _, rank in ipairs(location.holders) do
-      if loads[rank] < loads[location.rank] then location.rank = rank end
-    end
-    loads[location.rank] = loads[location.rank] + location.nbytes
-  end
-  for _, location in ipairs(locations) do
-    if #location.holders == 1 then
-      assign(location)
-    else
-      shared[#shared + 1] = location
-    end
-  end
-  table.sort(shared, function(a, b)
+---@param locations ddprt.Location[] which it sorts
+local function choose_writers(locations)
+  table.sort(locations, function(a, b)
+    if (#a.holders == 1) ~= (#b.holders == 1) then return #a.holders == 1 end
     return a.nbytes > b.nbytes or (a.nbytes == b.nbytes and a.order < b.order)
   end)
-  for _, location in ipairs(shared) do
-    assign(location)
+  local loads = {}
+  for _, location in ipairs(locations) do
+    for _, rank in ipairs(location.holders) do
+      if (loads[rank] or 0) < (loads[location.rank] or 0) then location.rank = rank end
+    end
+    loads[location.rank] = (loads[location.rank] or 0) + location.nbytes
   end
 end
 
@@ -99,7 +86,7 @@ function placing.locate(offers)
       by_rank[index][label] = location
     end
   end
-  choose_writers(locations, #offers)
+  choose_writers(locations)
   for index, order in ipairs(orders) do
     local offset = 0
     for _, location in ipairs(order) do

@@ -5,8 +5,8 @@ local show = require "ddprt.show"
 
 local plan = {}
 
---- A value of the loaded tree. The same slot may lie at several places.
----@class ddprt.Slot: ddprt.Place
+--- A value of the loaded tree. The same slot may lie at several key paths.
+---@class ddprt.Slot: ddprt.KeyPath
 ---@field kind string
 ---@field nodes ddprt.Node[] what it is made from; of tensors, several means their mean
 ---@field children table<ddprt.Key, ddprt.Slot|false>? false where one is left out
@@ -34,7 +34,7 @@ local plan = {}
 ---@field is_resized boolean
 ---@field slots ddprt.Slot[]
 ---@field root ddprt.Slot|false
----@field place ddprt.Place the root's
+---@field root_path ddprt.KeyPath
 local Plan = {}
 Plan.__index = Plan
 
@@ -44,16 +44,6 @@ local IS_FLOAT = { f32 = true, f16 = true, bf16 = true, f64 = true }
 ---@return ddprt.Node?
 local function resolve(node)
   return node and node.kind == "alias" and node.base or node
-end
-
----@param node ddprt.Node?
----@param keys ddprt.Key[]
----@return ddprt.Node?
-local function descend(node, keys)
-  for _, key in ipairs(keys) do
-    node = resolve(node and node.children and node.children[key])
-  end
-  return node
 end
 
 --- A text that is the same for equal tensors, since those are stored once.
@@ -109,43 +99,43 @@ local function merge(nodes, ranks)
 end
 
 --- Asks the caller what to do with an entry that cannot be merged, and raises if it does not say.
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@param why string
 ---@return "first"|"drop"
-function Plan:settle(place, why)
-  local choice = self.options.settle and self.options.settle(paths.keys(place), place.is_absent_on_first)
+function Plan:settle(at, why)
+  local choice = self.options.settle and self.options.settle(paths.keys(at), at.is_absent_on_first)
   if choice then return choice end
   local saved, loading = show.counted(self.stored.manifest.ranks, "rank"), show.counted(self.comm.size, "rank")
-  error(("it was saved on %s and cannot be loaded on %s: %s %s"):format(saved, loading, paths.of(place), why), 0)
+  error(("it was saved on %s and cannot be loaded on %s: %s %s"):format(saved, loading, paths.of(at), why), 0)
 end
 
 --- Only the top two levels can be skipped, since listing deeper keys would take quadratic time.
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@return boolean
-function Plan:skips(place)
-  local above = place.parent and place.parent.parent
-  return self.options.skip ~= nil and not (above and above.parent) and self.options.skip(paths.keys(place)) or false
+function Plan:skips(at)
+  local above = at.parent and at.parent.parent
+  return self.options.skip ~= nil and not (above and above.parent) and self.options.skip(paths.keys(at)) or false
 end
 
---- Returns the slot for the ranks' entries at one place; false if it is left out.
+--- Returns the slot for the ranks' entries at one key path; false if it is left out.
 ---@param nodes ddprt.Node[]
 ---@param ranks integer
----@param place ddprt.Place
+---@param at ddprt.KeyPath
 ---@return ddprt.Slot|false
-function Plan:add(nodes, ranks, place)
+function Plan:add(nodes, ranks, at)
   local merged, why = merge(nodes, ranks)
   if not merged then
-    if self:settle(place, assert(why)) == "drop" then return false end
+    if self:settle(at, assert(why)) == "drop" then return false end
     nodes = { nodes[1] }
   end
   if nodes[1].slot ~= nil then return nodes[1].slot end
-  local slot = { parent = place.parent, key = place.key, kind = nodes[1].kind, nodes = merged or nodes }
+  local slot = { parent = at.parent, key = at.key, kind = nodes[1].kind, nodes = merged or nodes }
   if slot.kind == "view" then
     local bases = {}
     for index, node in ipairs(nodes) do
       bases[index] = node.base
     end
-    slot.base = self:add(bases, #bases, bases[1].parent and bases[1] or place)
+    slot.base = self:add(bases, #bases, bases[1].parent and bases[1] or at)
     if not slot.base then return false end
   end
   for _, node in ipairs(nodes) do
@@ -162,17 +152,17 @@ local function add_children(self, slot)
   for _, parent in ipairs(slot.nodes) do
     for _, key in ipairs(parent.keys) do
       if slot.children[key] == nil then
-        local place, nodes = { parent = slot, key = key, is_absent_on_first = parent ~= slot.nodes[1] }, {}
+        local at, nodes = { parent = slot, key = key, is_absent_on_first = parent ~= slot.nodes[1] }, {}
         for _, each in ipairs(slot.nodes) do
           nodes[#nodes + 1] = resolve(each.children[key])
         end
-        slot.children[key] = not self:skips(place) and self:add(nodes, #slot.nodes, place)
+        slot.children[key] = not self:skips(at) and self:add(nodes, #slot.nodes, at)
       end
     end
   end
 end
 
---- The entries that the saving ranks from `first` to `last` have at a place.
+--- The entries that the saving ranks from `first` to `last` have at a key path.
 ---@param self ddprt.Plan
 ---@param keys ddprt.Key[]
 ---@param first integer
@@ -181,17 +171,21 @@ end
 local function nodes_at(self, keys, first, last)
   local nodes = {}
   for rank = first, last do
-    nodes[#nodes + 1] = descend(self.stored:index(rank)[1], keys)
+    local node = self.stored:index(rank)[1] ---@type ddprt.Node?
+    for _, key in ipairs(keys) do
+      node = resolve(node and node.children and node.children[key])
+    end
+    nodes[#nodes + 1] = node
   end
   return nodes
 end
 
---- A slot for a sharded tensor that only other ranks had, at a place where this one wants a part of it.
----@param place ddprt.Place
+--- A slot for a sharded tensor that only other ranks had, at a key path where this one wants a part of it.
+---@param at ddprt.KeyPath
 ---@return ddprt.Slot|false
-function Plan:borrow(place)
-  local nodes = nodes_at(self, paths.keys(place), 0, self.stored.manifest.ranks - 1)
-  return #nodes > 0 and nodes[1].kind == "sharded" and self:add(nodes, #nodes, place)
+function Plan:borrow(at)
+  local nodes = nodes_at(self, paths.keys(at), 0, self.stored.manifest.ranks - 1)
+  return #nodes > 0 and nodes[1].kind == "sharded" and self:add(nodes, #nodes, at)
 end
 
 ---@param stored ddprt.Stored
@@ -199,16 +193,13 @@ end
 ---@param options ddprt.LoadOptions
 ---@return ddprt.Plan
 function plan.new(stored, comm, options)
-  local ranks, place = stored.manifest.ranks, {}
+  local ranks, at = stored.manifest.ranks, paths.at(options.subtree or {})
   local self = setmetatable({ stored = stored, comm = comm, options = options, slots = {} }, Plan)
-  for _, key in ipairs(options.subtree or {}) do
-    place = { parent = place, key = key }
-  end
-  self.place, self.is_resized = place, ranks ~= comm.size
+  self.root_path, self.is_resized = at, ranks ~= comm.size
   local first, last = self.is_resized and 0 or comm.rank, self.is_resized and ranks - 1 or comm.rank
   local nodes = nodes_at(self, options.subtree or {}, first, last)
-  if #nodes == 0 then paths.refuse(place, "is not in the checkpoint") end
-  self.root = self:add(nodes, last - first + 1, place)
+  if #nodes == 0 then paths.refuse(at, "is not in the checkpoint") end
+  self.root = self:add(nodes, last - first + 1, at)
   for _, slot in ipairs(self.slots) do -- the list grows while the loop runs
     if slot.nodes[1].children then add_children(self, slot) end
   end

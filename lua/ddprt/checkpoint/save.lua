@@ -47,10 +47,10 @@ local function arrays_of(entries, comm)
       entry.members, entry.ranks = name_members(value._layout.comm)
       if not entry.ranks then paths.refuse(entry, "is sharded over ranks that are not saving") end
       entry.labels = placing.shard_labels(entry, entry.members)
-      for place, block in ipairs(value._layout.blocks) do
-        if value._tensors[place] then
-          local name = ("%s (shard %d at %s)"):format(paths.of(entry), place, index.format_list(block.offsets))
-          arrays[#arrays + 1] = array_of(name, value._tensors[place], entry.labels[place])
+      for position, block in ipairs(value._layout.blocks) do
+        if value._tensors[position] then
+          local name = ("%s (shard %d at %s)"):format(paths.of(entry), position, index.format_list(block.offsets))
+          arrays[#arrays + 1] = array_of(name, value._tensors[position], entry.labels[position])
           arrays[#arrays].is_unique = entry.members == "all"
         end
       end
@@ -65,9 +65,9 @@ end
 local function locate_entries(entries, locations, rank)
   for _, entry in ipairs(entries) do
     entry.locations = entry.labels and {}
-    for place, label in ipairs(entry.labels or {}) do
-      local holder = entry.ranks and entry.ranks[entry.value._layout.blocks[place].rank + 1] or rank
-      entry.locations[place] = locations[holder + 1][label]
+    for position, label in ipairs(entry.labels or {}) do
+      local holder = entry.ranks and entry.ranks[entry.value._layout.blocks[position].rank + 1] or rank
+      entry.locations[position] = locations[holder + 1][label]
         or paths.refuse(entry, "is sharded over rank %d too, which has it in another layout or not at all", holder)
     end
   end
@@ -81,8 +81,8 @@ end
 local function write_file(folder, name, arrays)
   local path = folder .. "/" .. name
   local parts = { header.encode(path, arrays) } ---@type any[]
-  for place, array in ipairs(arrays) do
-    parts[place + 1] = array.contents
+  for position, array in ipairs(arrays) do
+    parts[position + 1] = array.contents
   end
   local nbytes, checksums = storage.write_file(path, parts, CHUNK_NBYTES)
   local file = { name = name, nbytes = nbytes, checksums = checksums }

@@ -47,25 +47,19 @@ function staging.examine(folder)
   return ours, others
 end
 
---- Deletes the files of tensors that `should_remove` picks, and any unfinished manifest.
----@param folder string
----@param should_remove fun(name: string): boolean
-local function remove_files(folder, should_remove)
-  for _, name in ipairs(folders.list(folder)) do
-    if name == NEW_MANIFEST or generation_of(name) and should_remove(name) then os.remove(folder .. "/" .. name) end
-  end
-end
-
+--- Deletes any unfinished manifest, and the files of tensors but for `files`.
 ---@param folder string
 ---@param files ddprt.StoredFile[]
-local function remove_all_but(folder, files)
+---@param generation integer? the only one to delete
+local function remove_all_but(folder, files, generation)
   local is_kept = {}
   for _, file in ipairs(files) do
     is_kept[file.name] = true
   end
-  remove_files(folder, function(name)
-    return not is_kept[name]
-  end)
+  for _, name in ipairs(folders.list(folder)) do
+    local own = not is_kept[name] and generation_of(name)
+    if name == NEW_MANIFEST or own and own == (generation or own) then os.remove(folder .. "/" .. name) end
+  end
 end
 
 --- Deletes a checkpoint's own files, and the folder if that empties it.
@@ -156,9 +150,7 @@ function Stage:abandon()
   self.unlock()
   if self.is_committed then return end
   if self.write_to ~= self.folder then return staging.remove(self.write_to) end
-  remove_files(self.folder, function(name)
-    return generation_of(name) == self.generation
-  end)
+  remove_all_but(self.folder, {}, self.generation)
 end
 
 return staging

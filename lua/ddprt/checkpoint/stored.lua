@@ -137,8 +137,8 @@ local function fill_from_node(self, target, box, node, only_verify)
     return fill_from_block(self, target, box, block, only_verify)
   end
   node.find = node.find or blocks.finder(node.blocks)
-  node.find(box, function(place)
-    fill_from_block(self, target, box, node.blocks[place], only_verify)
+  node.find(box, function(position)
+    fill_from_block(self, target, box, node.blocks[position], only_verify)
   end)
 end
 
@@ -163,12 +163,12 @@ local function fill_with_mean(self, target, box, nodes)
   end
   local read = tensor.empty(box.sizes, target:dtype(), "cpu")
   local sum, term = tensor.empty(box.sizes, "f64", "cpu"), tensor.empty(box.sizes, "f64", "cpu")
-  for place, node in ipairs(nodes) do
+  for position, node in ipairs(nodes) do
     fill_from_node(self, read, box, node, false)
-    if place == 1 then
+    if position == 1 then
       sum:copy(read)
     else
-      storage.accumulate_mean(sum, term:copy(read), place == #nodes and #nodes or 1)
+      storage.accumulate_mean(sum, term:copy(read), position == #nodes and #nodes or 1)
     end
   end
   target:copy(read:copy(sum))

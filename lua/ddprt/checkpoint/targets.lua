@@ -24,12 +24,12 @@ local NOUNS = {
   comm = "a communicator",
 }
 
----@class ddprt.Target: ddprt.Place
----@field parent ddprt.Target|ddprt.Place|nil
+---@class ddprt.Target: ddprt.KeyPath
+---@field parent ddprt.Target|ddprt.KeyPath|nil
 ---@field value any
 ---@field slot ddprt.Slot|false|nil nil if this rank's tree has nothing there
 
---- The slot of the table at a place, which is made if this rank's tree has none.
+--- The slot of the table at a key path, which is made if this rank's tree has none.
 ---@param plan ddprt.Plan
 ---@param item ddprt.Target
 ---@return ddprt.Slot
@@ -44,7 +44,7 @@ end
 
 ---@param item ddprt.Target
 ---@param slot ddprt.Slot
----@param filled table<string, ddprt.Slot> by the memory that they go to
+---@param filled table<string, ddprt.Slot> by the addresses that they fill
 local function expect_fit(item, slot, filled)
   local target, node = item.value, slot.nodes[1]
   local wanted = target:dtype() .. " " .. tensor.show_shape(target:shape())
@@ -54,12 +54,12 @@ local function expect_fit(item, slot, filled)
     local why = storage.why_read_only(part.tensor)
     if why then paths.refuse(item, "cannot be filled: %s", why) end
     local _, first, stop = storage.placement(part.tensor)
-    local memory = ("%d %d"):format(first, stop)
+    local range = ("%d %d"):format(first, stop)
     if stop > first and slot.kind ~= "view" then
-      if (filled[memory] or slot) ~= slot then
-        paths.refuse(item, "and %s are one tensor here, but two in the checkpoint", paths.of(filled[memory]))
+      if (filled[range] or slot) ~= slot then
+        paths.refuse(item, "and %s are one tensor here, but two in the checkpoint", paths.of(filled[range]))
       end
-      filled[memory] = slot
+      filled[range] = slot
     end
   end
 end
@@ -96,22 +96,22 @@ local function fields_of(item)
     paths.refuse(item, "is %s in the checkpoint, but a table here", NOUNS[slot.kind])
   end
   if not modules.is(item.value) then return item.value end
-  local contents = modules.contents(item.value)
-  if not slot then return contents end
+  local tensors = modules.tensors_of(item.value)
+  if not slot then return tensors end
   for _, name in ipairs(check.sorted_keys(slot.children)) do
-    if not contents[name] then
+    if not tensors[name] then
       paths.refuse({ parent = item, key = name }, "is in the checkpoint, but not in this model")
     end
   end
   slot.targets = { item.value }
-  return contents
+  return tensors
 end
 
 --- Gives the slots their targets: the tensors, sharded tensors, generators, modules and communicators of `into`.
 ---@param plan ddprt.Plan
 ---@param into any
 function targets.match(plan, into)
-  local queue = { { parent = plan.place.parent, key = plan.place.key, value = into, slot = plan.root } }
+  local queue = { { parent = plan.root_path.parent, key = plan.root_path.key, value = into, slot = plan.root } }
   local seen, filled = {}, {}
   for _, item in ipairs(queue) do -- the list grows while the loop runs
     local kind = item.slot ~= false and tree.kind_of(item.value)

@@ -18,9 +18,15 @@ local LONGEST_INLINE = 256
 
 local IS_PLAIN = { string = true, number = true, boolean = true }
 
----@class ddprt.Entry: ddprt.Place
+local UNSAVEABLE = {
+  table = "is a table with a metatable, which would be lost: keep its fields in a plain one",
+  ["function"] = "is a function, which a checkpoint cannot hold: keep it in a local variable",
+  thread = "is a coroutine, which a checkpoint cannot hold",
+}
+
+---@class ddprt.Entry: ddprt.KeyPath
 ---@field parent ddprt.Entry?
----@field number integer its place in the list
+---@field number integer its index in the list
 ---@field kind string as in the index
 ---@field value any
 ---@field base ddprt.Entry? what an alias is, or what a view lies in
@@ -38,18 +44,6 @@ function tree.kind_of(value)
     or comm.kind.test(value) and "comm"
     or collective.is_handle(value) and "handle"
     or nil
-end
-
----@param value any
----@return string
-local function why_unsaveable(value)
-  if type(value) == "table" then
-    return "is a table with a metatable, which would be lost: keep its fields in a plain one"
-  end
-  if type(value) == "function" then
-    return "is a function, which a checkpoint cannot hold: keep it in a local variable"
-  end
-  return ("is a %s, which a checkpoint cannot hold"):format(type(value) == "thread" and "coroutine" or type(value))
 end
 
 --- The walk goes on after a problem, so that this rank still waits for the same handles as the others.
@@ -76,12 +70,12 @@ local function walk(root, results)
     local value, kind = entry.value, tree.kind_of(entry.value)
     entry.kind = kind
     if not kind then
-      complain(entry, why_unsaveable(value))
+      complain(entry, UNSAVEABLE[type(value)] or ("is a %s, which a checkpoint cannot hold"):format(type(value)))
     elseif seen[value] then
       entry.kind, entry.base = "alias", seen[value]
     elseif not IS_PLAIN[type(value)] and kind ~= "comm" then
       seen[value] = entry
-      if kind == "table" then add_fields(entry, modules.is(value) and modules.contents(value) or value) end
+      if kind == "table" then add_fields(entry, modules.is(value) and modules.tensors_of(value) or value) end
       if kind == "handle" then add_fields(entry, results[value] or {}) end
       if kind == "handle" and not results[value] then table.insert(pending, value) end
     end

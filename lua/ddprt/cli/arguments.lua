@@ -35,16 +35,6 @@ local shared = {}
 ---@type ddprt.TypedFlag[]
 shared.typed = {}
 
----@type table<any, boolean>
-local may_repeat = {}
-
----@param added any an option
----@return any
-local function repeatable(added)
-  may_repeat[added] = true
-  return added:count "*"
-end
-
 ---@param parser any
 ---@param name string
 ---@param help string
@@ -65,7 +55,7 @@ end
 local function option(parser, names, placeholder, convert, help)
   local added = parser:option(names, help):argname(placeholder)
   return added:convert(function(text)
-    table.insert(shared.typed, { name = names:match "^%S+", value = text, repeats = may_repeat[added] })
+    table.insert(shared.typed, { name = names:match "^%S+", value = text, repeats = added._maxcount > 1 })
     return convert(text)
   end)
 end
@@ -122,7 +112,7 @@ end
 ---@return any
 local function script(parser, name, help, list)
   local added = shared.value(parser, name, "X", shared.text, help .. (list and " Repeat it to compare." or ""))
-  return list and repeatable(added):target(list) or added
+  return list and added:count("*"):target(list) or added
 end
 
 local HOOK = "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
@@ -169,7 +159,7 @@ function shared.ranks(parser, several)
   )
   value(parser, "--timeline", "FILE", shared.text, "Write what each rank did when, as a JSON trace for Perfetto.")
   value(parser, "--seed", "N", check.whole, "The seed of the weights, the data's order and the generators (default 0).")
-  repeatable(option(parser, "--set", "NAME=VALUE", set.parse, "Give scripts a value, as ddprt.args.NAME."))
+  option(parser, "--set", "NAME=VALUE", set.parse, "Give scripts a value, as ddprt.args.NAME."):count "*"
 end
 
 ---@param parser any
@@ -244,10 +234,10 @@ local function conflict_in(flags)
   if flags.resume and flags.overwrite then return "give --resume or --overwrite, not both" end
 end
 
---- Only a command that `is_wanted` is loaded. The others have just their line in the list.
----@param is_wanted fun(name: string): boolean
+--- A command that is not loaded has just its line in the list.
+---@param wanted string|true|nil the command to load, or true for all
 ---@return any
-local function new_parser(is_wanted)
+local function new_parser(wanted)
   local parser = argparse("ddprt", "Data-parallel training with communication hooks and sync policies in Lua.", EPILOG)
   parser:command_target("command"):help_max_width(100):usage "Usage: ddprt COMMAND [OPTION...]"
   parser:flag("--version", "Show the version and exit."):action(function()
@@ -256,7 +246,7 @@ local function new_parser(is_wanted)
   end)
   for _, command in ipairs(COMMANDS) do
     local added = parser:command(command[1], command[2])
-    if is_wanted(command[1]) then require("ddprt.cli." .. command[1]).declare(added, shared) end
+    if wanted == true or wanted == command[1] then require("ddprt.cli." .. command[1]).declare(added, shared) end
   end
   return parser
 end
@@ -264,9 +254,7 @@ end
 --- The whole command line as plain data.
 ---@return ddprt.CommandOutline
 function arguments.outline()
-  local whole = outline_of(new_parser(function()
-    return true
-  end))
+  local whole = outline_of(new_parser(true))
   for index, command in ipairs(COMMANDS) do
     whole.commands[index].summary = command[2]
   end
@@ -279,12 +267,10 @@ end
 ---@return table flags
 function arguments.parse(words)
   local named
-  local parser = new_parser(function(name)
-    local is_named = name == words[words[1] == "--" and 2 or 1]
-    named = is_named and name or named
-    return is_named
-  end)
-  local ok, flags = parser:pparse(#words > 0 and words or { "--help" })
+  for _, command in ipairs(COMMANDS) do
+    if command[1] == words[words[1] == "--" and 2 or 1] then named = command[1] end
+  end
+  local ok, flags = new_parser(named):pparse(#words > 0 and words or { "--help" })
   local problem = not ok and flags or conflict_in(flags)
   if not problem then return require("ddprt.cli." .. flags.command), flags end
   -- Under mpirun every rank has the same words, and one message is enough.

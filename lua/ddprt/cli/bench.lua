@@ -92,27 +92,14 @@ return {
     time_steps(stepper, flags.steps or STEPS)
     recorder:add_traffic(engine:take_traffic())
     local summary = recorder:finish { buckets = #engine.tensors }
-    if comm.world().rank == 0 and not flags.json then
-      local per_step = summary.payload_bytes / summary.steps
-      local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
-      print(
-        ("%d values in %s on %s"):format(
-          summary.parameters,
-          show.counted(#engine.tensors, "bucket"),
-          show.counted(summary.ranks, "rank")
-        )
-      )
-      print(
-        ("%.4g ms a step (the mean of %d; the median is %.4g ms); %s sent a step%s"):format(
-          summary.mean_sync_ms,
-          summary.steps,
-          summary.sync_ms,
-          show.bytes(per_step),
-          ratio
-        )
-      )
-      if summary.compression_error then print(("relative error %.3g"):format(summary.compression_error)) end
-    end
+    if comm.world().rank > 0 or flags.json then return summary end
+    local buckets, ranks = show.counted(#engine.tensors, "bucket"), show.counted(summary.ranks, "rank")
+    print(("%d values in %s on %s"):format(summary.parameters, buckets, ranks))
+    local per_step = summary.payload_bytes / summary.steps
+    local ratio = per_step > 0 and (", %.1fx less than the gradients"):format(4 * summary.parameters / per_step) or ""
+    local format = "%.4g ms a step (the mean of %d; the median is %.4g ms); %s sent a step%s"
+    print(format:format(summary.mean_sync_ms, summary.steps, summary.sync_ms, show.bytes(per_step), ratio))
+    if summary.compression_error then print(("relative error %.3g"):format(summary.compression_error)) end
     return summary
   end,
 }

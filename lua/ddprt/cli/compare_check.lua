@@ -22,9 +22,5 @@ for index, setting in ipairs(settings.flags.set) do
   local unread = settings.unread[setting.name]
   if not unread or unread.is_mentioned then table.insert(indices, index) end
 end
-if indices[1] and job.rank() == 0 then
-  local file = output.open(answer)
-  file:write(table.concat(indices, " "))
-  file:close()
-end
+if indices[1] and job.rank() == 0 then output.write_whole(answer, table.concat(indices, " ")) end
 settings.unread = {} -- the job has not had its turn to read them

@@ -1,14 +1,14 @@
 --- Plans the runs of `ddprt compare`, and runs them one after another.
-local blame = require "ddprt.base.blame"
 local checkpoints = require "ddprt.checkpoint.folder"
+local description = require "ddprt.report.description"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.ffi.folders"
 local manifest = require "ddprt.report.manifest"
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
+local pairs = require "ddprt.base.pairs"
 local process = require "ddprt.ffi.process"
 local read_file = require "ddprt.read_file"
-local report_code = require "ddprt.report.code"
 local run_files = require "ddprt.train.run_files"
 local run_folder = require "ddprt.report.folder"
 local storage = require "ddprt.ffi.storage"
@@ -44,6 +44,13 @@ local MAY_CHANGE = {
   ["--resume"] = true,
   ["--overwrite"] = true,
 }
+
+--- Raises a message that may hold users' text.
+---@param format string
+---@param ... any
+local function refuse(format, ...)
+  error(text.clean(format:format(...)), 0)
+end
 
 --- The checksum of the files that a run names itself; an expression counts as empty.
 ---@param job string
@@ -105,10 +112,8 @@ end
 ---@param passed ddprt.TypedFlag[]
 ---@return integer exit_code
 local function check_expressions(executable, flags, passed)
-  local command = { executable, "run", assert(package.searchpath("ddprt.cli.compare_check", package.path)) }
-  local answer = os.tmpname()
-  table.insert(command, answer)
-  table.insert(command, (flags.job:gsub("^%-", "./-")))
+  local script, answer = assert(package.searchpath("ddprt.cli.compare_check", package.path)), os.tmpname()
+  local command = { executable, "run", script, answer, (flags.job:gsub("^%-", "./-")) }
   for _, hook in ipairs(flags.hooks) do
     table.insert(command, "hook=" .. hook)
   end
@@ -157,18 +162,17 @@ local function can_keep(folder, old, planned, is_same_length)
   -- With no checkpoint a summary is of the only length that the run has had, even if `compare` died before its end.
   local has_ended = old.state == "finished" or (old.state ~= "failed" and not can_go_on)
   if not (has_ended and files.exists(folder .. "/summary.json")) then return false end
-  local outdated = report_code.outdated(run_folder.read_description(folder .. "/run.json").code)
+  local loaded, now = run_folder.read_description(folder .. "/run.json").code, {}
+  for path in pairs(loaded or {}) do
+    local source = read_file(path)
+    now[path] = source and storage.digest(source) or "gone"
+  end
+  local outdated = description.code_conflicts(loaded, now)
   local problem = old.checksum ~= checksum_of(planned.job, old)
       and "the job, hook or policy of %s has been edited since it finished"
     or outdated and "%s ran with other code in %s"
     or not (is_same_length or can_go_on) and "%s has no checkpoint to go on from to another length"
-  if problem then
-    blame.raise_at(
-      nil,
-      "--resume: %s: delete that folder to run it again",
-      text.clean(problem:format(folder, outdated))
-    )
-  end
+  if problem then refuse("--resume: %s: delete that folder to run it again", problem:format(folder, outdated)) end
   return is_same_length
 end
 
@@ -180,7 +184,7 @@ local function keep_finished(out, planned, earlier)
   if earlier.conditions ~= planned.conditions then
     local had = earlier.conditions == "" and "no such options" or earlier.conditions
     local format = "--resume cannot change how the runs train, and %s had %s: give the same, or another --out"
-    blame.raise_at(nil, "%s", text.clean(format:format(out, had)))
+    refuse(format, out, had)
   end
   local by_folder = {}
   for _, run in ipairs(planned.runs) do
@@ -190,8 +194,7 @@ local function keep_finished(out, planned, earlier)
     local new = by_folder[old.folder] or {}
     local is_same_run = new.folder and new.hook == old.hook and new.policy == old.policy and new.seed == old.seed
     if not (is_same_run and earlier.job == planned.job) then
-      local format = "--resume: %s is a comparison of another job, or other hooks, policies or seeds"
-      blame.raise_at(nil, format, text.clean(out))
+      refuse("--resume: %s is a comparison of another job, or other hooks, policies or seeds", out)
     end
     new.checksum, new.error = old.checksum, old.error
     if can_keep(out .. "/" .. old.folder, old, planned, earlier.length == planned.length) then
@@ -201,12 +204,12 @@ local function keep_finished(out, planned, earlier)
 end
 
 ---@param executable string
----@param out string
+---@param folder string the run's
 ---@param job string
 ---@param run ddprt.PlannedRun
 ---@param passed ddprt.TypedFlag[]
-local function train(executable, out, job, run, passed)
-  local command, folder = { executable, "train", (job:gsub("^%-", "./-")) }, out .. "/" .. run.folder
+local function train(executable, folder, job, run, passed)
+  local command = { executable, "train", (job:gsub("^%-", "./-")) }
   for _, flag in ipairs(passed) do
     local is_own_file = flag.name == "--timeline"
     add_flag(command, flag.name, is_own_file and folder .. "/" .. assert(flag.value):match "[^/]*$" or flag.value)
@@ -215,7 +218,7 @@ local function train(executable, out, job, run, passed)
   if run.hook then add_flag(command, "--hook", run.hook) end
   if run.policy then add_flag(command, "--policy", run.policy) end
   if run.seed then add_flag(command, "--seed", ("%d"):format(run.seed)) end
-  files.make_folder(folder)
+  folders.make(folder)
   local code, tail = process.run(command)
   run.error = nil
   if code == 0 then
@@ -226,12 +229,6 @@ local function train(executable, out, job, run, passed)
     run.state = "failed"
     run.error = text.shortened(tail:match ".*ddprt: error: ([^\n]*)" or ("exit code %d"):format(code), 1000)
   end
-end
-
----@param folder string of a run that did not end well
----@return boolean
-local function would_lose_model(folder)
-  return files.exists(folder .. "/" .. run_files.MODEL) and #checkpoints.list(folder .. "/checkpoints") == 0
 end
 
 --- Deletes what a run wrote, and its folder if that empties it. Raises if a job is still using it.
@@ -258,7 +255,7 @@ local function prepare_folder(out, planned, flags)
   local existing = in_the_way(out, planned, is_sound and earlier or nil)
   if #existing > 0 and not flags.overwrite then
     local advice = "give another --out, or --overwrite to replace it" .. (earlier and ", or --resume to go on" or "")
-    blame.raise_at(nil, "%s already has %s: %s", text.clean(out), existing[1], advice)
+    refuse("%s already has %s: %s", out, existing[1], advice)
   end
   -- The list of runs goes last, so that a second try finds them all.
   for index = #existing, 1, -1 do
@@ -303,13 +300,15 @@ function comparison.run(executable, flags, typed)
     local out = lock:path()
     manifest.write(out, planned)
     if process.signal() then break end
-    if run.state ~= "finished" and flags.resume and would_lose_model(out .. "/" .. run.folder) then
+    local folder = out .. "/" .. run.folder
+    local has_model = flags.resume and files.exists(folder .. "/" .. run_files.MODEL)
+    if run.state ~= "finished" and has_model and #checkpoints.list(folder .. "/checkpoints") == 0 then
       run.state = "failed"
       run.error = run.error or "it has a model, but no checkpoint to go on from"
-      io.stderr:write(("ddprt: to run it again, delete %s/%s, which has a model\n"):format(text.clean(out), run.folder))
+      io.stderr:write(("ddprt: to run it again, delete %s, which has a model\n"):format(text.clean(folder)))
     elseif run.state ~= "finished" then
-      io.stderr:write(("[%d/%d] %s/%s\n"):format(index, #planned.runs, text.clean(out), run.folder))
-      train(executable, out, flags.job, run, passed)
+      io.stderr:write(("[%d/%d] %s\n"):format(index, #planned.runs, text.clean(folder)))
+      train(executable, folder, flags.job, run, passed)
       io.stderr:write "\n"
     end
     if run.state == "failed" then code = 1 end

@@ -109,25 +109,25 @@ local function complete(command, words)
   for _, inner in ipairs(command.commands) do
     if #words > 1 and inner.name == words[1] then return complete(inner, { unpack(words, 2) }) end
   end
-  local place, has_options, pending = 1, true, nil
+  local position, has_options, pending = 1, true, nil
   for _, word in ipairs { unpack(words, 1, #words - 1) } do
     if pending then
       pending = word == "=" and pending or nil -- bash makes three words of --hook=X
     elseif has_options and word:find "^%-" then
       has_options, pending = word ~= "--", option_with_value(command, word)
     else
-      place = place + 1
+      position = position + 1
     end
   end
   if pending then return PATHS[pending.placeholder] or "nothing", values_of(pending) end
 
   local offers, last = {}, command.arguments[#command.arguments]
-  local argument = command.arguments[place] or last and last.repeats and last
+  local argument = command.arguments[position] or last and last.repeats and last
   local is_option = has_options and words[#words]:find "^%-"
   if argument and not is_option then return argument.choices and "nothing" or "files", values_of(argument) end
   if #command.commands > 0 and not is_option then
     for _, inner in ipairs(command.commands) do
-      offers[inner.name] = place == 1 and inner.summary or nil
+      offers[inner.name] = position == 1 and inner.summary or nil
     end
     return "nothing", offers
   end

@@ -30,7 +30,8 @@ function cli.main(executable, words, program)
   end
   flags.ranks = command.ranks and command.ranks(flags) or flags.ranks
   if flags.timeout then job.set_timeout(flags.timeout) end
-  if launcher.is_needed(flags) then return launcher.run(executable, flags) end
+  local needs_launcher = (flags.ranks or 1) > 1 or flags.max_restarts
+  if needs_launcher and not job.is_launched() then return launcher.run(executable, flags) end
   local ok, problem = xpcall(require "ddprt.cli.rank", blame.explain, command, flags)
   if not ok then job.abort(tostring(problem)) end
   return 0

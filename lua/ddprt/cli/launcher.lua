@@ -51,12 +51,6 @@ function launcher.check_flags(flags)
   if saved_by == "this" then flags.reset_state = nil end
 end
 
----@param flags table
----@return boolean
-function launcher.is_needed(flags)
-  return not job.is_launched() and ((flags.ranks or 1) > 1 or flags.max_restarts ~= nil)
-end
-
 --- Text that changes when a checkpoint is completed in the run's folder.
 ---@param out string
 ---@return string

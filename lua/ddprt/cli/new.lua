@@ -1,6 +1,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
+local folders = require "ddprt.ffi.folders"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
 local shell = require "ddprt.base.shell"
@@ -74,7 +75,7 @@ return {
     local path = flags.name:lower():find "%.lua$" and flags.name or flags.name .. ".lua"
     local folder, name = path:match "^(.-)([^/]*)$"
     if name:find "^%.*%.[^.]*$" then blame.raise("NAME must be a file's name, not %s", check.show(flags.name)) end
-    if folder ~= "" then files.make_folder(folder) end
+    if folder ~= "" then folders.make(folder) end
     create(path, starters[flags.kind])
     print("Wrote " .. show.plain(path))
     if not has_editor_settings(library.real_path(folder .. ".")) then

@@ -23,18 +23,15 @@ local function entries_of(elements)
   local entries = {}
   for _, element in ipairs(elements) do
     local placeholder = element._maxargs > 0 and (element._argname or element._name:gsub("^%-+", ""):upper()) or nil
-    local choices
-    if placeholder and placeholder:find("|", 1, true) then
-      choices = {}
-      for choice in placeholder:gmatch "[^|]+" do
-        table.insert(choices, choice)
-      end
+    local choices = {}
+    for choice in (placeholder or ""):gmatch "[^|]+" do
+      table.insert(choices, choice)
     end
     if not element._hidden then
       table.insert(entries, {
         names = element._aliases or { element._name },
-        placeholder = choices and table.concat(choices, "|") or placeholder,
-        choices = choices,
+        placeholder = placeholder,
+        choices = choices[2] and choices,
         repeats = element._maxargs > 1,
         help = element._description or "",
       })

@@ -1,7 +1,8 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
-local report_file = require "ddprt.report.file"
+local folders = require "ddprt.ffi.folders"
+local run_files = require "ddprt.train.run_files"
 local show = require "ddprt.show"
 
 local EPILOG = [[
@@ -41,17 +42,17 @@ end
 ---@param flags table
 ---@return integer
 function command.main(flags)
-  local report, folders = require "ddprt.report", {}
+  local report, given = require "ddprt.report", {}
   for index, folder in ipairs(flags.folders) do
-    folders[index] = folder:gsub("(.)/+$", "%1")
+    given[index] = folder:gsub("(.)/+$", "%1")
   end
-  local findings = report.read(folders, { target_loss = flags.target_loss })
-  local out = flags.out or #folders == 1 and folders[1] or "."
+  local findings = report.read(given, { target_loss = flags.target_loss })
+  local out = flags.out or #given == 1 and given[1] or "."
   local path = flags.out and out:lower():find "%.html?$" and out or out:gsub("/+$", "") .. "/report.html"
-  if files.exists(path) and not (flags.overwrite or report_file.is_one(path)) then
+  if files.exists(path) and not (flags.overwrite or run_files.is_report(path)) then
     blame.raise("%s is not a report of ddprt's: give another --out, or --overwrite", show.plain(path))
   end
-  files.make_folder(path:match "^(.+)/" or ".")
+  folders.make(path:match "^(.+)/" or ".")
   report.publish(findings, path, flags.json)
   return 0
 end

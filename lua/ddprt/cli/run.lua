@@ -17,16 +17,6 @@ For example, with sum.lua:
 
 Put -- before any of the script's own arguments that start with a dash.]]
 
----@param value any
----@return boolean
-local function is_job(value)
-  return type(value) == "table"
-      and rawget(value, "model")
-      and (rawget(value, "optimizer") or rawget(value, "data"))
-      and true
-    or false
-end
-
 ---@param flags table
 local function expect_options_used(flags)
   if not settings.started.any then return unused.expect_none_for_job(flags) end
@@ -75,7 +65,8 @@ return {
     _G.arg = { [0] = flags.script, unpack(flags.arguments) }
     guard_exit(flags)
     local result = scripts.run_file(flags.script, unpack(flags.arguments))
-    if is_job(result) and not settings.started.any then
+    local has_model = type(result) == "table" and rawget(result, "model")
+    if has_model and (rawget(result, "optimizer") or rawget(result, "data")) and not settings.started.any then
       blame.raise "this file returns a job, which `ddprt run` does not train: use `ddprt train`"
     end
   end,

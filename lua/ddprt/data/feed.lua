@@ -2,12 +2,17 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
-local epochs = require "ddprt.data.epochs"
 local order = require "ddprt.data.order"
 local source = require "ddprt.data.source"
 local values = require "ddprt.ffi.values"
 
 ---@alias ddprt.FedBatch { inputs: ddprt.Tensor, labels: ddprt.Tensor, weight: number }
+
+--- A resume with another batch size or rank count starts a new segment: the steps after `step`, up to the next one's.
+---@class ddprt.EpochSegment
+---@field step integer
+---@field done integer the epochs before it, in steps of its own size
+---@field steps_per_epoch integer
 
 --- Plain values, for a checkpoint. It can be restored with another batch size or rank count.
 ---@class ddprt.FeedPosition
@@ -88,11 +93,19 @@ local function of_dataset(set, job)
     -- This counts back from the epoch's end, so that every later epoch ends on a whole number.
     local done = feed.epoch * feed.steps_per_epoch - feed:steps_until(feed.epoch)
     segments = { unpack(position.segments or segments) }
-    epochs.extend(segments, { step = step, done = done, steps_per_epoch = feed.steps_per_epoch })
+    local last = segments[#segments]
+    if last.steps_per_epoch ~= feed.steps_per_epoch or last.done - last.step ~= done - step then
+      table.insert(segments, { step = step, done = done, steps_per_epoch = feed.steps_per_epoch })
+    end
   end
 
   function feed.epochs_at(step)
-    return epochs.at(segments, check.value("epochs_at: the step", step, check.number))
+    check.value("epochs_at: the step", step, check.number)
+    local segment = segments[1]
+    for _, later in ipairs(segments) do
+      if later.step < step then segment = later end
+    end
+    return (segment.done + step - segment.step) / segment.steps_per_epoch
   end
 
   return feed

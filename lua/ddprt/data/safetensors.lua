@@ -5,7 +5,6 @@ local check = require "ddprt.base.check"
 local header = require "ddprt.safetensors.header"
 local show = require "ddprt.show"
 
-local WIDENED = { BOOL = 1, I8 = 1, I16 = 2, U16 = 2, U32 = 4, U64 = 8 }
 local KINDS = { f = "float", bf = "bfloat", i = "signed", u = "unsigned", bool = "bool" }
 
 ---@param reader ddprt.Reader
@@ -13,9 +12,7 @@ local KINDS = { f = "float", bf = "bfloat", i = "signed", u = "unsigned", bool =
 ---@param name string? which may be left out if there is only one
 ---@return ddprt.StoredArray
 return function(reader, path, name)
-  local entries, _, data_offset = header.read(path, function(nbytes)
-    return reader:read(nbytes)
-  end, arrays.content_nbytes(path), WIDENED)
+  local entries, _, data_offset = header.read(path, reader, arrays.content_nbytes(path))
   local names = check.sorted_keys(entries)
   local entry = entries[name or #names == 1 and names[1]]
   if not entry then
@@ -24,6 +21,10 @@ return function(reader, path, name)
     blame.raise("%s has %s; %s", path, problem, show.plain(check.suggest(name or "", entries):sub(1, 300)))
   end
   local letters, bits = entry.dtype:match "^(%a+)(%d*)$"
+  if not KINDS[letters] then
+    local format = "%s: %s has the dtype '%s', which ddprt cannot read"
+    blame.raise(format, path, check.show(name or names[1]), entry.dtype:upper())
+  end
   return {
     offset = data_offset + entry.first,
     shape = entry.shape,

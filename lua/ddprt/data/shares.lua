@@ -21,17 +21,17 @@ local function log_gamma(alpha, draws)
   end
 end
 
---- Scales each group of the cells so that their amounts sum to `total(group)`.
+--- Scales each group of the cells so that their amounts sum to its total.
 ---@param cells table[]
 ---@param by "rank"|"class"
----@param total fun(group: integer): number
-local function scale(cells, by, total)
+---@param totals number[] by group
+local function scale(cells, by, totals)
   local sums = {}
   for _, cell in ipairs(cells) do
     sums[cell[by]] = (sums[cell[by]] or 0) + cell.amount
   end
   for _, cell in ipairs(cells) do
-    cell.amount = cell.amount / sums[cell[by]] * total(cell[by])
+    cell.amount = cell.amount / sums[cell[by]] * totals[cell[by]]
   end
 end
 
@@ -68,21 +68,16 @@ return function(counts, ranks, alpha, draws)
   for class, count in ipairs(counts) do
     left[class], total = count, total + count
   end
+  local rank_sizes = {}
   for rank = 1, ranks do
-    shares[rank], capacity[rank] = {}, math.floor(total / ranks)
+    shares[rank], rank_sizes[rank], capacity[rank] = {}, total / ranks, math.floor(total / ranks)
     for class = 1, #counts do
       shares[rank][class] = 0
     end
   end
-  local function class_size(class)
-    return counts[class]
-  end
-  local function rank_size()
-    return total / ranks
-  end
   for _ = 1, SCALINGS do -- Sinkhorn's iteration
-    scale(cells, "class", class_size)
-    scale(cells, "rank", rank_size)
+    scale(cells, "class", counts)
+    scale(cells, "rank", rank_sizes)
   end
   table.sort(cells, function(a, b)
     if a.amount ~= b.amount then return a.amount > b.amount end

@@ -82,24 +82,6 @@ function axis.log(low, high, margin)
   }
 end
 
---- The same axis, for values that are `factor` times as large.
----@param original ddprt.Axis
----@param factor number
----@return ddprt.Axis
-function axis.scaled(original, factor)
-  local ticks = {}
-  for index, tick in ipairs(original.ticks) do
-    ticks[index] = tick * factor
-  end
-  return {
-    ticks = ticks,
-    is_log = original.is_log,
-    place = function(value)
-      return original.place(value / factor)
-    end,
-  }
-end
-
 --- A tick's label: 0.25, 1500, 20k, 1.5M, 1e-5.
 ---@param value number
 ---@return string

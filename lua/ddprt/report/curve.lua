@@ -96,8 +96,8 @@ return function(variant, index, metric, most_points)
   for _, series in ipairs(all) do
     local bins, points = thinned(series, width, metric == "loss")
     find_spikes(curve.spikes, bins, points)
-    for place, point in ipairs(points) do
-      local slot, broken_at = math.floor((point.step - 1) / width), bins[place].broken_at
+    for position, point in ipairs(points) do
+      local slot, broken_at = math.floor((point.step - 1) / width), bins[position].broken_at
       if not by_slot[slot] then
         by_slot[slot], slots[#slots + 1] = {}, slot
       end
@@ -109,8 +109,8 @@ return function(variant, index, metric, most_points)
   end
   table.sort(slots)
   local stride = math.ceil(#slots / most_points) -- seeds may log at different steps
-  for place, slot in ipairs(slots) do
-    if (#slots - place) % stride == 0 then table.insert(curve.points, merged(by_slot[slot])) end
+  for position, slot in ipairs(slots) do
+    if (#slots - position) % stride == 0 then table.insert(curve.points, merged(by_slot[slot])) end
   end
   table.sort(curve.spikes, function(a, b)
     return math.abs(a.value - a.at.value) > math.abs(b.value - b.at.value)

@@ -1,7 +1,6 @@
 --- run.json: what a run's folder is a run of. It is written before the first step, so a killed run has it too. It has
 --- the last command's settings, and in `earlier` those that the steps before a resume had, if they were others.
 local check = require "ddprt.base.check"
-local code = require "ddprt.report.code"
 local json = require "ddprt.json"
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
@@ -57,6 +56,19 @@ local function as_option(key, value)
   return table.concat(words, " ")
 end
 
+--- Lists the files that both loaded, but with other texts; nil if there are none.
+---@param own ddprt.Code?
+---@param other ddprt.Code?
+---@return string?
+function description.code_conflicts(own, other)
+  if type(own) ~= "table" or type(other) ~= "table" then return nil end
+  local paths = {}
+  for _, path in ipairs(check.sorted_keys(own)) do
+    if other[path] and other[path] ~= own[path] then table.insert(paths, tostring(path)) end
+  end
+  return paths[1] and table.concat(paths, ", ")
+end
+
 --- The settings of `own` that `other` does not have, as options; empty if there are none.
 ---@param own ddprt.Description
 ---@param other ddprt.Description
@@ -67,7 +79,7 @@ function description.differences(own, other, keys)
   for _, key in ipairs(keys or check.sorted_keys(FLAGS)) do
     if as_option(key, own[key]) ~= as_option(key, other[key]) then table.insert(words, as_option(key, own[key])) end
   end
-  local edited = not keys and code.conflicts(own.code, other.code)
+  local edited = not keys and description.code_conflicts(own.code, other.code)
   if edited then table.insert(words, "other code in " .. edited) end
   return table.concat(words, ", ")
 end

@@ -7,9 +7,18 @@ local new_series = require "ddprt.report.series"
 local pairs = require "ddprt.base.pairs"
 local text = require "ddprt.report.text"
 
+local folder = {}
+
 local LOSS_BINS, OTHER_BINS, MOST_METRICS = 4096, 512, 32
 
 local FINITE = check.finite("a finite number", function()
+  return true
+end)
+local CODE = check.kind("a digest for each file's path", function(code)
+  if type(code) ~= "table" then return false end
+  for file, digest in pairs(code) do
+    if type(file) ~= "string" or type(digest) ~= "string" then return false end
+  end
   return true
 end)
 local DESCRIPTION = {
@@ -22,7 +31,7 @@ local DESCRIPTION = {
   seed = check.whole,
   ranks = check.count,
   device = check.string,
-  code = check.table,
+  code = CODE,
   earlier = check.table,
   last_step = check.count,
 }
@@ -125,29 +134,15 @@ local function read_metrics(run, path)
 end
 
 ---@param path string
----@param about ddprt.Description
 ---@return ddprt.Description
-local function with_sound_code(path, about)
-  for file, digest in pairs(about.code or {}) do
-    if type(file) ~= "string" or type(digest) ~= "string" then
-      document.refuse(path, nil, "code must have a digest for each file's path")
-    end
-  end
-  return about
-end
-
----@param path string
----@return ddprt.Description
-local function read_description(path)
-  local about = with_sound_code(path, document.read(path, DESCRIPTION) or {})
+function folder.read_description(path)
+  local about = document.read(path, DESCRIPTION) or {}
   for index, listed in ipairs(about.earlier or {}) do
-    about.earlier[index] = with_sound_code(path, document.fields(path, listed, DESCRIPTION))
+    about.earlier[index] = document.fields(path, listed, DESCRIPTION)
     if not about.earlier[index].last_step then document.refuse(path, nil, "each of earlier needs a last_step") end
   end
   return about
 end
-
-local folder = { read_description = read_description }
 
 --- A run of which nothing is known.
 ---@param path string
@@ -180,7 +175,7 @@ function folder.read(path)
     run.series[name] = new_series(OTHER_BINS)
   end
   local summary = document.read(path .. "/summary.json", SUMMARY)
-  run.about, run.summary = read_description(path .. "/run.json"), summary or {}
+  run.about, run.summary = folder.read_description(path .. "/run.json"), summary or {}
   run.about.ranks, run.about.device = run.about.ranks or run.summary.ranks, run.about.device or run.summary.device
   for index, before in ipairs(run.about.earlier or {}) do
     run.earlier[index] =

@@ -42,7 +42,7 @@ local GLOSSARY = {
 ---@param most integer characters
 ---@return string
 local function code(given, most)
-  return "<code>" .. text.escaped(text.shortened(given, most)) .. "</code>"
+  return "<code>" .. text.escaped(given, most) .. "</code>"
 end
 
 --- Keeps numbers on one line with their units.
@@ -66,7 +66,7 @@ local function values_of(report, fact)
       end
     end
   end
-  return #values > 0 and text.escaped(text.shortened(table.concat(values, " / "), 200)) or nil
+  return #values > 0 and text.escaped(table.concat(values, " / "), 200) or nil
 end
 
 ---@param count integer
@@ -174,7 +174,7 @@ local function results_table(report)
       ('\n<tr><th scope="row"><div class="name">%s%s</div>'):format(svg.swatch(index), code(result.name, 300))
     )
     for _, remark in ipairs(cells.remarks(result)) do
-      table.insert(parts, '<p class="remark">' .. text.escaped(text.shortened(remark, 400)) .. "</p>")
+      table.insert(parts, '<p class="remark">' .. text.escaped(remark, 400) .. "</p>")
     end
     table.insert(parts, "</th>")
     for _, column in ipairs(columns) do
@@ -213,7 +213,7 @@ local function figures(plots)
       table.insert(parts, ('<h2>%s</h2>\n<div class="plots">'):format(plot.section))
     end
     local format = '<figure class="card"><figcaption><h3>%s</h3> <small>%s</small></figcaption>%s</figure>'
-    table.insert(parts, format:format(text.escaped(text.shortened(plot.title, 80)), svg.note(plot), svg.plot(plot)))
+    table.insert(parts, format:format(text.escaped(plot.title, 80), svg.note(plot), svg.plot(plot)))
     if index == #plots or plots[index + 1].section ~= plot.section then table.insert(parts, "</div>") end
   end
   return table.concat(parts, "\n")

@@ -69,7 +69,11 @@ local function set_x(plot)
   else
     local name = most >= 3 * 3600 and "hours" or most >= 600 and "minutes" or "seconds"
     local unit = SECONDS_IN[name]
-    plot.x = axis.scaled(axis.linear(0, 1.015 * most / unit, 0), unit)
+    plot.x = axis.linear(0, 1.015 * most, 0)
+    plot.x.ticks = axis.linear(0, 1.015 * most / unit, 0).ticks -- round numbers of the unit
+    for index, tick in ipairs(plot.x.ticks) do
+      plot.x.ticks[index] = tick * unit
+    end
     function plot.x_label(seconds)
       return axis.label(seconds / unit)
     end
@@ -156,7 +160,7 @@ return function(report)
   local points = math.max(4, math.min(LINE_POINTS, math.floor(PAGE_POINTS / #wanted / #report.variants)))
   local plots = {}
   for _, entry in ipairs(wanted) do
-    local section, metric, title, note = entry[1], entry[2], entry[3], entry[4]
+    local section, metric, title, note = unpack(entry)
     local plot = { name = entry.name or metric, section = section, metric = metric, title = title, note = note }
     plot.against, plot.from_zero, plot.is_share = entry.against or "step", entry.from_zero, entry.is_share
     plot.is_time, plot.curves, plot.target = entry.is_time, {}, metric == "loss" and report.target_loss or nil

@@ -47,25 +47,17 @@ local AVERAGED = {
   "link_bytes_to_target",
 }
 
----@param run ddprt.PastRun
----@param share number of its steps
----@return number infinite if it has none
-local function lowest_loss(run, share)
-  local losses, lowest = run.series.loss, math.huge
-  for index, bin in ipairs(losses.bins) do
-    if bin.step > math.ceil(share * run.total.step) then break end
-    lowest = math.min(lowest, losses:smoothed(index) or math.huge)
-  end
-  return lowest
-end
-
 ---@param runs ddprt.PastRun[]
 ---@param share number
 ---@return number? loss the lowest that all of them reach in that share of their steps
 local function common_loss(runs, share)
   local common
   for _, run in ipairs(runs) do
-    local lowest = lowest_loss(run, share)
+    local losses, lowest = run.series.loss, math.huge
+    for index, bin in ipairs(losses.bins) do
+      if bin.step > math.ceil(share * run.total.step) then break end
+      lowest = math.min(lowest, losses:smoothed(index) or math.huge)
+    end
     if lowest < math.huge then common = math.max(common or lowest, lowest) end
   end
   return common

@@ -19,10 +19,10 @@ local SHAPES = {
   "M-1.8-5h3.6v3.2h3.2v3.6h-3.2v3.2h-3.6v-3.2h-3.2v-3.6h3.2z",
 }
 
----@param place number
+---@param share number
 ---@return number
-local function clamped(place)
-  return math.max(0, math.min(1, place))
+local function clamped(share)
+  return math.max(0, math.min(1, share))
 end
 
 ---@param x number from 0 to 1
@@ -48,13 +48,13 @@ local function shape_of(variant)
   return SHAPES[(variant - 1) % #SHAPES + 1]
 end
 
----@param places number[][] pairs of x and y
+---@param points number[][] pairs of x and y
 ---@return string
-local function path_through(places)
+local function path_through(points)
   local steps, last_x, last_y = {}, 0, 0
-  for index, place in ipairs(places) do
-    local x = math.floor(SIDE * place[1] + 0.5)
-    local y = math.floor(SIDE * (1 - math.max(-1, math.min(2, place[2]))) + 0.5)
+  for index, point in ipairs(points) do
+    local x = math.floor(SIDE * point[1] + 0.5)
+    local y = math.floor(SIDE * (1 - math.max(-1, math.min(2, point[2]))) + 0.5)
     steps[index] = (index == 1 and "M%d %d" or "l%d %d"):format(x - last_x, y - last_y)
     last_x, last_y = x, y
   end
@@ -111,7 +111,7 @@ end
 ---@param curve ddprt.Curve
 ---@return string
 local function marks_of(plot, curve)
-  local marks, name = {}, text.escaped(text.shortened(curve.name, 40))
+  local marks, name = {}, text.escaped(curve.name, 40)
   local function add(point, value, class, path, tip)
     local x = plot.x.place(point[plot.against])
     if x >= 0 then table.insert(marks, mark(x, value and plot.y.place(value) or 1, class, path, tip)) end
@@ -191,10 +191,7 @@ function svg.plot(plot, attributes)
     marks[index] = marks_of(plot, curve)
   end
   return table.concat {
-    ('<svg class="plot" role="img" aria-label="%s"%s>'):format(
-      text.escaped(text.shortened(plot.title, 80)),
-      attributes or ""
-    ),
+    ('<svg class="plot" role="img" aria-label="%s"%s>'):format(text.escaped(plot.title, 80), attributes or ""),
     axes_of(plot),
     ('<svg class="lines" viewBox="0 0 %d %d" preserveAspectRatio="none">'):format(SIDE, SIDE),
     table.concat(bands),
@@ -226,7 +223,7 @@ function svg.standalone(plot)
     "<style>" .. style.standalone() .. "</style>",
     ('<text class="start" x="%d" y="20"><tspan class="title">%s</tspan><tspan dx="10">%s</tspan></text>'):format(
       left,
-      text.escaped(text.shortened(plot.title, 50)),
+      text.escaped(plot.title, 50),
       svg.note(plot)
     ),
     svg.plot(plot, (' x="%d" y="%d" width="%d" height="%d"'):format(left, top, width - left - 28, height)),
@@ -234,7 +231,7 @@ function svg.standalone(plot)
   for index, curve in ipairs(plot.curves) do
     local x, y = left + (index - 1) % 2 * 345, below + math.floor((index - 1) / 2) * row
     table.insert(parts, svg.swatch(curve.variant, (' x="%d" y="%d"'):format(x, y - 10)))
-    local name = text.escaped(text.shortened(curve.name, 44))
+    local name = text.escaped(curve.name, 44)
     table.insert(parts, ('<text class="start" x="%d" y="%d">%s</text>'):format(x + 42, y, name))
   end
   local whole = below + math.ceil(#plot.curves / 2) * row - 8

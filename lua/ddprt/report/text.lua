@@ -36,9 +36,10 @@ local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;", ['"'] = "&qu
 
 --- For HTML or SVG, between tags or in a quoted attribute.
 ---@param given string
+---@param most integer characters
 ---@return string
-function text.escaped(given)
-  return (text.clean(given):gsub("[&<>\"']", ENTITIES))
+function text.escaped(given, most)
+  return (text.shortened(given, most):gsub("[&<>\"']", ENTITIES))
 end
 
 return text

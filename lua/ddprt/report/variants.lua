@@ -1,5 +1,5 @@
 --- Finds the runs in the folders given, puts together those of one code that differ only in their seed, and names them.
-local code = require "ddprt.report.code"
+local description = require "ddprt.report.description"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"
 local folder = require "ddprt.report.folder"
@@ -86,7 +86,7 @@ local function with_code(key, run, firsts)
   local first = firsts[key] or run
   firsts[key] = first
   if code_key_of(run) == code_key_of(first) then return key end
-  local edited = code.conflicts(run.about.code, first.about.code)
+  local edited = description.code_conflicts(run.about.code, first.about.code)
   local reason = edited and "the code differs in " .. edited
     or run.about.code and first.about.code and "they did not load the same code"
     or "only one has a record of its code"

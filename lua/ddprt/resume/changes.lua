@@ -1,7 +1,7 @@
 --- Finds what differs from a graph's start, and puts it in a form that a checkpoint can hold.
-local comm = require "ddprt.ffi.comm"
 local graphs = require "ddprt.checkpoint.graph"
 local kind_of = require("ddprt.checkpoint.tree").kind_of
+local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
 local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
@@ -9,7 +9,6 @@ local reflection = require "ddprt.script.reflection"
 local sharded = require "ddprt.sharded"
 local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
-local texts = require "ddprt.ffi.comm_texts"
 local value = require "ddprt.nn.value"
 
 jit.off(true, true) -- compiled code would keep its closures alive, and the tensors that they hold
@@ -37,7 +36,7 @@ local is_plain_table = graphs.is_plain_table
 --- The plain tables that lie in `root`, and all that they hold which is no plain value.
 ---@param root table?
 ---@return table<any, boolean>
-function changes.contents_of(root)
+function changes.held_by(root)
   local found, tables = { [root or false] = true }, { root }
   for _, fields in ipairs(tables) do -- the list grows while the loop runs
     for _, held in pairs(fields) do
@@ -214,12 +213,11 @@ function Writer:add_numbers(is_saved, lost)
       if reached.is_nameless then
         lost[name] = is_needed and UNDER_OBJECT or nil
       else
-        savable[name], needed[#needed + 1] = numbers, is_needed and name .. "\n" or nil
+        savable[name], needed[#needed + 1] = numbers, is_needed and name or nil
       end
     end
   end
-  local all = texts.allgather(comm.world(), "the run's checkpoints", table.concat(needed))
-  for name in table.concat(all):gmatch "(.-)\n" do
+  for _, name in ipairs(lists.union(needed)) do
     self.saved.numbers[name] = savable[name]
   end
 end
@@ -232,7 +230,7 @@ end
 ---@return ddprt.SavedUpvalues
 ---@return table<string, string> lost
 function changes.of(graph, tree, is_saved, is_of_state)
-  local saved, lost, is_in_tree = { changed = {}, numbers = {}, known = {} }, {}, changes.contents_of(tree)
+  local saved, lost, is_in_tree = { changed = {}, numbers = {}, known = {} }, {}, changes.held_by(tree)
   local fields = { graph = graph, is_in_tree = is_in_tree, saved = saved, copies = {}, viewed = {}, shards = {} }
   local writer = setmetatable(fields, Writer)
   for thing in pairs(is_in_tree) do

@@ -71,33 +71,25 @@ local function set_difference(saved, own)
   end
 end
 
---- Adds to `changes` the transforms that refer to a table in which a field that they do not name has changed.
----@param saved ddprt.DataRecord
----@param own ddprt.DataRecord
----@param changes string[]
-function data.note_other_fields(saved, own, changes)
-  for _, name in ipairs { "train", "test" } do
-    local before, now = saved[name].transform, own[name].transform
-    if before and now and before.source == now.source and before.values ~= now.values then
-      table.insert(changes, ("a table that the %s data's transform refers to has changed"):format(NAMES[name]))
-    end
-  end
-end
-
---- Adds the differences to `conflicts`.
 ---@param saved ddprt.DataRecord
 ---@param own ddprt.DataRecord
 ---@param is_resized boolean whether the rank count is another, so that a function may have other tensors for each rank
----@param conflicts string[]
-function data.compare(saved, own, is_resized, conflicts)
+---@param found ddprt.JobDifferences to add to
+function data.compare(saved, own, is_resized, found)
   for _, name in ipairs { "train", "test" } do
-    local difference = set_difference(saved[name], own[name])
-    conflicts[#conflicts + 1] = difference and ("the %s data has changed (%s)"):format(NAMES[name], difference)
+    local difference, before, now = set_difference(saved[name], own[name]), saved[name].transform, own[name].transform
+    if difference then
+      table.insert(found.conflicts, ("the %s data has changed (%s)"):format(NAMES[name], difference))
+    elseif before and not before.source then
+      if before.text ~= "nil" then table.insert(found.unchecked, name .. " transform") end
+    elseif before and now and before.values ~= now.values then -- in a field that the transform does not name
+      table.insert(found.changes, ("a table that the %s data's transform refers to has changed"):format(NAMES[name]))
+    end
   end
   if is_resized then return end
   for _, name in ipairs(check.sorted_keys(own.tensors)) do
     if (saved.tensors[name] or own.tensors[name]) ~= own.tensors[name] then
-      return table.insert(conflicts, ("the data has changed (the tensor %s has other values)"):format(name))
+      return table.insert(found.conflicts, ("the data has changed (the tensor %s has other values)"):format(name))
     end
   end
 end

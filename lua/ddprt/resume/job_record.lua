@@ -38,7 +38,7 @@ function job_record.of(job, buckets, upvalues)
   local self =
     { version = job_record.VERSION, ranks = comm.world().size, tensors = {}, buckets = {}, fixed = {}, free = {} }
   self.length = ("%s steps, %s epochs"):format(job.steps, job.epochs)
-  for name, t in pairs(modules.contents(job.model)) do
+  for name, t in pairs(modules.tensors_of(job.model)) do
     self.tensors[name] = t:dtype() .. " " .. tensor.show_shape(t:shape())
   end
   for index, tensors in ipairs(buckets) do
@@ -93,12 +93,14 @@ local function model_difference(saved, own)
   end
 end
 
---- Returns the differences that a resume refuses, and those that it warns of.
+---@class ddprt.JobDifferences
+---@field conflicts string[] which a resume refuses
+---@field changes string[] which it warns of
+---@field unchecked string[] the keys whose code an earlier version recorded in another way
+
 ---@param saved ddprt.JobRecord
 ---@param own ddprt.JobRecord
----@return string[] conflicts
----@return string[] changes
----@return string[] unchecked the keys whose code an earlier version recorded in another way
+---@return ddprt.JobDifferences
 function job_record.compare(saved, own)
   local conflicts, changes, unchecked = { model_difference(saved, own) }, {}, {}
   for _, part in ipairs { "fixed", "free" } do
@@ -115,15 +117,9 @@ function job_record.compare(saved, own)
       end
     end
   end
-  if saved.data then
-    data.compare(saved.data, own.data, saved.ranks ~= own.ranks, conflicts)
-    data.note_other_fields(saved.data, own.data, changes)
-    for _, name in ipairs { "train", "test" } do
-      local before = saved.data[name].transform
-      if before and not before.source and before.text ~= "nil" then table.insert(unchecked, name .. " transform") end
-    end
-  end
-  return conflicts, changes, unchecked
+  local found = { conflicts = conflicts, changes = changes, unchecked = unchecked }
+  if saved.data then data.compare(saved.data, own.data, saved.ranks ~= own.ranks, found) end
+  return found
 end
 
 return job_record

@@ -9,24 +9,25 @@ local lists = {}
 local MOST_NAMED = 20
 
 ---@param names string[]
----@return string
+---@return string? text nil if there are none
 function lists.of_some(names)
+  if #names == 0 then return nil end
   local more = #names > MOST_NAMED and (" and %d more"):format(#names - MOST_NAMED) or ""
   return table.concat(names, ", ", 1, math.min(#names, MOST_NAMED)) .. more
 end
 
---- Lists what any rank has; nil if none has anything. Every rank calls it.
+--- The names that any rank has, sorted. Every rank calls it.
 ---@param names string[]
----@return string?
-function lists.of_all_ranks(names)
+---@return string[]
+function lists.union(names)
   local all, own = {}, #names > 0 and table.concat(names, "\n") .. "\n" or ""
   for name in table.concat(texts.allgather(comm.world(), "the run's checkpoints", own)):gmatch "(.-)\n" do
     all[name] = true
   end
-  return next(all) and lists.of_some(check.sorted_keys(all))
+  return check.sorted_keys(all)
 end
 
---- The same, with a reason after each name.
+--- Lists what any rank has lost, with a reason after each name. Every rank calls it.
 ---@param lost table<string, string> why, by name
 ---@return string?
 function lists.of_lost(lost)
@@ -34,7 +35,7 @@ function lists.of_lost(lost)
   for name, why in pairs(lost) do
     table.insert(names, ("%s (%s)"):format(name, why))
   end
-  return lists.of_all_ranks(names)
+  return lists.of_some(lists.union(names))
 end
 
 return lists

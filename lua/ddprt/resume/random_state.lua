@@ -1,5 +1,6 @@
 --- Saves and restores `math.random`, and the generators that the script made before its first step. A loop of the
 --- user's may draw from them between `ddprt.trainer` and that step, in a resumed run too, so they are restored last.
+local byte_of = require("ddprt.checkpoint.index").byte_of
 local generator = require "ddprt.ffi.generator"
 local pairs = require "ddprt.base.pairs"
 local random = require "ddprt.ffi.random"
@@ -13,12 +14,6 @@ local random = require "ddprt.ffi.random"
 ---@field package loaded? { random: string?, step: integer, states: table<string, ddprt.GeneratorState> }
 local RandomState = {}
 RandomState.__index = RandomState
-
----@param digits string
----@return string
-local function byte_of(digits)
-  return string.char(tonumber(digits, 16))
-end
 
 --- Keeps what a checkpoint had, until `begin`.
 ---@param saved ddprt.SavedRandomState?

@@ -7,18 +7,18 @@ local texts = require "ddprt.ffi.comm_texts"
 
 local signals = {}
 
---- What the command would have done once its script had returned.
+--- Does the command's last work, such as printing --json, since the script does not return after a signal.
 ---@type fun(summary: ddprt.Summary)?
 signals.before_exit = nil
 
---- Rank 0 has usually had the same signal, so the others speak only if the stop keeps the user waiting.
+--- Rank 0 has usually had the same signal, so the other ranks print theirs only if the stop takes this long.
 local PATIENCE_SECONDS = 1
 
 local seen_at, has_told
 
---- Whether this rank has had one. Each step asks.
+--- Whether this rank has had a signal. Call it in each step.
 ---@return boolean
-function signals.look()
+function signals.poll()
   job.note_progress()
   local name = job.caught_signal()
   if not name then return false end

@@ -2,6 +2,7 @@
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local data = require "ddprt.resume.data"
+local held_by = require("ddprt.resume.changes").held_by
 local is_plain = require("ddprt.checkpoint.graph").is_plain_table
 local job_record = require "ddprt.resume.job_record"
 local lists = require "ddprt.resume.lists"
@@ -28,7 +29,7 @@ local state = {}
 ---@field upvalues? ddprt.Upvalues this and the next are added by the checkpoints
 ---@field random_state? ddprt.RandomState
 
-local MEMORY = { "weights", "buffer" }
+local FLAT_TENSORS = { "weights", "buffer" }
 local RESET = "--reset-state"
 local REFUSAL = "%s. Give the job that saved it, or %s to keep only the weights, the step and the data's position"
 local UNCHECKED =
@@ -46,22 +47,17 @@ local IS_COUNTER = { steps = true, missed = true }
 ---@param tree table
 ---@param buckets ddprt.BucketTensors[]
 ---@return table<string, ddprt.Tensor> by names such as "weights 2"
-local function viewed_memory(tree, buckets)
-  local tables, seen, is_viewed, memory = { tree }, {}, {}, {}
-  for _, fields in ipairs(tables) do -- the list grows while the loop runs
-    for _, value in pairs(fields) do
-      if tensor.is(value) then is_viewed[storage.placement(value) or false] = true end
-      if is_plain(value) and not seen[value] then
-        tables[#tables + 1], seen[value] = value, true
-      end
-    end
+local function viewed_buckets(tree, buckets)
+  local is_viewed, viewed = {}, {}
+  for held in pairs(held_by(tree)) do
+    if tensor.is(held) then is_viewed[storage.placement(held) or false] = true end
   end
   for index, tensors in ipairs(buckets) do
-    for _, name in ipairs(MEMORY) do
-      if is_viewed[storage.placement(tensors[name])] then memory[name .. " " .. index] = tensors[name] end
+    for _, name in ipairs(FLAT_TENSORS) do
+      if is_viewed[storage.placement(tensors[name])] then viewed[name .. " " .. index] = tensors[name] end
     end
   end
-  return memory
+  return viewed
 end
 
 ---@param fields table
@@ -84,7 +80,7 @@ function state.tree(parts, record)
   if parts.feed then tree.data.is_untested = parts.feed.is_untested end
   tree.run.planned_epochs = parts.engine.run.planned_epochs
   tree.upvalues, record.lost = parts.upvalues:changes(tree)
-  tree.memory, tree.streams = viewed_memory(tree, parts.engine.tensors), parts.random_state:saved()
+  tree.memory, tree.streams = viewed_buckets(tree, parts.engine.tensors), parts.random_state:saved()
   record.viewed, record.filled = names_in(tree.memory), names_in(tree.upvalues.numbers)
   tree.job, tree.model, tree.scaling, tree.totals = record, parts.job.model, parts.scaling, parts.recorder:totals()
   return tree
@@ -109,16 +105,6 @@ local function adopt(own, saved, keeps_others, seen)
   end
 end
 
----@param keys ddprt.Key[]
----@return string
-local function path_of(keys)
-  local place = {}
-  for _, key in ipairs(keys) do
-    place = { parent = place, key = key }
-  end
-  return paths.of(place)
-end
-
 --- Raises unless this job may go on from the saved one. Returns what differs.
 ---@param job ddprt.Job
 ---@param saved ddprt.JobRecord
@@ -128,7 +114,8 @@ local function expect_fit(job, saved, own)
   if saved.version ~= job_record.VERSION and saved.version ~= 1 then
     error(("its training state has version %s, which needs a newer ddprt"):format(saved.version), 0)
   end
-  local conflicts, changes, unchecked = job_record.compare(saved, own)
+  local found = job_record.compare(saved, own)
+  local conflicts, changes, unchecked = found.conflicts, found.changes, found.unchecked
   if #conflicts > 0 and not job.reset_state then error(REFUSAL:format(table.concat(conflicts, "; "), RESET), 0) end
   if #unchecked > 0 then say(UNCHECKED, table.concat(unchecked, ", ")) end
   for name, described in pairs(own.tensors) do
@@ -147,7 +134,7 @@ end
 ---@return table<string, boolean> unmerged the names of the upvalues that are rank 0's
 local function load_tree(load, parts, saved, own)
   local job, differed, unmerged = parts.job, {}, {}
-  local into = { model = modules.contents(job.model), state = job.state, memory = {} }
+  local into = { model = modules.tensors_of(job.model), state = job.state, memory = {} }
   into.upvalues = saved.filled and not job.reset_state and { numbers = parts.upvalues:targets(saved.filled) } or nil
   local function settle(keys, is_absent_on_first)
     local root, last, keep_first = keys[1], keys[#keys], is_absent_on_first and "drop" or "first"
@@ -155,8 +142,8 @@ local function load_tree(load, parts, saved, own)
     if root == "optimizer" and keys[3] == "state" and IS_COUNTER[keys[4]] then return keep_first end
     if root == "buckets" and last == "round" and keys[#keys - 2] == "inner" then return "first" end
     if root == "upvalues" then
-      local place = { path = keys[3] }
-      if keys[2] ~= "known" then unmerged[paths.of(keys[4] and { parent = place, key = keys[4] } or place)] = true end
+      local holder = { path = keys[3] }
+      if keys[2] ~= "known" then unmerged[paths.of(keys[4] and { parent = holder, key = keys[4] } or holder)] = true end
       return keys[2] == "changed" and keep_first or "first"
     end
     if root == "data" and last == "has_run_out" and #keys == 2 then return "drop" end
@@ -164,7 +151,7 @@ local function load_tree(load, parts, saved, own)
     return root == "policy" and "first" or "drop"
   end
   for index, tensors in ipairs(parts.engine.tensors) do
-    for _, name in ipairs(MEMORY) do
+    for _, name in ipairs(FLAT_TENSORS) do
       local key = name .. " " .. index
       into.memory[key] = saved.viewed[key] and tensors[name]
     end
@@ -193,7 +180,7 @@ local function adapt(parts, differed, ranks)
   local format = "it was saved on %s, where %s was not the same on all, and cannot be merged for %s. Resume on %d, or "
     .. "with %s"
   local now = show.counted(comm.world().size, "rank")
-  error(format:format(show.counted(ranks, "rank"), path_of(refused), now, ranks, RESET), 0)
+  error(format:format(show.counted(ranks, "rank"), paths.of(paths.at(refused)), now, ranks, RESET), 0)
 end
 
 ---@param saved ddprt.JobRecord
@@ -202,7 +189,7 @@ end
 local function tell_dropped(saved, own, differed)
   local dropped = { "the state of the hook, the policy, the optimizer and the loss scale, and the upvalues" }
   for _, keys in ipairs(differed) do
-    table.insert(dropped, path_of(keys))
+    table.insert(dropped, paths.of(paths.at(keys)))
   end
   local unlike = job_record.unlike_tensors(saved, own)
   if #unlike > 0 then
@@ -229,12 +216,11 @@ end
 ---@param saved ddprt.JobRecord
 ---@param unmerged table<string, boolean>
 local function restore_upvalues(parts, tree, saved, unmerged)
-  local lost, missing = lists.of_lost(saved.lost), lists.of_all_ranks(parts.upvalues:restore(tree))
+  local lost, missing = lists.of_lost(saved.lost), lists.of_some(lists.union(parts.upvalues:restore(tree)))
   if lost then say("warning: this may not be the same run, since the checkpoint could not hold %s", lost) end
   if missing then say("warning: training had changed %s, which this job does not have, so that is dropped", missing) end
-  if not next(unmerged) then return end
-  local format = "warning: %s differed between the ranks that saved, so all ranks now have rank 0's"
-  say(format, lists.of_some(check.sorted_keys(unmerged)))
+  local first = lists.of_some(check.sorted_keys(unmerged))
+  if first then say("warning: %s differed between the ranks that saved, so all ranks now have rank 0's", first) end
 end
 
 --- Every rank calls it, from `Folder:resume`. Damage is found before anything has changed. Returns the recorder's
@@ -259,9 +245,9 @@ function state.restore(load, parts, own)
   own.fixed.data = nil
   if saved.data and saved.ranks == world.size and not job.reset_state then
     together.run(world, "the resuming of the run", function() -- a data function may have other tensors on each rank
-      local conflicts = {}
-      data.compare(saved.data, own.data, false, conflicts)
-      if conflicts[1] then error(REFUSAL:format(conflicts[1], RESET), 0) end
+      local found = { conflicts = {}, changes = {}, unchecked = {} }
+      data.compare(saved.data, own.data, false, found)
+      if found.conflicts[1] then error(REFUSAL:format(found.conflicts[1], RESET), 0) end
     end)
   end
   local tree, differed, unmerged = load_tree(load, parts, saved, own)

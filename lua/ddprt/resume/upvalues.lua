@@ -180,16 +180,9 @@ function Upvalues:first_checksums(root)
   return checksums
 end
 
----@param set any
----@return function?
-local function code_of(set)
-  return type(set) == "function" and set or set and set._transform or nil
-end
-
 --- Walks from the job's functions. After a reload, what the last walk found keeps its start.
 function Upvalues:walk()
   local job, engine = self.parts.job, self.parts.engine
-  local data = job.data or {}
   local roots = {
     { "state", job.state },
     { "model", job.model },
@@ -202,7 +195,6 @@ function Upvalues:walk()
     { "run", engine.run },
     { "buckets", engine.run.buckets },
   }
-  self.data_code.train, self.data_code.test = code_of(data.train), code_of(data.test)
   self.graph = graphs.note_digests(graphs.new(roots, self.graph), self.is_saved, self.graph)
 end
 
@@ -211,16 +203,18 @@ end
 ---@return ddprt.Upvalues
 return function(parts)
   local is_saved = {}
-  for _, held in pairs(modules.contents(parts.job.model)) do
-    is_saved[
-      tensor.is(held) and storage.placement(held --[[@as ddprt.Tensor]]) or held
-    ] = true
+  for _, held in pairs(modules.tensors_of(parts.job.model)) do
+    local key = tensor.is(held) and storage.placement(held --[[@as ddprt.Tensor]]) or held
+    is_saved[key] = true
   end
   for _, tensors in ipairs(parts.engine.tensors) do
     is_saved[storage.placement(tensors.buffer) or false] = true
   end
-  local is_of_state = changes.contents_of(parts.job.state)
+  local is_of_state = changes.held_by(parts.job.state)
   local fields = { parts = parts, is_saved = is_saved, is_of_state = is_of_state, read_only = {}, data_code = {} }
+  for name, set in pairs(parts.job.data or {}) do
+    fields.data_code[name] = type(set) == "function" and set or set._transform or nil
+  end
   local self = setmetatable(fields, Upvalues)
   self:walk()
   return self

@@ -10,10 +10,14 @@ local header = {}
 local LONGEST_HEADER = 1e8
 local NBYTES = { F32 = 4, F16 = 2, BF16 = 2, F64 = 8, I32 = 4, I64 = 8, U8 = 1 }
 
+--- A file may also hold these, though a tensor cannot.
+local FOREIGN_NBYTES =
+  { BOOL = 1, I8 = 1, I16 = 2, U16 = 2, U32 = 4, U64 = 8, F8_E4M3 = 1, F8_E5M2 = 1, F8_E8M0 = 1, C64 = 8 }
+
 ---@class ddprt.StoredTensor
 ---@field dtype string as ddprt names it
 ---@field shape integer[]
----@field first integer its place among the data
+---@field first integer its first byte among the data
 ---@field stop integer
 
 --- How many bytes such a tensor has; nil for a dtype that ddprt lacks.
@@ -47,8 +51,8 @@ function header.encode(path, entries, metadata, least_nbytes)
   if length > LONGEST_HEADER then
     error(("cannot write %s: %d tensors are too many for one file"):format(path, #entries), 0)
   end
-  for place = 1, 8 do
-    bytes[place] = math.floor(length / 256 ^ (place - 1)) % 256
+  for index = 1, 8 do
+    bytes[index] = math.floor(length / 256 ^ (index - 1)) % 256
   end
   return string.char(unpack(bytes)) .. text .. (" "):rep(length - #text)
 end
@@ -66,14 +70,13 @@ end
 ---@param path string
 ---@param name string
 ---@param field any
----@param more_nbytes table<string, integer>
 ---@return ddprt.StoredTensor
-local function entry_of(path, name, field, more_nbytes)
+local function entry_of(path, name, field)
   local offsets = type(field) == "table" and field.data_offsets or {}
   if not (is_list_of_sizes(offsets) and #offsets == 2 and is_list_of_sizes(field.shape)) then
     blame.raise_at(path, "the header's entry %s needs a shape and two data_offsets", check.show(name))
   end
-  local element_nbytes = NBYTES[field.dtype] or more_nbytes[field.dtype]
+  local element_nbytes = NBYTES[field.dtype] or FOREIGN_NBYTES[field.dtype]
   if not element_nbytes then
     blame.raise_at(path, "%s has the dtype %s, which ddprt cannot read", check.show(name), check.show(field.dtype))
   end
@@ -119,19 +122,19 @@ local function expect_tiling(path, entries, data_nbytes)
 end
 
 ---@param path string
----@param read fun(nbytes: integer): string?
+---@param file file*|ddprt.Reader
 ---@param file_nbytes integer
 ---@return table fields
 ---@return integer data_offset
-local function read_fields(path, read, file_nbytes)
-  local start, length = read(8) or "", 0
+local function read_fields(path, file, file_nbytes)
+  local start, length = file:read(8) or "", 0
   for index = #start, 1, -1 do
     length = length * 256 + start:byte(index)
   end
   if #start < 8 or length > math.min(LONGEST_HEADER, file_nbytes - 8) then
     blame.raise_at(path, "this is not a safetensors file, or it is cut short: its header does not fit")
   end
-  local fields, problem = json.decode(read(length) or "")
+  local fields, problem = json.decode(file:read(length) or "")
   if not json.is_object(fields) then
     blame.raise_at(path, "its header is not a JSON object: %s", problem or check.show(fields))
   end
@@ -140,17 +143,16 @@ end
 
 --- Reads the header, and checks it against the file's size.
 ---@param path string
----@param read fun(nbytes: integer): string? gives the file's next bytes
+---@param file file*|ddprt.Reader at its start
 ---@param file_nbytes integer
----@param more_nbytes table<string, integer>? the element sizes of further dtypes to admit
 ---@return table<string, ddprt.StoredTensor> entries
 ---@return table<string, string> metadata
 ---@return integer data_offset
-function header.read(path, read, file_nbytes, more_nbytes)
-  local fields, data_offset = read_fields(path, read, file_nbytes)
+function header.read(path, file, file_nbytes)
+  local fields, data_offset = read_fields(path, file, file_nbytes)
   local entries, metadata = {}, {}
   for _, name in ipairs(check.sorted_keys(fields)) do
-    if name ~= "__metadata__" then entries[name] = entry_of(path, name, fields[name], more_nbytes or {}) end
+    if name ~= "__metadata__" then entries[name] = entry_of(path, name, fields[name]) end
   end
   if json.is_object(fields.__metadata__) then
     for key, text in pairs(fields.__metadata__) do

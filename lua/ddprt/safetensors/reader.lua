@@ -8,10 +8,6 @@ local tensor = require "ddprt.ffi.tensor"
 
 local PIECE_COUNT = 2 ^ 20
 
---- A file may hold these, as long as nobody reads them.
-local FOREIGN_NBYTES =
-  { BOOL = 1, I8 = 1, I16 = 2, U16 = 2, U32 = 4, U64 = 8, F8_E4M3 = 1, F8_E5M2 = 1, F8_E8M0 = 1, C64 = 8 }
-
 ---@class ddprt.TensorReader
 ---@field path string
 ---@field entries table<string, ddprt.StoredTensor>
@@ -26,7 +22,7 @@ Reader.__index = Reader
 ---@param into ddprt.Tensor
 function Reader:read(name, into)
   local entry, flat = self.entries[name], into:view(-1)
-  if FOREIGN_NBYTES[entry.dtype:upper()] then
+  if not header.nbytes_of(entry.dtype, entry.shape) then
     blame.raise_at(self.path, "%s has the dtype '%s', which ddprt cannot read", check.show(name), entry.dtype:upper())
   end
   self.file:seek("set", self.data_offset + entry.first)
@@ -58,8 +54,6 @@ return function(path)
   local file_nbytes = file:seek "end" or 0
   file:seek "set"
   local self = setmetatable({ path = path, file = file }, Reader)
-  self.entries, self.metadata, self.data_offset = header.read(path, function(nbytes)
-    return file:read(nbytes)
-  end, file_nbytes, FOREIGN_NBYTES)
+  self.entries, self.metadata, self.data_offset = header.read(path, file, file_nbytes)
   return self
 end

@@ -11,23 +11,11 @@ local PIECE_COUNT = 2 ^ 20
 
 ---@alias ddprt.NamedTensor { name: string, tensor: ddprt.Tensor }
 
----@param entries ddprt.NamedTensor[]
----@param count integer how many of them
----@return table[]
-local function described(entries, count)
-  local descriptions = {}
-  for index = 1, count do
-    local t = entries[index].tensor
-    descriptions[index] = { name = entries[index].name, dtype = t:dtype(), shape = t:shape() }
-  end
-  return descriptions
-end
-
 --- A file that gets its tensors one at a time, and appears under its name when it is closed.
 ---@class ddprt.TensorWriter
 ---@field package path string
 ---@field package file ddprt.Output
----@field package entries ddprt.NamedTensor[]
+---@field package entries { name: string, tensor: ddprt.Tensor, dtype: string, shape: integer[] }[]
 ---@field package metadata table<string, string>?
 ---@field package room integer for the header
 ---@field package written integer
@@ -49,7 +37,8 @@ end
 --- Entries that were never written are left out.
 function Writer:close()
   self.file:seek(0)
-  self.file:write(header.encode(self.path, described(self.entries, self.written), self.metadata, self.room))
+  local written = table.move(self.entries, 1, self.written, 1, {})
+  self.file:write(header.encode(self.path, written, self.metadata, self.room))
   self.file:close()
 end
 
@@ -58,10 +47,15 @@ end
 ---@param metadata table<string, string>?
 ---@return ddprt.TensorWriter
 function writer.open(path, entries, metadata)
-  local room = #header.encode(path, described(entries, #entries), metadata)
+  local described = {}
+  for index, entry in ipairs(entries) do
+    local t = entry.tensor
+    described[index] = { name = entry.name, tensor = t, dtype = t:dtype(), shape = t:shape() }
+  end
+  local room = #header.encode(path, described, metadata)
   local file = output.open_whole(path)
   file:seek(room)
-  local fields = { path = path, file = file, entries = entries, metadata = metadata, room = room, written = 0 }
+  local fields = { path = path, file = file, entries = described, metadata = metadata, room = room, written = 0 }
   return setmetatable(fields, Writer)
 end
 

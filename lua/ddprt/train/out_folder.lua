@@ -1,12 +1,12 @@
 --- A trainer's lock on the run's folder. Every rank makes every call.
 local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
-local files = require "ddprt.ffi.files"
 local folders = require "ddprt.checkpoint.folder"
 local library = require "ddprt.ffi.library"
 local output = require "ddprt.output"
 local run_files = require "ddprt.train.run_files"
 local settings = require "ddprt.settings"
+local texts = require "ddprt.ffi.comm_texts"
 local together = require "ddprt.checkpoint.together"
 local weights = require "ddprt.nn.weights"
 
@@ -22,15 +22,15 @@ OutFolder.__index = OutFolder
 ---@type table<string, ddprt.OutFolder?>
 local held = {}
 
+local PURPOSE = "the run's folder"
 local LEAVE_OUT = "leave out --out, which goes to every job, and give each job its own key `out`"
 
---- Runs `action` on rank 0. Every rank gets its text, or its error.
----@param action fun(): string?
----@return string
-local function on_first(action)
-  local ok, result = pcall(together.on_first, comm.world(), "the run's folder", action)
-  if not ok then blame.raise_at(nil, "%s", (together.explain(result))) end
-  return result
+--- A file's real path as rank 0 sees it; nil if there is no such file.
+---@param path string
+---@return string?
+local function real_path_of(path)
+  local real_path = texts.broadcast(comm.world(), PURPOSE, library.real_path(path))
+  return real_path ~= "" and real_path or nil
 end
 
 --- For a run that starts at step 1: clears the folder of an earlier run. Without the job's `overwrite`, it raises if
@@ -43,7 +43,7 @@ function OutFolder:expect_fresh()
       .. "replace that run with --overwrite"
     blame.raise_at(nil, format, out, newest)
   end
-  on_first(function()
+  together.on_first(comm.world(), PURPOSE, function()
     local at_risk = not job.overwrite and run_files.at_risk(out, job.record ~= nil)
     if at_risk then
       local format = job.resume
@@ -84,10 +84,8 @@ function OutFolder:close()
   release(self)
   settings.finished_in[self.real_path] = { steps = job.steps, epochs = job.epochs }
   if problem then blame.raise_at(nil, "%s", problem) end
-  on_first(function()
-    if files.exists(out .. "/metrics.jsonl") then return end
-    blame.raise_at(nil, "%s/metrics.jsonl was removed while this job ran; its model and summary are there", out)
-  end)
+  if real_path_of(out .. "/metrics.jsonl") then return end
+  blame.raise_at(nil, "%s/metrics.jsonl was removed while this job ran; its model and summary are there", out)
 end
 
 --- Whether a job may be an earlier one of this script going on. With the same length it would only report its result.
@@ -107,10 +105,7 @@ local function expect_own(job, real_path)
   end
   local earlier = settings.finished_in[real_path]
   if not earlier or extends(job, earlier) then return end
-  local function find_summary()
-    return files.exists(job.out .. "/summary.json") and "there" or nil
-  end
-  if on_first(find_summary) == "" then return end -- the script has moved that run's files away
+  if not real_path_of(job.out .. "/summary.json") then return end -- the script has moved that run's files away
   local advice = settings.flags.out and LEAVE_OUT or "give each job its own `out`"
   blame.raise("an earlier job of this script has finished in %s: %s", job.out, advice)
 end
@@ -120,19 +115,14 @@ end
 ---@return ddprt.OutFolder
 return function(job)
   local out = assert(job.out)
-  local function real_path()
-    return library.real_path(out)
-  end
-  local known = on_first(real_path)
+  local known = real_path_of(out) or ""
   expect_own(job, known)
   if held[known] then release(held[known]) end
-  on_first(function()
-    if not files.exists(out .. "/comparison.json") then return end
+  if real_path_of(out .. "/comparison.json") then
     blame.raise_at(nil, "%s holds a comparison: give this run another --out", out)
-  end)
-  local is_open, checkpoints = pcall(folders.open, out, comm.world())
-  if not is_open then blame.raise_at(nil, "%s", (together.explain(checkpoints))) end
-  local self = setmetatable({ job = job, checkpoints = checkpoints, real_path = on_first(real_path) }, OutFolder)
+  end
+  local checkpoints = folders.open(out, comm.world())
+  local self = setmetatable({ job = job, checkpoints = checkpoints, real_path = real_path_of(out) }, OutFolder)
   held[self.real_path] = self
   if job.checkpoint_every or job.resume then checkpoints:expect_shared() end
   return self

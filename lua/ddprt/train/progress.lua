@@ -12,7 +12,6 @@ local REDRAW_SECONDS, LINE_SECONDS = 0.1, 5
 ---@field package evaluate_every integer?
 ---@field package columns integer 0 without a terminal
 ---@field package shown_at number
----@field payload_bytes number
 ---@field package losses { sum: number, count: integer } since the last showing
 ---@field package logged table<string, any>
 ---@field package has_warned boolean
@@ -25,12 +24,10 @@ local function print_line(self, text)
   io.stderr:write((self.columns > 0 and "\r\27[K" or "") .. text .. "\n")
 end
 
----@param payload_bytes number
----@param steps integer
----@param parameters integer
+---@param summary ddprt.Summary
 ---@return string
-local function traffic(payload_bytes, steps, parameters)
-  local exact = 4 * parameters * steps
+local function traffic(summary)
+  local payload_bytes, exact = summary.payload_bytes, 4 * summary.parameters * summary.steps
   if payload_bytes >= exact then return "sent " .. show.bytes(payload_bytes) end
   local ratio = payload_bytes > 0 and (" (%.1fx less)"):format(exact / payload_bytes) or ""
   return ("sent %s, saved %s%s"):format(show.bytes(payload_bytes), show.bytes(exact - payload_bytes), ratio)
@@ -38,8 +35,8 @@ end
 
 ---@param self ddprt.Progress
 ---@param line table
----@param parameters integer
-local function show_status(self, line, parameters)
+---@param summary ddprt.Summary
+local function show_status(self, line, summary)
   local rate = line.step / math.max(line.seconds, 1e-3)
   local steps = self.steps < math.huge and math.max(self.steps, line.step)
   local parts = {
@@ -47,7 +44,7 @@ local function show_status(self, line, parameters)
     ("loss %.4g"):format(self.losses.sum / self.losses.count),
     (rate < 10 and "%.2g steps/s" or "%.0f steps/s"):format(rate),
     steps and show.duration((steps - line.step) / rate) .. " left" or ("epoch %d"):format(line.epoch),
-    traffic(self.payload_bytes, line.step, parameters),
+    traffic(summary),
   }
   for _, name in ipairs(check.sorted_keys(self.logged)) do
     local logged = self.logged[name]
@@ -71,9 +68,8 @@ end
 
 ---@param line table a step's metrics
 ---@param record ddprt.StepRecord
----@param parameters integer
-function Progress:add(line, record, parameters)
-  self.payload_bytes = self.payload_bytes + line.payload_bytes
+---@param summary ddprt.Summary
+function Progress:add(line, record, summary)
   self.losses.sum, self.losses.count = self.losses.sum + line.loss, self.losses.count + 1
   for name, value in pairs(record.logged) do
     self.logged[name] = value
@@ -91,7 +87,7 @@ function Progress:add(line, record, parameters)
     print_line(self, when .. ": " .. test_result(line))
   end
   if line.step == 1 or job.seconds() - self.shown_at >= (self.columns > 0 and REDRAW_SECONDS or LINE_SECONDS) then
-    show_status(self, line, parameters)
+    show_status(self, line, summary)
     self.shown_at, self.losses, self.logged = job.seconds(), { sum = 0, count = 0 }, {}
   end
 end
@@ -99,21 +95,10 @@ end
 ---@param summary ddprt.Summary
 function Progress:finish(summary)
   local skipped = summary.skipped_steps > 0 and (", %d skipped"):format(summary.skipped_steps) or ""
-  local format = "%d steps%s on %s in %s: %.4g ms a step on average, of which %.4g ms went to synchronising; %s"
-  local ranks = show.counted(summary.ranks, "rank")
-  local sent = traffic(summary.payload_bytes, summary.steps, summary.parameters)
-  print_line(
-    self,
-    format:format(
-      summary.steps,
-      skipped,
-      ranks,
-      show.duration(summary.seconds),
-      summary.mean_step_ms,
-      summary.mean_exposed_sync_ms,
-      sent
-    )
-  )
+  local ranks, duration = show.counted(summary.ranks, "rank"), show.duration(summary.seconds)
+  local length = ("%d steps%s on %s in %s"):format(summary.steps, skipped, ranks, duration)
+  local format = "%s: %.4g ms a step on average, of which %.4g ms went to synchronising; %s"
+  print_line(self, format:format(length, summary.mean_step_ms, summary.mean_exposed_sync_ms, traffic(summary)))
   if summary.compression_error then print_line(self, ("compression error %.3g"):format(summary.compression_error)) end
   if summary.test_loss then print_line(self, test_result(summary)) end
 end
@@ -129,7 +114,6 @@ return function(steps, is_test_late, evaluate_every)
     evaluate_every = evaluate_every,
     columns = job.terminal_columns(),
     shown_at = 0,
-    payload_bytes = 0,
     losses = { sum = 0, count = 0 },
     logged = {},
     has_warned = false,

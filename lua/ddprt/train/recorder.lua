@@ -105,13 +105,7 @@ function Recorder:add(record)
   if self.update_description then self.update_description() end
   if self.metrics then self.metrics:write(json.encode(line) .. "\n") end
   if self.events then self.events:add(line) end
-  if self.progress then self.progress:add(line, record, summary.parameters) end
-end
-
----@return integer?
-local function peak_memory_bytes()
-  local kilobytes = tonumber((read_file "/proc/self/status" or ""):match "VmHWM:%s*(%d+)")
-  return kilobytes and kilobytes * 1024
+  if self.progress then self.progress:add(line, record, summary) end
 end
 
 --- What a resumed run needs to sum up the whole.
@@ -134,7 +128,6 @@ function Recorder:start(totals)
       durations:restore(totals.medians[name])
     end
     self.errors = totals.errors
-    if self.progress then self.progress.payload_bytes = summary.payload_bytes end
   end
   local started = settings.started
   started.any, started.with_out, started.resumed =
@@ -164,7 +157,8 @@ function Recorder:sum_up()
   for name, durations in pairs(self.times) do
     summary[name], summary["mean_" .. name] = durations:median(), durations:mean()
   end
-  summary.peak_memory_bytes = peak_memory_bytes()
+  local kilobytes = tonumber((read_file "/proc/self/status" or ""):match "VmHWM:%s*(%d+)")
+  summary.peak_memory_bytes = kilobytes and kilobytes * 1024
   return summary
 end
 
@@ -201,9 +195,8 @@ end
 ---@param parameters ddprt.NamedShape[]
 ---@param out string? the folder for the files
 ---@param progress ddprt.Progress?
----@param is_deferred boolean? whether the caller calls `start`
 ---@return ddprt.Recorder
-return function(parameters, out, progress, is_deferred)
+return function(parameters, out, progress)
   local world = comm.world()
   local summary = {
     steps = 0,
@@ -220,13 +213,11 @@ return function(parameters, out, progress, is_deferred)
   for _, parameter in ipairs(parameters) do
     summary.parameters = summary.parameters + tensor.count_of(parameter.shape)
   end
-  local self = setmetatable({
+  return setmetatable({
     summary = summary,
     times = { step_ms = new_durations(), sync_ms = new_durations(), exposed_sync_ms = new_durations() },
     errors = { sum = 0, count = 0 },
     out = out,
     progress = world.rank == 0 and progress or nil,
   }, Recorder)
-  if not is_deferred then self:start() end
-  return self
 end

@@ -6,7 +6,6 @@ local json = require "ddprt.json"
 local library = require "ddprt.ffi.library"
 local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
-local report_file = require "ddprt.report.file"
 local trace = require "ddprt.train.trace"
 local weights = require "ddprt.nn.weights"
 
@@ -14,6 +13,13 @@ local run_files = { MODEL = "model.safetensors" }
 
 --- An empty file that says the model is the run's own, from its export until there is a summary to say so.
 run_files.EXPORTED = ".exported"
+
+--- Tells a report's page, by the end of its title, from other files, which must not be replaced unasked.
+---@param path string
+---@return boolean
+function run_files.is_report(path)
+  return files.start_of(path, 4096):find(" · ddprt</title>", 1, true) ~= nil
+end
 
 --- Whether a run has started in the folder.
 ---@param out string
@@ -51,7 +57,7 @@ function run_files.clear(out, will_record)
   end
   checkpoints.remove_all(saved)
   if will_record or trace.is_recorded(out .. "/trace") then trace.remove(out .. "/trace") end
-  if report_file.is_one(out .. "/report.html") then output.remove(out .. "/report.html") end
+  if run_files.is_report(out .. "/report.html") then output.remove(out .. "/report.html") end
   for _, name in ipairs(folders.list(out)) do
     if name:find "^events%.out%.tfevents%.%d+%.ddprt%.%d+$" then output.remove(out .. "/" .. name) end
   end

@@ -49,7 +49,7 @@ local function change(number)
   unused_random = random.state()
 end
 
---- A script that leaves a mark for itself, or that came through a pipe, may find nothing to do the second time.
+--- A script that skips work which is done, or that came through a pipe, may give no job in its second run.
 local function expect_job()
   if stage == "before_jobs" then blame.raise_at(nil, "the script ended before it gave its job") end
 end

@@ -13,9 +13,6 @@ local writer = require "ddprt.safetensors.writer"
 
 local trace = {}
 
---- How far past the last rank's file to look for one that follows a gap.
-local WIDEST_GAP = 1024
-
 local RECORDED = "ddprt --record"
 
 ---@param folder string
@@ -26,22 +23,6 @@ local function path_of(folder, rank)
 end
 
 ---@param folder string
----@return integer
-function trace.rank_count(folder)
-  local count = 0
-  while files.exists(path_of(folder, count)) do
-    count = count + 1
-  end
-  for rank = count + 1, count + WIDEST_GAP do
-    if files.exists(path_of(folder, rank)) then
-      blame.raise_at(nil, "%s is missing, though rank %d has a file", path_of(folder, count), rank)
-    end
-  end
-  if count == 0 then blame.raise_at(nil, "%s is not a trace: there is no %s", folder, path_of(folder, 0)) end
-  return count
-end
-
----@param folder string
 ---@return string[] paths of the ranks' files
 local function files_in(folder)
   local paths = {}
@@ -49,6 +30,21 @@ local function files_in(folder)
     if name:find "^rank%d+%.safetensors$" then table.insert(paths, folder .. "/" .. name) end
   end
   return paths
+end
+
+---@param folder string
+---@return integer
+function trace.rank_count(folder)
+  local count = 0
+  while files.exists(path_of(folder, count)) do
+    count = count + 1
+  end
+  for _, path in ipairs(files_in(folder)) do
+    local rank = tonumber(path:match "(%d+)%.safetensors$")
+    if rank > count then error(("%s is missing, though rank %d has a file"):format(path_of(folder, count), rank), 0) end
+  end
+  if count == 0 then blame.raise_at(nil, "%s is not a trace: there is no %s", folder, path_of(folder, 0)) end
+  return count
 end
 
 ---@param folder string
@@ -176,7 +172,7 @@ function trace.create(folder, parameters, buckets, steps, with_weights)
   for index, parameter in ipairs(parameters) do
     names[index] = parameter.name
   end
-  files.make_folder(folder)
+  folders.make(folder)
   local metadata = { parameters = json.encode(names), source = with_weights and "ddprt replay" or RECORDED }
   return writer.open(path_of(folder, comm.world().rank), entries, metadata)
 end

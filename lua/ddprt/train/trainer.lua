@@ -155,7 +155,7 @@ end
 ---@param self ddprt.Trainer
 ---@param test ddprt.TestSums?
 function trainer.end_step(self, test)
-  self._counts.signals = signals.look() and 1 or 0
+  self._counts.signals = signals.poll() and 1 or 0
   self._stepper:end_step(self._counts, test)
 end
 
@@ -298,7 +298,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   describe_settings(job, facts)
   local scaling = job.loss_scale --[[@as ddprt.ScaleSettings?]]
   local state = { skips_in_a_row = 0, scale = scaling and scaling.initial or 1, good_steps = 0, seen = 0 }
-  local recorder = new_recorder(placed.all, job.out, progress, true)
+  local recorder = new_recorder(placed.all, job.out, progress)
   local flags = { is_resumed = false, is_signalled = false, is_counting = false, is_finished = false }
   local stepper = new_stepper {
     parameters = placed.trained,

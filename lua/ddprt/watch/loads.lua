@@ -15,7 +15,7 @@ local texts = require "ddprt.ffi.comm_texts"
 local loads = { are_tracked = false }
 
 ---@class ddprt.Load
----@field role "hook"|"policy"
+---@field role? "hook"|"policy" nil for a file that returned neither
 ---@field read ddprt.Texts what the running version came from
 ---@field package run fun(): any
 ---@field value any what the script got
@@ -53,15 +53,6 @@ local function refill(target, source)
     target[key] = value
   end
   return setmetatable(target, getmetatable(source))
-end
-
----@param value any
----@return boolean
-local function is_kept(value)
-  for _, load in ipairs(all) do
-    if rawequal(load.value, value) then return true end
-  end
-  return false
 end
 
 --- Makes a hook object of a plain function, with that function's file and line.
@@ -103,7 +94,10 @@ local function keep(load, value)
     add_stand_in(load, value)
   else
     -- Refilling a table that came from a module would change that module too.
-    load.value = (load.is_of_flag or is_kept(value)) and {} or value
+    load.value = load.is_of_flag and {} or value
+    for _, earlier in ipairs(all) do
+      if rawequal(earlier.value, value) then load.value = {} end
+    end
     function load.switch_to(policy)
       load.as_loaded = refill({}, policy)
       refill(load.value, policy)
@@ -122,20 +116,6 @@ local function role_of(value)
   return pcall(declare.as_hook, "", value) and "hook" or pcall(declare.as_policy, "", value) and "policy" or nil
 end
 
----@param load ddprt.Load
----@param is_sound boolean
----@param value any
----@param ... any
----@return any ...
-local function after_file(load, is_sound, value, ...)
-  under_way = load.outer
-  if not is_sound then error(value, 0) end
-  local role = task.current.step == 0 and not sources.are_shared() and role_of(value)
-  if not role then return value, ... end
-  load.role = role
-  return keep(load, value), ...
-end
-
 ---@param read ddprt.Texts gets what it reads
 ---@param path string
 ---@param again fun(): any
@@ -144,18 +124,20 @@ end
 local function run_file(read, path, again, ...)
   local load, arguments = { read = read, run = again, outer = under_way }, { ... }
   under_way = load
-  return after_file(
-    load,
-    sources.reading(read, function()
-      local text, problem = sources.read(path)
-      if not text then return blame.raise("cannot open %s", problem) end
-      local chunk, mistake = script.load(text, "@" .. path)
-      if not chunk then error(mistake, 0) end
-      return chunk(unpack(arguments))
-    end, function(problem)
-      return type(problem) == "string" and blame.explain(problem) or problem
-    end)
-  )
+  local results = sources.reading(read, function()
+    local text, problem = sources.read(path)
+    if not text then return blame.raise("cannot open %s", problem) end
+    local chunk, mistake = script.load(text, "@" .. path)
+    if not chunk then error(mistake, 0) end
+    return chunk(unpack(arguments))
+  end, function(problem)
+    return type(problem) == "string" and blame.explain(problem) or problem
+  end)
+  under_way = load.outer
+  if not results[1] then error(results[2], 0) end
+  load.role = task.current.step == 0 and not sources.are_shared() and role_of(results[2]) or nil
+  if load.role then results[2] = keep(load, results[2]) end
+  return unpack(results, 2, table.maxn(results))
 end
 
 ---@param path any
@@ -203,14 +185,14 @@ end
 ---@return any result or the problem
 ---@return ddprt.Texts read
 local function run_shared(load, known, check_result)
-  local read, fallback, is_sound, result = {}, blame.fallback, false, nil
+  local read, fallback, results = {}, blame.fallback, {}
   sources.shared(known, function()
-    is_sound, result = sources.reading(read, function()
+    results = sources.reading(read, function()
       return check_result((load.run()))
     end, blame.explain)
   end)
   blame.fallback = fallback
-  return is_sound, result, read
+  return results[1], results[2], read
 end
 
 --- Returns the hook or the policy that `run` gives, for a flag. Every rank calls it.

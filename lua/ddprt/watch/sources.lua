@@ -93,22 +93,16 @@ function sources.have_changed(read)
   return false
 end
 
----@param ... any
----@return any ...
-local function after_reading(...)
-  table.remove(readers)
-  return ...
-end
-
---- Returns what `xpcall(action, handler)` does, and adds the files that it reads to `read`.
+--- Returns a list of what `xpcall(action, handler)` returns, and adds the files that it reads to `read`.
 ---@param read ddprt.Texts
 ---@param action function
 ---@param handler function
----@return boolean
----@return any ...
+---@return any[]
 function sources.reading(read, action, handler)
   table.insert(readers, read)
-  return after_reading(xpcall(action, handler))
+  local results = { xpcall(action, handler) }
+  table.remove(readers)
+  return results
 end
 
 --- Every rank calls it, with an action that does not raise.

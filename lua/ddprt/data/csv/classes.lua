@@ -53,24 +53,6 @@ local function listed(list)
 end
 
 local COMBINED, NOT_ASCII = "%a[\204\205][\128-\191]", "[\194-\244][\128-\191]+"
-
---- An earlier label that differs only in case, spaces, a full stop, or in how an accent is encoded.
----@param seen table<string, ddprt.Cell>
----@param cell ddprt.Cell
----@return ddprt.Cell?
-local function look_alike(seen, cell)
-  local folded = cell.text:lower():gsub("%s+", " "):gsub("%.$", "")
-  local blurred, combined = folded:gsub(COMBINED, "?")
-  blurred = blurred:gsub(NOT_ASCII, "?")
-  local own, other = "\0" .. blurred, "\1" .. blurred
-  if combined > 0 then
-    own, other = other, own
-  end
-  local found = seen[folded] or seen[other]
-  seen[folded], seen[own] = cell, cell
-  return found
-end
-
 local UNSEEN = { "\u{A0}", "\u{AD}", "\u{200B}", "\u{202F}", "\u{3000}", "\u{FEFF}" }
 local CAPITALS = { { 0xC0, 0xDE }, { 0x391, 0x3A9 }, { 0x410, 0x42F } } -- of Latin-1, Greek and Cyrillic
 
@@ -94,19 +76,23 @@ local function to_narrow(high, low)
   return code > 32 and code < 127 and string.char(code) or nil
 end
 
---- An earlier label that differs only in how its words are joined, or in its letters' width or case.
+--- An earlier label that differs only in its letters' width or case, how its words are joined, a full stop, or how an
+--- accent is encoded.
 ---@param seen table<string, ddprt.Cell>
 ---@param cell ddprt.Cell
 ---@return ddprt.Cell?
-local function similar_label(seen, cell)
+local function look_alike(seen, cell)
   local bare =
     cell.text:gsub("\239([\188\189])([\128-\191])", to_narrow):lower():gsub("[\194-\223][\128-\191]", to_small)
   for _, unseen in ipairs(UNSEEN) do
     bare = bare:gsub(unseen, "")
   end
-  bare = bare:gsub("%s", ""):gsub("(%S)[-_]+%f[%w]", "%1")
-  local earlier = seen[bare]
-  seen[bare] = earlier or cell
+  bare = bare:gsub("%s", ""):gsub("(%S)[-_]+%f[%w]", "%1"):gsub("%.$", "")
+  local blurred, combined = bare:gsub(COMBINED, "?")
+  blurred = blurred:gsub(NOT_ASCII, "?")
+  local own, other = (combined > 0 and "\1" or "\0") .. blurred, (combined > 0 and "\0" or "\1") .. blurred
+  local earlier = seen[bare] or seen[other]
+  seen[bare], seen[own] = seen[bare] or cell, cell
   return earlier
 end
 
@@ -114,10 +100,9 @@ end
 ---@param labels ddprt.LabelColumn
 ---@return string[]
 local function words_in(labels)
-  local sheet, column, words, seen, seen_bare = labels.sheet, labels.column, {}, {}, {}
+  local sheet, column, words, seen = labels.sheet, labels.column, {}, {}
   for _, cell in ipairs(labels.distinct) do
-    local folded, alike =
-      cell.text:lower(), look_alike(seen, cell) or cell.text ~= "" and similar_label(seen_bare, cell)
+    local folded, alike = cell.text:lower(), look_alike(seen, cell)
     if alike and alike.text ~= cell.text then
       sheet:refuse(column, cell, "and line %d has %s: %s", alike.line, quote(alike.text), LIST_THEM)
     elseif csv.number_of(cell.text, labels.decimal) then
