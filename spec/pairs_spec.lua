@@ -36,7 +36,7 @@ describe("pairs #cpu", function()
       end
       require "table.clear" -- LuaJIT adds this extension to `table`
       local before = listing()
-      require("ddprt.base.check").load_all(require "ddprt")
+      require "spec.support.load_all"(require "ddprt")
       print(listing() == before)]]
     assert.are.equal("true\n", luajit(source))
   end)

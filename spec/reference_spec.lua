@@ -35,7 +35,7 @@ local function walk(ddprt, world)
     end
   end
 
-  for name, value in pairs(require("ddprt.base.check").load_all(ddprt)) do
+  for name, value in pairs(require "spec.support.load_all"(ddprt)) do
     if type(value) == "table" and next(value) then
       add("ddprt." .. name, value)
     else

@@ -106,7 +106,7 @@ end
 --- on nothing. It writes files in the working folder.
 local function each(add)
   subjects.write_files()
-  walk(add, "ddprt", require("ddprt.base.check").load_all(ddprt))
+  walk(add, "ddprt", require "spec.support.load_all"(ddprt))
   walk_object(add, "tensor", subjects.OBJECTS.tensor) -- first, since a method that is met again gets fewer tries
   for _, name in ipairs(check.sorted_keys(subjects.OBJECTS)) do
     if name ~= "tensor" then walk_object(add, name, subjects.OBJECTS[name]) end

@@ -97,6 +97,20 @@ describe("ddprt.hook #cpu", function()
       kit.refuses("sign has error feedback of its own", hooks.error_feedback, wrapper { inner = hooks.sign })
     end)
 
+    case("takes any hook for an option whose default is a hook", function(ddprt, _, kit)
+      local function plain() end
+      for _, default in ipairs { plain, ddprt.hooks.sign, ddprt.hooks.sign() } do
+        local function make(options)
+          return options.inner
+        end
+        local wrapper = ddprt.hook { name = "wrapper", options = { inner = { default = default } }, make = make }
+        for _, inner in ipairs { plain, ddprt.hooks.topk, ddprt.hooks.topk() } do
+          assert.equal(inner, wrapper({ inner = inner }).options.inner)
+        end
+        kit.refuses("inner must be a function, not a table", wrapper, { inner = {} })
+      end
+    end)
+
     case("leaves a policy a table of its functions, which carries its options", function(ddprt)
       local policy, names = ddprt.policies.local_sgd { period = 3 }, {}
       for name in pairs(policy) do

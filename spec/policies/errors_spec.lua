@@ -19,6 +19,7 @@ describe("a bad policy", function()
       { "hierarchical{ {size=1} }", "level 1 needs a period" },
       { "hierarchical{ {period=8}, {period=2} }", "level 1 can never average" },
       { "hierarchical{ {period=2}, warmpu=1 }", "did you mean 'warmup'?" },
+      { "phases{ {steps=5}, {policy=hierarchical{ {period=2, size=2} }} }", "groups of 2 do not divide 1 rank" },
       { "hierarchical(2)", "must be a table" },
       { "hierarchical{}", "needs levels" },
       { "phases{}", "must be a list of one or more phases" },

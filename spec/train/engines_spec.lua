@@ -117,6 +117,32 @@ describe("engines in one process #cpu", function()
     assert.are.same({ { skipping, skipping }, { sound, sound } }, results)
   end)
 
+  it("make a built-in policy's groups from their own communicator", function()
+    local results = hosted [[
+      return together(2, function(world)
+        local step = trainer(world, ddprt.hooks.allreduce, ddprt.policies.hierarchical { { period = 2, size = 2 } })
+        local function fill(buffer) buffer:fill(1 + 2 * world.rank) end
+        return { step(fill)[1], step(fill)[1] }
+      end)
+    ]]
+    assert.are.same({ { -1, -4 }, { -3, -4 } }, results)
+  end)
+
+  it("take a sound step after one whose backward raised while a hook was suspended", function()
+    local results = hosted [[
+      return together(2, function(world)
+        local found = {}
+        for index, policy in ipairs { {}, { on_gradients = function(bucket) bucket:reduce { async = true } end } } do
+          local step = trainer(world, ddprt.hooks.powersgd { error_feedback = false, min_compression_rate = 1 }, policy)
+          assert(not pcall(step, function(buffer, bucket) buffer:fill(assert(bucket == 1) and 100) end))
+          found[index] = step(function(buffer) buffer:fill(1 + 2 * world.rank) end)[1]
+        end
+        return found
+      end)
+    ]]
+    expect.near({ { -2, -2 }, { -2, -2 } }, results, 1e-5)
+  end)
+
   it("raise a mismatch on each rank, with both calls, and the process lives on", function()
     local results = hosted [[
       return together(2, function(world)

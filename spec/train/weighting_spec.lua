@@ -34,9 +34,13 @@ local function means(case)
       bucket:set_buffer(bucket:comm():allreduce(bucket:buffer():clone(), "mean"))
     end
     local in_phases = ddprt.policies.phases { { policy = { on_gradients = plain_mean } } }
+    local edited = ddprt.policies.local_sgd()
+    edited.on_gradients = mean_of_copy
     for _, policy in ipairs {
       {},
       in_phases,
+      ddprt.policies.phases { { policy = { on_gradients = mean_of_copy } } },
+      edited,
       { on_gradients = reduce },
       { on_gradients = plain_mean },
       { on_gradients = reduce_copy },

@@ -2,7 +2,6 @@
 local blame = {}
 
 local LIBRARY = debug.getinfo(1, "S").source:match "^(.*/)base/blame%.lua$"
-blame.LIBRARY = LIBRARY
 
 local NO_INDEXING = "a tensor cannot be indexed with []: use t:narrow(dim, offset, length), t:item() or t:totable()"
 

@@ -139,6 +139,12 @@ end)
 check.not_negative = check.finite("a number of 0 or more", function(value)
   return value >= 0
 end)
+check.share = check.finite("a number from 0 to 1", function(value)
+  return value >= 0 and value <= 1
+end)
+check.under_one = check.finite("a number from 0 to under 1", function(value)
+  return value >= 0 and value < 1
+end)
 
 ---@param name string
 ---@param expected string?
@@ -262,14 +268,14 @@ jit.off(check.options) -- see base/pairs.lua; here the interpreter's own loop is
 ---@param advice string
 ---@param ... any all its arguments
 function check.no_more(name, most, advice, ...)
-  for place = most + 1, select("#", ...) do
-    local extra = select(place, ...)
+  for position = most + 1, select("#", ...) do
+    local extra = select(position, ...)
     if extra ~= nil then
       local takes = most == 0 and "no arguments"
         or most == 1 and "one argument"
         or ("at most %d arguments"):format(most)
       local format = "%s takes %s, but argument %d is %s: %s. If that is a call's second result, put the call in ()"
-      blame.raise(format, name, takes, place, check.show(extra), advice)
+      blame.raise(format, name, takes, position, check.show(extra), advice)
     end
   end
 end
@@ -280,8 +286,9 @@ end
 ---@param name string
 ---@param callee T
 ---@param home table? the public table or class that holds it
+---@param expect_self ddprt.ExpectSelf? for a class's method, in place of `check.self`
 ---@return T
-function check.limited(name, callee, home)
+function check.limited(name, callee, home, expect_self)
   if not arity.is_unchecked(callee) then return callee end
   local count = debug.getinfo(callee, "u").nparams
   local is_method, has_options = debug.getlocal(callee, 1) == "self", debug.getlocal(callee, count) == "options"
@@ -292,22 +299,23 @@ function check.limited(name, callee, home)
     if is_method then check.no_more(name, count - 1, advice, ...) end
     if home and rawequal(first, home) then blame.raise("call %s with a dot, not a colon", name) end
     check.no_more(name, count, advice, first, ...)
-  end)
+  end, is_method and home and { expect_self = expect_self or check.self, class = home, name = name } or nil)
 end
 
 --- For a public table or class. Reading a name that it lacks is an error, and so is an extra argument of any of its
---- functions, those that are added later too.
+--- functions, those that are added later too. Its methods check `self`, but one that takes `...` must do so itself.
 ---@generic T: table
 ---@param owner string
 ---@param names T
 ---@param lazy table<string, any>? has a key for each name that is added when it is first read
 ---@param load_name? fun(name: string): any gives such a name's value
+---@param expect_self ddprt.ExpectSelf?
 ---@return T
-function check.strict(owner, names, lazy, load_name)
+function check.strict(owner, names, lazy, load_name, expect_self)
   local prefix = owner:find "^ddprt" and owner .. "." or ""
   local function add(_, name, member)
     local is_public = type(name) == "string" and name:sub(1, 1) ~= "_"
-    rawset(names, name, is_public and check.limited(prefix .. name, member, names) or member)
+    rawset(names, name, is_public and check.limited(prefix .. name, member, names, expect_self) or member)
   end
   for name, member in pairs(names) do
     add(names, name, member)
@@ -329,17 +337,6 @@ function check.strict(owner, names, lazy, load_name)
       blame.raise("%s has no '%s'; %s", owner, tostring(name), check.suggest(name, known))
     end,
   })
-end
-
---- Adds a strict table's lazy names now, so that `pairs` lists them.
----@generic T: table
----@param names T
----@return T
-function check.load_all(names)
-  for _, name in ipairs(check.sorted_keys(getmetatable(names).lazy or {})) do
-    local _ = names[name]
-  end
-  return names
 end
 
 --- Raises unless a method was called on an object of its class, which a dot in place of the colon fails to do.

@@ -5,7 +5,7 @@ local library = require "ddprt.ffi.library"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
-local C, try, expect_self = library.C, library.try, tensor.expect_self
+local C, try = library.C, library.try
 
 ---@alias ddprt.Operand ddprt.Tensor|number a tensor of the same shape or of one element, or a number
 ---@alias ddprt.Into { out: ddprt.Tensor? }
@@ -47,22 +47,16 @@ end
 
 for name, op in pairs(library.constants { "abs", "sign", "sqrt", "round", "floor", "exp", "log" }) do
   Tensor[name] = function(self)
-    expect_self(self, name)
     try(name, C.ddprt_tensor_unary(self, op))
     return self
   end
 end
 
-for name, op in pairs {
-  fill = C.DDPRT_ASSIGN,
-  add = C.DDPRT_ADD,
-  sub = C.DDPRT_SUB,
-  mul = C.DDPRT_MUL,
-  div = C.DDPRT_DIV,
-} do
+local BINARY = library.constants { "add", "sub", "mul", "div" }
+BINARY.fill = C.DDPRT_ASSIGN
+for name, op in pairs(BINARY) do
   local takes_scale = name == "add" or name == "sub"
   Tensor[name] = function(self, operand, scale)
-    expect_self(self, name)
     if scale ~= nil and not takes_scale then blame.raise("%s takes one operand: it works in place", name) end
     if type(scale) ~= "nil" then check.value(name .. ": the scale", scale, check.number) end
     try(name, C.ddprt_tensor_binary(self, op, split(name, operand, scale or 1)))
@@ -72,7 +66,6 @@ end
 
 for name, op in pairs(library.constants { "eq", "ne", "lt", "le", "gt", "ge" }) do
   Tensor[name] = function(self, operand, options)
-    expect_self(self, name)
     local mask = check.options(name, options, INTO).out or tensor.empty_like(self, "u8")
     try(name, C.ddprt_tensor_compare(mask, self, op, split(name, operand, 1)))
     return mask
@@ -83,7 +76,7 @@ end
 ---@param self ddprt.Tensor
 ---@param high any
 ---@return ddprt.Operand
-local function settled_bound(self, high)
+local function checked_bound(self, high)
   if type(high) == "number" and tensor.is_float(self) then return high end
   local shape = tensor.is(high) and high:numel() ~= 1 and self:shape() or {}
   local bound = tensor.empty(shape, self:dtype(), self:device(), "clamp")
@@ -96,12 +89,11 @@ end
 ---@param high ddprt.Operand?
 ---@return ddprt.Tensor
 function Tensor:clamp(low, high)
-  expect_self(self, "clamp")
   if low == nil and high == nil then blame.raise "clamp needs a lower or an upper bound" end
   if type(low) == "number" and type(high) == "number" and low > high then
     blame.raise("clamp: the lower bound, %s, is over the upper one, %s", low, high)
   end
-  if low ~= nil and high ~= nil then high = settled_bound(self, high) end
+  if low ~= nil and high ~= nil then high = checked_bound(self, high) end
   if low ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MAXIMUM, split("clamp", low, 1))) end
   if high ~= nil then try("clamp", C.ddprt_tensor_binary(self, C.DDPRT_MINIMUM, split("clamp", high, 1))) end
   return self
@@ -112,7 +104,6 @@ end
 ---@param other ddprt.Operand
 ---@return ddprt.Tensor
 function Tensor:where(mask, other)
-  expect_self(self, "where")
   check.value("where: the mask", mask, tensor.kind)
   try("where", C.ddprt_tensor_where(self, mask, split("where", other, 1)))
   return self
@@ -141,7 +132,6 @@ local ALONG = { out = INTO.out, dim = { kind = check.integer }, accumulate = { k
 ---@param options? { out: ddprt.Tensor?, dim: integer?, accumulate: boolean? }
 ---@return any
 function Tensor:sum(options)
-  expect_self(self, "sum")
   local chosen = check.options("sum", options, ALONG)
   if chosen.accumulate and not (chosen.dim and chosen.out) then blame.raise "sum: accumulate needs dim and out" end
   if not chosen.dim then return statistic("sum", self, C.DDPRT_STAT_SUM, chosen.out) end
@@ -158,7 +148,6 @@ end
 ---@field max fun(self: ddprt.Tensor, options: ddprt.Into?): any
 for name, op in pairs { mean = C.DDPRT_STAT_MEAN, min = C.DDPRT_STAT_MIN, max = C.DDPRT_STAT_MAX } do
   Tensor[name] = function(self, options)
-    expect_self(self, name)
     return statistic(name, self, op, check.options(name, options, INTO).out)
   end
 end
@@ -168,7 +157,6 @@ end
 ---@param options ddprt.Into?
 ---@return any
 function Tensor:norm(p, options)
-  expect_self(self, "norm")
   p = check.value("norm: p", p == nil and 2 or p, check.number)
   return statistic("norm", self, C.DDPRT_STAT_NORM, check.options("norm", options, INTO).out, nil, p)
 end
@@ -177,7 +165,6 @@ end
 ---@param options ddprt.Into?
 ---@return any
 function Tensor:dot(other, options)
-  expect_self(self, "dot")
   check.value("dot: the operand", other, tensor.kind)
   return statistic("dot", self, C.DDPRT_STAT_DOT, check.options("dot", options, INTO).out, other)
 end
@@ -190,7 +177,6 @@ local PRODUCT =
 ---@param options? { out: ddprt.Tensor?, alpha: number?, beta: number? }
 ---@return ddprt.Tensor
 function Tensor:matmul(other, options)
-  expect_self(self, "matmul")
   check.value("matmul: the operand", other, tensor.kind)
   local chosen = check.options("matmul", options, PRODUCT)
   local out = chosen.out
@@ -214,7 +200,6 @@ local SEEDED = { seed = { kind = check.whole, default = 0 } }
 ---@param options? { seed: integer? }
 ---@return ddprt.Tensor
 function Tensor:orthonormalize(options)
-  expect_self(self, "orthonormalize")
   try("orthonormalize", C.ddprt_tensor_orthonormalize(self, check.options("orthonormalize", options, SEEDED).seed))
   return self
 end

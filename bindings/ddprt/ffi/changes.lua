@@ -10,11 +10,8 @@ local changes = {}
 
 local TENSOR = { kind = tensor.kind }
 local PACK, APPLY = { mask = TENSOR, scratch = TENSOR }, { mask = TENSOR }
-
-local EMA = check.finite("a number from 0 to under 1", function(ema)
-  return ema >= 0 and ema < 1
-end)
-local CHECK = { ema = { kind = EMA, default = 0.95 }, threshold = { kind = check.not_negative, default = 0.1 } }
+local CHECK =
+  { ema = { kind = check.under_one, default = 0.95 }, threshold = { kind = check.not_negative, default = 0.1 } }
 
 --- A vector of weights - anchor. It is new, or else the start of `scratch`.
 ---@param weights ddprt.Tensor
@@ -59,10 +56,8 @@ function changes.check_stability(active, history, change, options)
     return check.value("check_stability: history." .. name, history[name], tensor.kind)
   end
   local mean, magnitude, counters = kept("mean", "f32"), kept("magnitude", "f32"), kept("counters", "i32")
-  try(
-    "check_stability",
-    C.ddprt_check_stability(active, mean, magnitude, counters, change, chosen.ema, chosen.threshold)
-  )
+  local status = C.ddprt_check_stability(active, mean, magnitude, counters, change, chosen.ema, chosen.threshold)
+  try("check_stability", status)
 end
 
 --- A 48-bit hash of which of a mask's elements are true.

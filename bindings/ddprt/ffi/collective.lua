@@ -30,27 +30,21 @@ collective.options = { async = { kind = check.boolean }, exact = { kind = check.
 
 local slot = library.new "ddprt_work *[1]"
 
----@param work ffi.cdata*
----@return boolean
-local function is_done(work)
-  return C.ddprt_work_poll(work)
-end
-
 --- Returns what the call would have returned without `async`. Safe to repeat.
 ---@return any
 function Handle:wait()
   check.self(self, Handle, "wait")
   local caller = task.current
-  if self._is_later and caller.on_late_wait then caller.on_late_wait() end
+  if self._is_later and not caller.is_reducing then caller.has_waited = true end
   if self._work and caller.stops_at_waits and task.can_pause() then
     C.ddprt_work_poll(self._work)
     task.pause(self)
   end
   local work = self._work
   if work then
-    local suspended = caller.may_suspend and not is_done(work) and spans.now() or nil
+    local suspended = caller.may_suspend and not C.ddprt_work_poll(work) and spans.now() or nil
     local started = caller.seconds and job.seconds()
-    task.wait_until(is_done, work, self._idle)
+    task.wait_until(C.ddprt_work_poll, work, self._idle)
     spans.add("suspended", caller.bucket, suspended)
     try("wait", C.ddprt_work_wait(work))
     if started then caller.seconds = caller.seconds + job.seconds() - started end

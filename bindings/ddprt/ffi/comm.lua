@@ -145,7 +145,6 @@ end
 ---@param options ddprt.CollectiveOptions?
 ---@return any
 function Comm:barrier(options)
-  check.self(self, Comm, "barrier")
   local async = check.options("barrier", options, collective.options).async
   return deliver(start("barrier", nil, "barrier", route(self, options)), async)
 end
@@ -155,7 +154,6 @@ end
 ---@param options ddprt.CollectiveOptions?
 ---@return any
 function Comm:reduce_dict(entries, options)
-  check.self(self, Comm, "reduce_dict")
   local async = check.options("reduce_dict", options, collective.options).async
   local names = check.sorted_keys(check.value("reduce_dict: the argument", entries, check.table))
   local parts, is_number, described, dtype, on = {}, {}, {}, "f32", "cpu"

@@ -12,8 +12,10 @@ local tensor = require "ddprt.ffi.tensor"
 return function(comm, purpose, mine, lengths)
   local sent, received, total = library.new("size_t[?]", comm.size), library.new("size_t[?]", comm.size), 0
   sent[0] = mine:numel()
-  for index, length in ipairs(comm.rank == 0 and lengths or {}) do
-    received[index - 1], total = length, total + length
+  if comm.rank == 0 then
+    for index, length in ipairs(lengths) do
+      received[index - 1], total = length, total + length
+    end
   end
   local all, subject = tensor.empty(total, "u8", "cpu"), { text = purpose, is_overhead = true }
   local handle = collective.start(purpose, subject, "alltoall", comm._plain, all, received, mine, sent)

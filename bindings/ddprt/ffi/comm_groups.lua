@@ -11,7 +11,7 @@ local Comm = communicator.methods
 
 --- The world's ranks that are in this rank's part, ordered by their keys.
 ---@param whole ddprt.Comm
----@param choices integer[][] each rank's colour and key
+---@param choices integer[][] each rank's color and key
 ---@return integer[]
 local function members_of_part(whole, choices)
   local members, keys = {}, {}
@@ -26,7 +26,7 @@ local function members_of_part(whole, choices)
   return members
 end
 
---- Trades each rank's colour and key, and returns them by rank. Equal answers give the same communicators again, so a
+--- Exchanges each rank's color and key, and returns them by rank. Equal answers give the same communicators again, so a
 --- hook may ask for its group at every step.
 ---@param self ddprt.Comm
 ---@param what string
@@ -52,7 +52,6 @@ end
 ---@param color integer?
 ---@return ddprt.Comm?
 function Comm:split(color)
-  check.self(self, Comm, "split")
   if color ~= nil then check.value("split: the color", color, check.whole_between(0, 2 ^ 31 - 1)) end
   return (split(self, "split", color or -1, self.rank))
 end
@@ -62,19 +61,19 @@ end
 ---@param ranks integer[]
 ---@return ddprt.Comm?
 function Comm:group(ranks)
-  check.self(self, Comm, "group")
-  local places = {}
+  local positions = {}
   check.only_list("group", "the ranks", check.value("group: the ranks", ranks, check.table))
   for index = 1, #ranks do
     local rank = check.value("group: each rank", ranks[index], check.whole_between(0, self.size - 1))
-    if places[rank] then blame.raise("group: rank %d is listed twice", rank) end
-    places[rank] = index
+    if positions[rank] then blame.raise("group: rank %d is listed twice", rank) end
+    positions[rank] = index
   end
   if #ranks == 0 then blame.raise "group needs a list of ranks" end
-  local part, choices = split(self, "group", places[self.rank] and ranks[1] or -1, places[self.rank] or 0)
-  for rank = 0, part and self.size - 1 or -1 do
-    local color, place = unpack(choices[rank + 1])
-    if (color == ranks[1] and place or nil) ~= places[rank] then
+  local part, choices = split(self, "group", positions[self.rank] and ranks[1] or -1, positions[self.rank] or 0)
+  if not part then return nil end
+  for rank = 0, self.size - 1 do
+    local color, position = unpack(choices[rank + 1])
+    if (color == ranks[1] and position or nil) ~= positions[rank] then
       blame.raise("group: this rank listed {%s}, but rank %d listed another group", table.concat(ranks, ", "), rank)
     end
   end

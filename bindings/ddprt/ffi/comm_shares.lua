@@ -12,14 +12,14 @@ local Comm = communicator.methods
 
 local C = library.C
 local start, deliver = collective.start, collective.deliver
-local begin, reduction = communicator.begin, communicator.reduction
+local begin, reduction, route = communicator.begin, communicator.reduction, communicator.route
 
 --- Tells rank r - 1 the shape `shapes[r]`, and returns what each rank told this one.
 ---@param self ddprt.Comm
 ---@param subject string
 ---@param shapes integer[][]
 ---@return integer[][]
-local function trade_shapes(self, subject, shapes)
+local function exchange_shapes(self, subject, shapes)
   local width = C.DDPRT_MAX_DIMS + 1
   local told, heard = tensor.empty({ self.size, width }, "i64", "cpu"), tensor.empty({ self.size, width }, "i64", "cpu")
   local fields, counts = tensor.address(told:fill(0)), library.new("size_t[?]", self.size, width)
@@ -78,19 +78,18 @@ function Comm:allgather(t, options)
   begin("allgather", self, t)
   local chosen, shapes = check.options("allgather", options, GATHER), {}
   if chosen.out then
-    local counts, route = flat.counts_of(blocks_of("allgather", self, chosen.out)), communicator.route(self, options)
-    local handle = start("allgather", nil, "allgather", route, chosen.out, flat.contiguous(t), counts)
+    local counts = flat.counts_of(blocks_of("allgather", self, chosen.out))
+    local handle = start("allgather", nil, "allgather", route(self, options), chosen.out, flat.contiguous(t), counts)
     return deliver(handle, chosen.async, chosen.out)
   end
   for index = 1, self.size do
     shapes[index] = shapes[1] or t:shape()
   end
-  if not chosen.equal then shapes = trade_shapes(self, "allgather of " .. t:dtype(), shapes) end
+  if not chosen.equal then shapes = exchange_shapes(self, "allgather of " .. t:dtype(), shapes) end
   local counts, total = flat.counts_of(shapes)
   local all = tensor.empty(total, t:dtype(), t:device(), "allgather")
   local subject = chosen.equal and equal_shapes("allgather", t) or nil
-  local handle =
-    start("allgather", subject, "allgather", communicator.route(self, options), all, flat.contiguous(t), counts)
+  local handle = start("allgather", subject, "allgather", route(self, options), all, flat.contiguous(t), counts)
   local parts = flat.split(all, shapes)
   all:close()
   return deliver(handle, chosen.async, parts)
@@ -105,16 +104,8 @@ function Comm:reduce_scatter(t, op, options)
   local async, number = begin("reduce_scatter", self, t, options), reduction("reduce_scatter", op)
   local shapes = blocks_of("reduce_scatter", self, t)
   local mine, counts = tensor.empty(shapes[self.rank + 1], t:dtype(), t:device()), flat.counts_of(shapes)
-  local handle = start(
-    "reduce_scatter",
-    nil,
-    "reduce_scatter",
-    communicator.route(self, options),
-    mine,
-    flat.contiguous(t),
-    counts,
-    number
-  )
+  local sent = flat.contiguous(t)
+  local handle = start("reduce_scatter", nil, "reduce_scatter", route(self, options), mine, sent, counts, number)
   return deliver(handle, async, mine)
 end
 
@@ -131,19 +122,11 @@ local function alltoall_of_list(self, parts, options)
     if parts[index]:dtype() ~= parts[1]:dtype() then blame.raise "alltoall: the tensors must have one dtype" end
   end
   local sent, sent_shapes = flat.join(parts, parts[1]:dtype(), parts[1]:device())
-  local shapes = trade_shapes(self, "alltoall of a list of " .. sent:dtype(), sent_shapes)
+  local shapes = exchange_shapes(self, "alltoall of a list of " .. sent:dtype(), sent_shapes)
   local counts, total = flat.counts_of(shapes)
   local received = tensor.empty(total, sent:dtype(), sent:device(), "alltoall")
-  local handle = start(
-    "alltoall",
-    nil,
-    "alltoall",
-    communicator.route(self, options),
-    received,
-    counts,
-    sent,
-    (flat.counts_of(sent_shapes))
-  )
+  local sent_counts = flat.counts_of(sent_shapes)
+  local handle = start("alltoall", nil, "alltoall", route(self, options), received, counts, sent, sent_counts)
   return deliver(handle, async, flat.split(received, shapes))
 end
 
@@ -160,18 +143,7 @@ function Comm:alltoall(t, options)
     blame.raise("alltoall: %d rows do not split evenly among %d ranks: give a list of tensors", t:shape(1), self.size)
   end
   local received, subject = tensor.empty_like(t), equal_shapes("alltoall", t)
-  return deliver(
-    start(
-      "alltoall",
-      subject,
-      "alltoall",
-      communicator.route(self, options),
-      received,
-      counts,
-      flat.contiguous(t),
-      counts
-    ),
-    async,
-    received
-  )
+  local sent = flat.contiguous(t)
+  local handle = start("alltoall", subject, "alltoall", route(self, options), received, counts, sent, counts)
+  return deliver(handle, async, received)
 end

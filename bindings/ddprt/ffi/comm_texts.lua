@@ -1,9 +1,9 @@
 --- The runtime's own collectives of strings, which are no payload.
 local collective = require "ddprt.ffi.collective"
 local communicator = require "ddprt.ffi.communicator"
+local dkjson = require "dkjson"
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
-local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
 
@@ -45,26 +45,13 @@ function texts.broadcast(comm, purpose, text)
   return texts.allgather(comm, purpose, comm.rank == 0 and text or "")[1]
 end
 
---- The Lua source of a string, a boolean, a list's index, or a table of those.
----@param value any
----@return string
-local function source_of(value)
-  if type(value) == "string" then return ("%q"):format(value) end
-  if type(value) ~= "table" then return tostring(value) end
-  local fields = {}
-  for key, entry in pairs(value) do
-    fields[#fields + 1] = ("[%s]=%s"):format(source_of(key), source_of(entry))
-  end
-  return "{" .. table.concat(fields, ",") .. "}"
-end
-
---- Returns a copy of rank 0's table of strings, booleans and such tables.
+--- Returns a copy of rank 0's table of strings, booleans, and lists and such tables.
 ---@param comm ddprt.Comm
 ---@param purpose string
 ---@param entries table
 ---@return table
 function texts.broadcast_table(comm, purpose, entries)
-  return assert(loadstring("return " .. texts.broadcast(comm, purpose, source_of(entries))))()
+  return (dkjson.decode(texts.broadcast(comm, purpose, dkjson.encode(entries))))
 end
 
 return texts

@@ -43,7 +43,6 @@ local wire_slot = library.new "ddprt_comm *[1]"
 ---@param wire "f16"|"bf16"
 ---@return ddprt.Comm
 function Comm:with_wire(wire)
-  check.self(self, Comm, "with_wire")
   check.value("with_wire: the dtype", wire, check.one_of { "f16", "bf16" })
   local dtype = wire == "f16" and C.DDPRT_F16 or C.DDPRT_BF16
   library.try(wire, C.ddprt_comm_with_wire(wire_slot, self._plain._handle, dtype))
@@ -64,12 +63,11 @@ local IS_PAIRWISE = { send = true, recv = true, sendrecv = true }
 
 --- Checks what most collectives take, and returns whether the call is asynchronous.
 ---@param what string
----@param self any
+---@param self ddprt.Comm
 ---@param t any
 ---@param options any
 ---@return boolean?
 function communicator.begin(what, self, t, options)
-  check.self(self, Comm, what)
   if not tensor.is(t) then blame.raise("%s needs a tensor, not %s", what, check.show(t)) end
   local on_collective = task.current.on_collective
   if on_collective and not IS_PAIRWISE[what] then on_collective(self, t) end

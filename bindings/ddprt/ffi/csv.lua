@@ -56,10 +56,8 @@ function csv.open(path, encoding)
   local bytes = read_text(path, "table", encoding)
   local address, nbytes = bytes:pointer(), bytes:numel()
   if nbytes > 0 and address[nbytes - 1] == DOS_END_OF_FILE then nbytes = nbytes - 1 end
-  return setmetatable(
-    { path = path, bytes = bytes, address = ffi.cast("const char *", address), nbytes = nbytes },
-    Text
-  )
+  local self = { path = path, bytes = bytes, address = ffi.cast("const char *", address), nbytes = nbytes }
+  return setmetatable(self, Text)
 end
 
 ---@param self ddprt.CsvText

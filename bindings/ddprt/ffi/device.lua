@@ -41,6 +41,18 @@ function device.order_compute_after_hooks()
   try(nil, C.ddprt_device_order(device.open(), C.DDPRT_STREAM_COMPUTE, C.DDPRT_STREAM_HOOKS))
 end
 
+local PRECISIONS = { f32 = C.DDPRT_F32, bf16 = C.DDPRT_BF16, fp16 = C.DDPRT_F16 }
+
+---@alias ddprt.Precision "f32"|"bf16"|"fp16"
+
+--- Sets the precision of products on the current stream, and returns what it was.
+---@param name ddprt.Precision
+---@return ddprt.Precision
+function device.swap_precision(name)
+  local before = C.ddprt_device_swap_precision(device.open(), PRECISIONS[name])
+  return before == C.DDPRT_F32 and "f32" or before == C.DDPRT_BF16 and "bf16" or "fp16"
+end
+
 function device.synchronize()
   try(nil, C.ddprt_device_synchronize(device.open()))
 end
@@ -66,10 +78,8 @@ function device.cpu_paths()
   return names
 end
 
----@return integer
-function device.threads()
-  return C.ddprt_cpu_threads()
-end
+---@type fun(): integer
+device.threads = C.ddprt_cpu_threads
 
 ---@param threads integer
 function device.set_threads(threads)

@@ -117,22 +117,22 @@ end
 ---@return string
 function generator.next_stream(kind)
   local scope = current_scope()
-  local made, step, place = scope.made or {}, scope.step, kind .. (scope.bucket or task.current.bucket) .. scope.name
-  local number = (made[place] or 0) + 1
-  scope.made, made[place] = made, number
+  local made, step, name = scope.made or {}, scope.step, kind .. (scope.bucket or task.current.bucket) .. scope.name
+  local number = (made[name] or 0) + 1
+  scope.made, made[name] = made, number
   return function(seed)
-    return generator.key_of(seed, step, place, number)
+    return generator.key_of(seed, step, name, number)
   end, kind .. " #" .. number
 end
 
 --- The streams of the script's generators that a job's seed may still change.
 ---@type table<ddprt.Generator, fun(seed: integer): integer>
-local unsettled = setmetatable({}, { __mode = "k" })
+local reseedable = setmetatable({}, { __mode = "k" })
 
 --- How the script made each of its generators, and how many it had made by then.
 ---@type table<ddprt.Generator, { name: string, serial: integer }>
-local births = setmetatable({}, { __mode = "k" })
-local birth_count = 0
+local of_script = setmetatable({}, { __mode = "k" })
+local script_count = 0
 
 --- A "shared" generator gives every rank the same values, and a "per_rank" one gives each its own. Without a seed, each
 --- new generator has a stream of its own, which follows from the run's seed.
@@ -150,8 +150,8 @@ function generator.new(kind, seed)
   end
   local self = generator.with_key(kind, key)
   if current_scope() == SCRIPT then
-    birth_count = birth_count + 1
-    unsettled[self], births[self] = stream, { name = name or ("%s %d"):format(kind, seed), serial = birth_count }
+    script_count = script_count + 1
+    reseedable[self], of_script[self] = stream, { name = name or ("%s %d"):format(kind, seed), serial = script_count }
   end
   return self
 end
@@ -160,14 +160,14 @@ end
 ---@param seed integer
 function generator.set_seed(seed)
   generator.seed = seed
-  for self, stream in pairs(unsettled) do
+  for self, stream in pairs(reseedable) do
     if self.draws == 0 then self.key = stream(seed) end
   end
 end
 
 --- The generators made so far keep their streams, whatever seed comes.
 function generator.forget_uses()
-  generator.first_use, unsettled = nil, setmetatable({}, { __mode = "k" })
+  generator.first_use, reseedable = nil, setmetatable({}, { __mode = "k" })
 end
 
 --- New generators get the streams that a script's first ones do.
@@ -179,17 +179,17 @@ end
 --- The generators that the script has made and still holds, by names that they have in every run of it.
 ---@return table<string, ddprt.Generator>
 function generator.of_script()
-  if next(births) then collectgarbage() end
+  if next(of_script) then collectgarbage() end
   local list, named = {}, {}
-  for self in pairs(births) do
+  for self in pairs(of_script) do
     list[#list + 1] = self
   end
   table.sort(list, function(a, b)
-    return births[a].serial > births[b].serial
+    return of_script[a].serial > of_script[b].serial
   end)
   local counts = {}
   for _, self in ipairs(list) do
-    local name = births[self].name
+    local name = of_script[self].name
     counts[name] = (counts[name] or 0) + 1
     named[counts[name] == 1 and name or ("%s (%d)"):format(name, counts[name])] = self
   end
@@ -201,9 +201,9 @@ end
 ---@return integer key
 ---@return integer draw
 local function next_draw(self)
-  if self.draws == 0 and unsettled[self] then generator.use_seed() end
-  return self.kind == "shared" and self.key or generator.key_of(self.key, task.current.rank_state.rank or job.rank()),
-    self.draws + 1
+  if self.draws == 0 and reseedable[self] then generator.use_seed() end
+  if self.kind == "shared" then return self.key, self.draws + 1 end
+  return generator.key_of(self.key, task.current.rank_state.rank or job.rank()), self.draws + 1
 end
 
 --- For kernels that draw for themselves: returns `use(key, draw)`, and counts the draw unless that raises.
@@ -226,12 +226,10 @@ end)
 ---@field normal fun(self: ddprt.Generator, t: ddprt.Tensor, mean: number?, deviation: number?): ddprt.Tensor
 for name, distribution in pairs(library.constants { "uniform", "normal" }) do
   Generator[name] = function(self, filled, a, b)
-    check.self(self, Generator, name)
     check.value(name .. ": what it fills", filled, tensor.kind)
-    a, b =
-      check.value(name .. ": a parameter", a or 0, check.number),
-      check.value(name .. ": a parameter", b or 1, check.number)
-    try(name, C.ddprt_tensor_random(filled, distribution, a, b, next_draw(self)))
+    check.value(name .. ": a parameter", a or 0, check.number)
+    check.value(name .. ": a parameter", b or 1, check.number)
+    try(name, C.ddprt_tensor_random(filled, distribution, a or 0, b or 1, next_draw(self)))
     self.draws = self.draws + 1
     return filled
   end
@@ -243,7 +241,6 @@ end
 ---@param options? { device: string? }
 ---@return ddprt.Tensor
 function Generator:sample(population, count, options)
-  check.self(self, Generator, "sample")
   check.value("sample: the population", population, check.whole_between(0, 2 ^ 31 - 1))
   count = check.value("sample: the count", count or population, check.whole_between(0, population))
   local on = check.options("sample", options, { device = tensor.options.device }).device
@@ -256,7 +253,6 @@ end
 --- A Lua number from 0 up to, but not including, 1.
 ---@return number
 function Generator:number()
-  check.self(self, Generator, "number")
   return self:uniform(tensor.empty({}, "f32", "cpu")):item()
 end
 

@@ -22,9 +22,12 @@ job.words = nil
 ---@type any
 local mpi
 
+--- It does not start MPI.
 ---@return any
 local function load_mpi()
-  mpi = mpi or library.load_mpi()
+  if mpi then return mpi end
+  try(nil, C.ddprt_job_load(ffi.new "const ddprt_job_module *[1]"))
+  mpi = ffi.load(library.module_path "mpi")
   return mpi
 end
 

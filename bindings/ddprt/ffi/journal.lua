@@ -8,10 +8,9 @@ local journal = {}
 
 ---@alias ddprt.Journal ffi.cdata*
 
-local slot = library.new "ddprt_journal *[1]"
-
 ---@return ddprt.Journal
 function journal.new()
+  local slot = library.new "ddprt_journal *[1]"
   try(nil, C.ddprt_journal_new(slot))
   return ffi.gc(slot[0], C.ddprt_journal_free)
 end
@@ -23,30 +22,22 @@ function journal.use(self, is_recording)
   C.ddprt_journal_use(self, is_recording == true)
 end
 
----@param self ddprt.Journal
-function journal.begin(self)
-  C.ddprt_journal_begin(self)
-end
+---@type fun(self: ddprt.Journal)
+journal.begin = C.ddprt_journal_begin
 
 --- From now until the next `begin`, it keeps only the tensors that it always covers.
----@param self ddprt.Journal
-function journal.stop_recording(self)
-  C.ddprt_journal_stop_recording(self)
-end
+---@type fun(self: ddprt.Journal)
+journal.stop_recording = C.ddprt_journal_stop_recording
 
----@param self ddprt.Journal
-function journal.finish(self)
-  C.ddprt_journal_end(self)
-end
+---@type fun(self: ddprt.Journal)
+journal.finish = C.ddprt_journal_end
 
+--- Undoes the recorded writes, or else those to the tensors that it always covers.
 ---@param self ddprt.Journal
-function journal.undo_recorded(self)
-  try("the undoing of a skipped step", C.ddprt_journal_undo(self, C.DDPRT_WHILE_RECORDING))
-end
-
----@param self ddprt.Journal
-function journal.undo_always_covered(self)
-  try("the undoing of a skipped step", C.ddprt_journal_undo(self, C.DDPRT_ALWAYS))
+---@param which "recorded"|"always"
+function journal.undo(self, which)
+  local when = which == "always" and C.DDPRT_ALWAYS or C.DDPRT_WHILE_RECORDING
+  try("the undoing of a skipped step", C.ddprt_journal_undo(self, when))
 end
 
 ---@param t ddprt.Tensor whose writes are never undone
@@ -65,10 +56,7 @@ function journal.keep(t)
 end
 
 --- A number that rises whenever the tensor's storage is written.
----@param t ddprt.Tensor
----@return number
-function journal.version(t)
-  return C.ddprt_tensor_version(t)
-end
+---@type fun(t: ddprt.Tensor): number
+journal.version = C.ddprt_tensor_version
 
 return journal

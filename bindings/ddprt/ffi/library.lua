@@ -23,11 +23,21 @@ function library.try(what, status)
   if status ~= 0 then blame.raise("%s%s", what and what .. ": " or "", ffi.string(library.C.ddprt_last_error())) end
 end
 
---- Loads the MPI module, which does not start MPI, and returns its functions.
----@return any
-function library.load_mpi()
-  library.try(nil, library.C.ddprt_job_load(ffi.new "const ddprt_job_module *[1]"))
-  return ffi.load(here .. generated.library:gsub("libddprt%.so$", "libddprt_mpi.so"))
+--- A C function that raises where it would return a failure.
+---@param what string the name that the user called
+---@param callee fun(...: any): integer
+---@return function
+function library.raising(what, callee)
+  return function(...)
+    library.try(what, callee(...))
+  end
+end
+
+--- The path of one of libddprt's modules.
+---@param name "mpi"|"cuda"|"text"
+---@return string
+function library.module_path(name)
+  return here .. generated.library:gsub("%.so$", "_" .. name .. ".so")
 end
 
 ffi.cdef "char *realpath(const char *path, char *resolved);"

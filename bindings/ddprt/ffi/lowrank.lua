@@ -29,11 +29,9 @@ local slot = library.new "ddprt_lowrank *[1]"
 
 --- Checks a pass's arguments, of which only the residual may be nil.
 ---@param what string
----@param self any
 ---@param residual any
 ---@param ... any
-local function expect(what, self, residual, ...)
-  check.self(self, LowRank, what)
+local function expect(what, residual, ...)
   for index = 1, select("#", ...) do
     if not tensor.is((select(index, ...))) then
       blame.raise("%s needs tensors, not %s", what, check.show((select(index, ...))))
@@ -48,11 +46,9 @@ end
 ---@field orthonormalize_q fun(self: ddprt.LowRank, q: ddprt.Tensor, seed: integer?): ddprt.Tensor
 for name, which in pairs { orthonormalize_p = C.DDPRT_FACTOR_P, orthonormalize_q = C.DDPRT_FACTOR_Q } do
   LowRank[name] = function(self, factor, seed)
-    expect(name, self, nil, factor)
-    try(
-      name,
-      C.ddprt_lowrank_orthonormalize(factor, self._handle, which, check.value("the seed", seed or 0, check.whole))
-    )
+    expect(name, nil, factor)
+    check.value("the seed", seed or 0, check.whole)
+    try(name, C.ddprt_lowrank_orthonormalize(factor, self._handle, which, seed or 0))
     return factor
   end
 end
@@ -64,7 +60,7 @@ end
 ---@param residual ddprt.Tensor?
 ---@return ddprt.Tensor p
 function LowRank:project(p, buffer, q, residual)
-  expect("project", self, residual, p, buffer, q)
+  expect("project", residual, p, buffer, q)
   try("project", C.ddprt_lowrank_project(p, buffer, self._handle, residual, q))
   return p
 end
@@ -75,7 +71,7 @@ end
 ---@param p ddprt.Tensor
 ---@return ddprt.Tensor q
 function LowRank:backproject(q, buffer, p)
-  expect("backproject", self, nil, q, buffer, p)
+  expect("backproject", nil, q, buffer, p)
   try("backproject", C.ddprt_lowrank_backproject(q, self._handle, buffer, p))
   return q
 end
@@ -88,7 +84,7 @@ end
 ---@param own_q ddprt.Tensor? as `backproject` left it
 ---@return ddprt.Tensor buffer
 function LowRank:reconstruct(buffer, p, q, residual, own_q)
-  expect("reconstruct", self, residual, buffer, p, q)
+  expect("reconstruct", residual, buffer, p, q)
   if own_q ~= nil then check.value("reconstruct: this rank's own Q", own_q, tensor.kind) end
   try("reconstruct", C.ddprt_lowrank_reconstruct(buffer, residual, self._handle, p, q, own_q))
   return buffer

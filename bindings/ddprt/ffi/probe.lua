@@ -1,6 +1,5 @@
 --- What this machine has, for `ddprt doctor` and manifests. A function that finds nothing returns nil, and why.
 local ffi = require "ffi"
-local generated = require "ddprt.ffi.generated"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
 
@@ -89,10 +88,9 @@ probe.mpi = job.mpi_version
 ---@return ddprt.CudaModule?
 ---@return string?
 function probe.module()
-  local folder = assert(package.searchpath("ddprt.ffi.generated", package.path)):match "^(.*/)"
   local path = os.getenv "DDPRT_CUDA_MODULE"
   if not path then
-    path = folder .. generated.library:gsub("libddprt", "libddprt_cuda")
+    path = library.module_path "cuda"
     local file = io.open(path)
     if not file then return nil, "this ddprt was built without CUDA" end
     file:close()

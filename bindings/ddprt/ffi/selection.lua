@@ -4,7 +4,7 @@ local library = require "ddprt.ffi.library"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
-local C, try, expect_self = library.C, library.try, tensor.expect_self
+local C, try = library.C, library.try
 
 ---@alias ddprt.Scatter fun(self: ddprt.Tensor, at: ddprt.Tensor, values: ddprt.Operand, ...: ddprt.Along): ddprt.Tensor
 
@@ -21,7 +21,6 @@ local BITS = check.whole_between(1, 8, "1, 2, 4 or 8")
 ---@param mask ddprt.Tensor
 ---@return ddprt.Tensor
 function Tensor:pack(mask)
-  expect_self(self, "pack")
   check.value("pack: the mask", mask, tensor.kind)
   return tensor.make("pack", C.ddprt_tensor_pack, self, mask, mask:norm(0))
 end
@@ -31,7 +30,6 @@ end
 ---@param packed ddprt.Tensor
 ---@return ddprt.Tensor
 function Tensor:unpack(mask, packed)
-  expect_self(self, "unpack")
   check.value("unpack: the mask", mask, tensor.kind)
   check.value("unpack: the packed values", packed, tensor.kind)
   try("unpack", C.ddprt_tensor_unpack(self, mask, packed))
@@ -41,7 +39,6 @@ end
 --- A new vector of the positions of the elements that are not zero.
 ---@return ddprt.Tensor
 function Tensor:nonzero()
-  expect_self(self, "nonzero")
   local mask = self:dtype() == "u8" and self or self:ne(0)
   return tensor.make("nonzero", C.ddprt_tensor_nonzero, mask, mask:norm(0))
 end
@@ -52,7 +49,6 @@ end
 ---@param options ddprt.Along?
 ---@return ddprt.Tensor
 function Tensor:gather(positions, options)
-  expect_self(self, "gather")
   check.value("gather: the positions", positions, tensor.kind)
   local dim = tensor.c_dim("gather", self, check.options("gather", options, ALONG).dim)
   return tensor.make("gather", C.ddprt_tensor_gather, self, positions, dim)
@@ -62,7 +58,6 @@ local OPERAND = check.either(tensor.kind, check.number)
 
 for name, adds in pairs { scatter = false, scatter_add = true } do
   Tensor[name] = function(self, positions, values, options)
-    expect_self(self, name)
     check.value(name .. ": the positions", positions, tensor.kind)
     check.value(name .. ": the values", values, OPERAND)
     local dim = tensor.c_dim(name, self, check.options(name, options, ALONG).dim)
@@ -83,7 +78,6 @@ local positions_slot = library.new "ddprt_tensor *[1]"
 ---@return ddprt.Tensor values
 ---@return ddprt.Tensor positions i32
 function Tensor:topk(k, options)
-  expect_self(self, "topk")
   check.value("topk: k", k, check.whole)
   local chosen = check.options("topk", options, TOPK)
   local dim = tensor.c_dim("topk", self, chosen.dim)
@@ -95,7 +89,6 @@ end
 ---@param bits 1|2|4|8|nil
 ---@return ddprt.Tensor
 function Tensor:pack_bits(bits)
-  expect_self(self, "pack_bits")
   return tensor.make("pack_bits", C.ddprt_tensor_pack_bits, self, check.value("pack_bits: bits", bits or 1, BITS))
 end
 
@@ -104,7 +97,6 @@ end
 ---@param bits 1|2|4|8|nil
 ---@return ddprt.Tensor
 function Tensor:unpack_bits(count, bits)
-  expect_self(self, "unpack_bits")
   check.value("unpack_bits: the count", count, check.whole)
   check.value("unpack_bits: bits", bits or 1, BITS)
   return tensor.make("unpack_bits", C.ddprt_tensor_unpack_bits, self, bits or 1, count)

@@ -63,13 +63,8 @@ function sequence.softmax(x)
 end
 
 --- Turns y's gradient into x's, in place.
----@param gradient ddprt.Tensor
----@param y ddprt.Tensor
----@return ddprt.Tensor
-function sequence.softmax_backward(gradient, y)
-  try("softmax", C.ddprt_softmax_backward(gradient, y))
-  return gradient
-end
+---@type fun(gradient: ddprt.Tensor, y: ddprt.Tensor)
+sequence.softmax_backward = library.raising("softmax", C.ddprt_softmax_backward)
 
 ---@param y ddprt.Tensor
 ---@param rows ddprt.Tensor a matrix
@@ -93,14 +88,8 @@ function sequence.layer_norm_backward(gradient, rows, moments, weight, out, accu
   try("layer_norm", C.ddprt_layer_norm_backward(out, gradient, rows, moments, weight, accumulate))
 end
 
----@param gradient ddprt.Tensor
----@param rows ddprt.Tensor
----@param moments ddprt.Tensor
----@param out ddprt.Tensor
----@param accumulate boolean
-function sequence.layer_norm_weight_gradient(gradient, rows, moments, out, accumulate)
-  try("layer_norm", C.ddprt_layer_norm_weight_gradient(out, gradient, rows, moments, accumulate))
-end
+---@type fun(out: ddprt.Tensor, gradient: ddprt.Tensor, rows: ddprt.Tensor, moments: ddprt.Tensor, accumulate: boolean)
+sequence.layer_norm_weight_gradient = library.raising("layer_norm", C.ddprt_layer_norm_weight_gradient)
 
 ---@param qkv ddprt.Tensor [batch, length, 3 * width]
 ---@param settings ddprt.Attention

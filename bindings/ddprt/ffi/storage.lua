@@ -1,4 +1,4 @@
---- Digests, files with a checksum for each chunk, and the places of tensors in memory.
+--- Digests, files with a checksum for each chunk, and where tensors lie in memory.
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
@@ -80,11 +80,8 @@ function storage.strides(t)
   return strides
 end
 
----@param t ddprt.Tensor
----@return boolean
-function storage.is_contiguous(t)
-  return C.ddprt_tensor_is_contiguous(t)
-end
+---@type fun(t: ddprt.Tensor): boolean
+storage.is_contiguous = C.ddprt_tensor_is_contiguous
 
 --- A flat view of `count` elements from `t`'s first, which other views of its storage must span.
 ---@param t ddprt.Tensor

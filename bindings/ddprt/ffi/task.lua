@@ -34,7 +34,8 @@ local task = {}
 ---@field seconds number? the time in its collectives, while that is wanted
 ---@field world_collectives integer how many it has made
 ---@field on_collective? fun(comm: ddprt.Comm, t: ddprt.Tensor) called before each that has a tensor
----@field on_late_wait? fun() called before each wait for an asynchronous reduction
+---@field is_reducing boolean? whether it is inside `bucket:reduce`
+---@field has_waited boolean? for an asynchronous reduction, outside `bucket:reduce`
 ---@field journal ddprt.Journal?
 ---@field is_recording boolean? whether the journal keeps what it overwrites
 ---@field uses_hook_stream boolean?
@@ -112,12 +113,13 @@ function task.set_recording(is_recording)
   return was_recording
 end
 
---- Gives a task a coroutine, which calls `body` at the first `resume`.
+--- Gives a task a coroutine, which calls `body(argument)` at the first `resume`.
 ---@param self ddprt.Task
----@param body fun()
-function task.spawn(self, body)
+---@param body function
+---@param argument any
+function task.spawn(self, body, argument)
   self.thread = coroutine.create(function()
-    local is_sound, problem = xpcall(body, blame.explain)
+    local is_sound, problem = xpcall(body, blame.explain, argument)
     return not is_sound and problem or nil
   end)
 end

@@ -19,7 +19,7 @@ local C, try, integer = library.C, library.try, library.integer
 ---@class ddprt.Tensor
 local Tensor = {}
 
-local tensor = { methods = Tensor }
+local tensor = { methods = Tensor, MOST_DIMS = C.DDPRT_MAX_DIMS }
 
 local DTYPES = library.constants { "f32", "f16", "bf16", "i32", "i64", "u8", "f64" }
 local POINTERS =
@@ -42,13 +42,11 @@ tensor.kind = check.kind("a tensor", tensor.is)
 local DTYPE = check.one_of { "f32", "f16", "bf16", "i32", "i64", "u8" }
 tensor.options = { dtype = { kind = DTYPE }, device = { kind = device.kind } }
 
---- Comes first in every method: C must never be handed anything else.
----@param self any
----@param method string
-function tensor.expect_self(self, method)
+--- C must never be handed anything else.
+---@type ddprt.ExpectSelf
+local function expect_self(self, _, method)
   if not tensor.is(self) then blame.raise("call %s on a tensor with a colon, as in t:%s(...)", method, method) end
 end
-local expect_self = tensor.expect_self
 
 local LEAST_GARBAGE = 16 * 2 ^ 20
 local collect_above = LEAST_GARBAGE
@@ -60,7 +58,7 @@ local function collect()
   collect_above = in_use + math.max(LEAST_GARBAGE, in_use / 4)
 end
 
---- Calls a C function whose first argument is the place for a new tensor, and returns that tensor.
+--- Calls a C function whose first argument receives a new tensor, and returns that tensor.
 ---@param what string?
 ---@param make fun(slot: any, ...: any): integer
 ---@param ... any
@@ -167,24 +165,24 @@ function tensor.address(self)
 end
 
 --- Makes writes to the tensor's memory an error that quotes `reason`, a constant string; nil allows them again.
----@param self ddprt.Tensor
----@param reason string?
-function tensor.protect(self, reason)
-  C.ddprt_tensor_protect(self, reason)
-end
-
-tensor.MOST_DIMS = C.DDPRT_MAX_DIMS
+---@type fun(self: ddprt.Tensor, reason: string?)
+tensor.protect = C.ddprt_tensor_protect
 
 --- Makes reading the tensor's memory an error too, for good. `reason`, a constant string, is the whole message.
+---@type fun(self: ddprt.Tensor, reason: string)
+tensor.retire = C.ddprt_tensor_retire
+
+--- Makes the handle a view of `target`.
 ---@param self ddprt.Tensor
----@param reason string
-function tensor.retire(self, reason)
-  C.ddprt_tensor_retire(self, reason)
+---@param target ddprt.Tensor
+function tensor.redirect(self, target)
+  local view = target:view()
+  C.ddprt_tensor_trade_places(self, view)
+  view:close()
 end
 
 ---@return integer
 function Tensor:numel()
-  expect_self(self, "numel")
   return integer(C.ddprt_tensor_count(self))
 end
 
@@ -192,7 +190,6 @@ end
 ---@param dim integer?
 ---@return any
 function Tensor:shape(dim)
-  expect_self(self, "shape")
   ffi.copy(shape_slot, C.ddprt_tensor_shape(self), ffi.sizeof(shape_slot) or 0)
   local sizes = {}
   for index = 1, shape_slot.ndim do
@@ -203,13 +200,11 @@ end
 
 ---@return ddprt.Dtype
 function Tensor:dtype()
-  expect_self(self, "dtype")
   return DTYPE_NAMES[C.ddprt_tensor_dtype(self)]
 end
 
 ---@return "cpu"|"cuda"
 function Tensor:device()
-  expect_self(self, "device")
   return ffi.string(C.ddprt_device_name(C.ddprt_tensor_device(self)))
 end
 
@@ -279,7 +274,7 @@ end
 ---@param ... integer the rest of the sizes, if they are not given as a list
 ---@return ddprt.Tensor
 function Tensor:view(shape, ...)
-  expect_self(self, "view")
+  expect_self(self, Tensor, "view")
   shape = as_one_list("view", shape, ...)
   local c_shape = shape ~= nil and tensor.c_shape("view", shape, self:numel()) or nil
   return tensor.make("view", C.ddprt_tensor_view, self, c_shape)
@@ -291,7 +286,6 @@ end
 ---@param length integer
 ---@return ddprt.Tensor
 function Tensor:narrow(dim, offset, length)
-  expect_self(self, "narrow")
   if length == nil then blame.raise "narrow needs three numbers: a dimension, an offset and a length" end
   check.value("narrow: the dimension", dim, check.integer)
   check.value("narrow: the offset", offset, check.whole)
@@ -306,7 +300,7 @@ local order_slot = library.new("int[?]", C.DDPRT_MAX_DIMS)
 ---@param ... integer
 ---@return ddprt.Tensor
 function Tensor:permute(order, ...)
-  expect_self(self, "permute")
+  expect_self(self, Tensor, "permute")
   order = as_one_list("permute", order, ...)
   if type(order) ~= "table" then order = { order } end
   check.only_list("permute", "the order", order)
@@ -323,7 +317,7 @@ end
 --- A view with the last two dimensions swapped.
 ---@return ddprt.Tensor
 function Tensor:transpose(...)
-  expect_self(self, "transpose")
+  expect_self(self, Tensor, "transpose")
   local ndim = #self:shape()
   if ndim < 2 or select("#", ...) > 0 then
     blame.raise "transpose swaps the last two of two or more dimensions; see permute"
@@ -340,7 +334,7 @@ end
 ---@param ... integer the rest of the sizes, if they are not given as a list
 ---@return ddprt.Tensor
 function Tensor:expand(shape, ...)
-  expect_self(self, "expand")
+  expect_self(self, Tensor, "expand")
   shape = as_one_list("expand", shape, ...)
   return tensor.make("expand", C.ddprt_tensor_expand, self, tensor.c_shape("expand", shape))
 end
@@ -349,7 +343,6 @@ end
 ---@param source ddprt.Tensor|number
 ---@return ddprt.Tensor
 function Tensor:copy(source)
-  expect_self(self, "copy")
   if type(source) == "number" then return self:fill(source) end
   check.value("copy: the source", source, tensor.kind)
   if C.ddprt_tensor_device(source) ~= C.ddprt_tensor_device(self) then
@@ -362,7 +355,6 @@ end
 --- A new contiguous copy.
 ---@return ddprt.Tensor
 function Tensor:clone()
-  expect_self(self, "clone")
   return tensor.empty_like(self):copy(self)
 end
 
@@ -370,7 +362,7 @@ end
 ---@param target ddprt.Dtype|"cpu"|"cuda"|ddprt.TensorOptions
 ---@return ddprt.Tensor
 function Tensor:to(target, ...)
-  expect_self(self, "to")
+  expect_self(self, Tensor, "to")
   check.no_more("to", 1, "for both, write t:to { dtype = ..., device = ... }", target, ...)
   local given = target --[[@as table]]
   if type(target) ~= "table" then
@@ -384,14 +376,12 @@ end
 --- The address of a contiguous CPU tensor, typed and indexed from 0. Nothing checks it, and it keeps nothing alive.
 ---@return ffi.cdata*
 function Tensor:pointer()
-  expect_self(self, "pointer")
   if self:device() ~= "cpu" then blame.raise "pointer: the tensor is on the GPU: copy it first, with t:to 'cpu'" end
   return tensor.address(self)
 end
 
 --- Gives the memory back now, once no view needs it. Safe to repeat.
 function Tensor:close()
-  expect_self(self, "close")
   C.ddprt_tensor_close(self)
 end
 
@@ -404,7 +394,7 @@ local function refuse_operator(method)
 end
 
 ffi.metatype("struct ddprt_tensor", {
-  __index = check.strict("a tensor", Tensor),
+  __index = check.strict("a tensor", Tensor, nil, nil, expect_self),
   __newindex = function()
     blame.raise "a tensor has no fields to assign"
   end,

@@ -4,7 +4,6 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local ffi = require "ffi"
 local formats = require "ddprt.ffi.formats"
-local generated = require "ddprt.ffi.generated"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -25,8 +24,7 @@ local decoder
 ---@param encoding string?
 ---@return ddprt.Tensor
 local function decode(path, encoding)
-  decoder = decoder
-    or ffi.load(library.folder "modules" .. "/ddprt/ffi/" .. generated.library:gsub("%.so$", "_text.so"))
+  decoder = decoder or ffi.load(library.module_path "text")
   local bytes, found = arrays.bytes(path), library.new "ddprt_decoding"
   decoder.ddprt_text_decode(found, nil, 0, bytes:pointer(), bytes:numel(), encoding)
   local bom = found.bom ~= nil and ffi.string(found.bom)

@@ -8,20 +8,16 @@ local tfrecord = {}
 
 local FRAME_BYTES = 16
 
-local f32, f64 = library.new "float[1]", library.new "double[1]"
-
 ---@param number number
 ---@return string
 function tfrecord.f32_bytes(number)
-  f32[0] = number
-  return ffi.string(f32, 4)
+  return ffi.string(library.new("float[1]", number), 4)
 end
 
 ---@param number number
 ---@return string
 function tfrecord.f64_bytes(number)
-  f64[0] = number
-  return ffi.string(f64, 8)
+  return ffi.string(library.new("double[1]", number), 8)
 end
 
 --- `data` as a TFRecord.

@@ -8,16 +8,16 @@ local C, try = library.C, library.try
 local training = {}
 
 --- The bucket of each parameter, counted from 1.
----@param counts integer[] in model order
+---@param parameters { shape: integer[] }[] in model order
 ---@param bucket_mb number
 ---@return integer[]
-function training.assign_buckets(counts, bucket_mb)
-  local sizes, assigned, indexes = library.new("size_t[?]", #counts), library.new("size_t[?]", #counts), {}
-  for index, count in ipairs(counts) do
-    sizes[index - 1] = count
+function training.assign_buckets(parameters, bucket_mb)
+  local sizes, assigned, indexes = library.new("size_t[?]", #parameters), library.new("size_t[?]", #parameters), {}
+  for index, parameter in ipairs(parameters) do
+    sizes[index - 1] = tensor.count_of(parameter.shape)
   end
-  C.ddprt_bucket_assign(assigned, sizes, #counts, bucket_mb)
-  for index = 1, #counts do
+  C.ddprt_bucket_assign(assigned, sizes, #parameters, bucket_mb)
+  for index = 1, #parameters do
     indexes[index] = library.integer(assigned[index - 1]) + 1
   end
   return indexes

@@ -9,9 +9,6 @@ local C, try = library.C, library.try
 local update = {}
 
 local ZERO, OFF = { kind = check.not_negative, default = 0 }, { kind = check.boolean, default = false }
-local BETA = check.finite("a number from 0 to under 1", function(beta)
-  return beta >= 0 and beta < 1
-end)
 
 local SGD = { velocity = { kind = tensor.kind }, momentum = ZERO, nesterov = OFF, weight_decay = ZERO }
 local sgd = library.new "ddprt_sgd"
@@ -36,8 +33,8 @@ local ADAM = {
   mean = { kind = tensor.kind },
   square = { kind = tensor.kind },
   step = { kind = check.count },
-  beta1 = { kind = BETA, default = 0.9 },
-  beta2 = { kind = BETA, default = 0.999 },
+  beta1 = { kind = check.under_one, default = 0.9 },
+  beta2 = { kind = check.under_one, default = 0.999 },
   eps = { kind = check.positive, default = 1e-8 },
   weight_decay = ZERO,
   decoupled = OFF,

@@ -103,7 +103,6 @@ end
 --- The values as nested lists; a number for a tensor of no dimensions.
 ---@return any
 function Tensor:totable()
-  tensor.expect_self(self, "totable")
   local shape, entries = self:shape(), 1
   for _, size in ipairs(shape) do
     entries = entries * size
@@ -134,7 +133,6 @@ local number_slot = library.new "double[1]"
 --- The number in a tensor of one element.
 ---@return number
 function Tensor:item()
-  tensor.expect_self(self, "item")
   if self:numel() ~= 1 then
     blame.raise("item: the tensor has shape %s, not one element", tensor.show_shape(self:shape()))
   end

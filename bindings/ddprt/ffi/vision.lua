@@ -3,86 +3,47 @@
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
 
-local C, try = library.C, library.try
+local C, try, raising = library.C, library.try, library.raising
 
 local vision = {}
 
---- Each field is a height and a width. In average pooling, all zeros mean adaptive pooling.
+--- A C struct. Each field has the height at 0 and the width at 1. In average pooling, all zeros mean adaptive pooling.
 ---@class ddprt.Window
 ---@field kernel integer[]
 ---@field stride integer[]
 ---@field padding integer[]
 
-local window_slot = library.new "ddprt_window"
-
----@param window ddprt.Window
----@return any
-local function c_window(window)
-  for side = 1, 2 do
-    window_slot.kernel[side - 1] = window.kernel[side]
-    window_slot.stride[side - 1] = window.stride[side]
-    window_slot.padding[side - 1] = window.padding[side]
-  end
-  return window_slot
+---@param kernel integer[]
+---@param stride integer[]
+---@param padding integer[]
+---@return ddprt.Window
+function vision.window(kernel, stride, padding)
+  return library.new("ddprt_window", kernel, stride, padding)
 end
 
----@param out ddprt.Tensor
----@param x ddprt.Tensor
----@param filters ddprt.Tensor
----@param bias ddprt.Tensor?
----@param window ddprt.Window
-function vision.convolve(out, x, filters, bias, window)
-  try("conv2d", C.ddprt_convolve(out, x, filters, bias, c_window(window)))
-end
+---@alias ddprt.WindowKernel fun(out: ddprt.Tensor, x: ddprt.Tensor, window: ddprt.Window)
+---@alias ddprt.WindowGradient fun(out: ddprt.Tensor, grad: ddprt.Tensor, saved: ddprt.Tensor, window: ddprt.Window)
 
----@param out ddprt.Tensor
----@param grad_output ddprt.Tensor
----@param filters ddprt.Tensor
----@param window ddprt.Window
-function vision.convolve_input_gradient(out, grad_output, filters, window)
-  try("conv2d", C.ddprt_convolve_input_gradient(out, grad_output, filters, c_window(window)))
-end
+---@type fun(out: ddprt.Tensor, x: ddprt.Tensor, filters: ddprt.Tensor, bias: ddprt.Tensor?, window: ddprt.Window)
+vision.convolve = raising("conv2d", C.ddprt_convolve)
 
----@param out ddprt.Tensor
----@param grad_output ddprt.Tensor
----@param x ddprt.Tensor
----@param window ddprt.Window
-function vision.convolve_filter_gradient(out, grad_output, x, window)
-  try("conv2d", C.ddprt_convolve_filter_gradient(out, grad_output, x, c_window(window)))
-end
+---@type ddprt.WindowGradient from the filters
+vision.convolve_input_gradient = raising("conv2d", C.ddprt_convolve_input_gradient)
 
----@param out ddprt.Tensor
----@param x ddprt.Tensor
----@param window ddprt.Window
----@param is_rectified boolean
----@return ddprt.Tensor indices
-function vision.max_pool(out, x, window, is_rectified)
-  local indices = tensor.empty_like(out, "i32")
-  try("max_pool2d", C.ddprt_max_pool(out, indices, x, c_window(window), is_rectified))
-  return indices
-end
+---@type ddprt.WindowGradient from the input
+vision.convolve_filter_gradient = raising("conv2d", C.ddprt_convolve_filter_gradient)
 
----@param out ddprt.Tensor
----@param grad_output ddprt.Tensor
----@param indices ddprt.Tensor
----@param window ddprt.Window
-function vision.max_pool_gradient(out, grad_output, indices, window)
-  try("max_pool2d", C.ddprt_max_pool_gradient(out, grad_output, indices, c_window(window)))
-end
+---@type fun(out: ddprt.Tensor, indices: ddprt.Tensor, x: ddprt.Tensor, window: ddprt.Window, is_rectified: boolean)
+vision.max_pool = raising("max_pool2d", C.ddprt_max_pool)
 
----@param out ddprt.Tensor
----@param x ddprt.Tensor
----@param window ddprt.Window
-function vision.average_pool(out, x, window)
-  try("avg_pool2d", C.ddprt_average_pool(out, x, c_window(window)))
-end
+---@type ddprt.WindowGradient from the indices
+vision.max_pool_gradient = raising("max_pool2d", C.ddprt_max_pool_gradient)
 
----@param out ddprt.Tensor
----@param grad_output ddprt.Tensor
----@param window ddprt.Window
-function vision.average_pool_gradient(out, grad_output, window)
-  try("avg_pool2d", C.ddprt_average_pool_gradient(out, grad_output, c_window(window)))
-end
+---@type ddprt.WindowKernel
+vision.average_pool = raising("avg_pool2d", C.ddprt_average_pool)
+
+---@type ddprt.WindowKernel
+vision.average_pool_gradient = raising("avg_pool2d", C.ddprt_average_pool_gradient)
 
 ---@class ddprt.BatchNormState
 ---@field weight ddprt.Tensor
@@ -126,13 +87,8 @@ function vision.normalize_backward(grad_output, y, x, norm)
   return sums
 end
 
----@param out ddprt.Tensor
----@param grad_output ddprt.Tensor
----@param x ddprt.Tensor
----@param norm ddprt.Tensor
----@param sums ddprt.Tensor? if the statistics were those of `x`
-function vision.norm_gradient(out, grad_output, x, norm, sums)
-  try("batch_norm", C.ddprt_batch_norm_gradient(out, grad_output, x, norm, sums))
-end
+--- It takes `sums` if the statistics were those of `x`.
+---@type fun(out: ddprt.Tensor, grad_output: ddprt.Tensor, x: ddprt.Tensor, norm: ddprt.Tensor, sums: ddprt.Tensor?)
+vision.norm_gradient = raising("batch_norm", C.ddprt_batch_norm_gradient)
 
 return vision

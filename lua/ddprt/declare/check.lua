@@ -4,11 +4,17 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local declare = require "ddprt.declare"
 local options = require "ddprt.declare.options"
+local pairs = require "ddprt.base.pairs"
 local say = require "ddprt.say"
 local selector = require "ddprt.declare.selector"
 
 local KIND = options.KIND
 
+---@class ddprt.Check
+---@field kind fun(expected: string, test: fun(value: any): any): ddprt.Kind
+---@field number fun(expected: string, test: fun(value: number): any): ddprt.Kind
+---@field hook fun(what: string, value: any): ddprt.Hook
+---@field policy fun(what: string, value: any): ddprt.Policy
 local public = {
   boolean = check.boolean,
   callable = declare.CALLABLE,
@@ -16,36 +22,23 @@ local public = {
   not_negative = check.not_negative,
   positive = check.positive,
   selector = selector.kind,
+  share = check.share,
   string = check.string,
   table = check.table,
   whole = check.whole,
   show = check.show,
 }
 
-public.share = check.finite("a number from 0 to 1", function(share)
-  return share >= 0 and share <= 1
-end)
-
 public.list = check.kind("a list", function(list)
   return type(list) == "table" and #check.sorted_keys(list) == #list
 end)
 
---- The values that pass `test`.
----@param expected string describes them, as in "2, 4 or 8"
----@param test fun(value: any): any
----@return ddprt.Kind
-function public.kind(expected, test)
-  check.value("check.kind: the description", expected, check.string)
-  return check.kind(expected, check.value("check.kind: the test", test, check.callable))
-end
-
---- The finite numbers that pass `test`.
----@param expected string
----@param test fun(value: number): any
----@return ddprt.Kind
-function public.number(expected, test)
-  check.value("check.number: the description", expected, check.string)
-  return check.finite(expected, check.value("check.number: the test", test, check.callable))
+-- Each makes a kind from a description, such as "2, 4 or 8", and a test. `number` also needs a finite number.
+for name, make in pairs { kind = check.kind, number = check.finite } do
+  public[name] = function(expected, test)
+    check.value("check." .. name .. ": the description", expected, check.string)
+    return make(expected, check.value("check." .. name .. ": the test", test, check.callable))
+  end
 end
 
 ---@param first ddprt.Kind
@@ -74,22 +67,14 @@ end
 function public.options(owner, given, declared)
   check.value("check.options: the owner", owner, check.string)
   check.value("check.options: the declarations", declared, check.table)
-  return (options.read(owner, given, options.declare(owner, declared)))
+  return (options.read(owner, given, options.declare(owner, declared, declare.CALLABLE)))
 end
 
---- For wrappers: returns the value as a hook. A constructor stands for its defaults.
----@param what string
----@param value any
----@return ddprt.Hook
-function public.hook(what, value)
-  return (declare.as_hook(check.value("check.hook: the name", what, check.string), value))
-end
-
----@param what string
----@param value any
----@return ddprt.Policy
-function public.policy(what, value)
-  return (declare.as_policy(check.value("check.policy: the name", what, check.string), value))
+-- For wrappers: each returns the value as a hook or a policy. A constructor stands for its defaults.
+for _, role in ipairs { "hook", "policy" } do
+  public[role] = function(what, value)
+    return (declare["as_" .. role](check.value("check." .. role .. ": the name", what, check.string), value))
+  end
 end
 
 --- Raises at the user's line, or at the first line of `culprit`, a function whose result is wrong.

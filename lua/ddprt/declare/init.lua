@@ -31,7 +31,7 @@ local declare = {}
 ---@field help? string
 ---@field options? table<string, ddprt.DeclaredOption> `make` gets one table of their values
 ---@field arguments? string how positional arguments are written; `make` then gets them as they come
----@field make fun(...: any): any
+---@field make fun(...: any): any, table? a policy's may also return its `starts_apart` and `check_run`
 ---@field error_feedback? boolean the hook keeps what it drops; by default, the value of its option of that name
 ---@field refuses_feedback? string any other reason why the hook cannot go inside `error_feedback`
 ---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
@@ -57,6 +57,8 @@ local Constructor = {}
 ---@field refuses_feedback string?
 ---@field replicas_differ boolean
 ---@field rollback boolean
+---@field starts_apart boolean?
+---@field check_run function? raises if the policy does not fit a run
 
 ---@param value any
 ---@return boolean
@@ -86,6 +88,8 @@ for _, name in ipairs(declare.POLICY_FUNCTIONS) do
   POLICY[name] = { kind = declare.CALLABLE }
 end
 
+local OF_POLICY = { starts_apart = { kind = check.boolean }, check_run = { kind = check.callable } }
+
 local A_ROLE = { hook = "a hook", policy = "a policy", optimizer = "an optimizer", schedule = "a schedule" }
 local OF_A_BUCKET = check.kind("a function(bucket, state)", declare.CALLABLE.test)
 local KINDS = {
@@ -95,45 +99,27 @@ local KINDS = {
   schedule = check.kind("a function(step, run)", declare.CALLABLE.test),
 }
 
---- Checks a user's value for a role. A constructor that was not called stands for its defaults.
+--- Returns the check of a user's value for a role. A constructor that was not called stands for its defaults.
 ---@param role ddprt.Role
----@param what string
----@param value any
----@return any
-local function as(role, what, value)
-  local is_constructor = declare.is_constructor(value)
-  local known = is_constructor and value or declare.made(value)
-  if known and known.role ~= role then
-    blame.raise("%s must be %s, but %s is %s", what, A_ROLE[role], known.name, A_ROLE[known.role])
+---@return fun(what: string, value: any): any
+local function checker(role)
+  return function(what, value)
+    local is_constructor = declare.is_constructor(value)
+    local known = is_constructor and value or declare.made(value)
+    if known and known.role ~= role then
+      blame.raise("%s must be %s, but %s is %s", what, A_ROLE[role], known.name, A_ROLE[known.role])
+    end
+    if is_constructor then return (value()) end
+    check.value(what, value, KINDS[role])
+    if role ~= "policy" then return value end
+    check.options(what, value, POLICY, function(name)
+      return type(value[name]) == "function" and blame.origin(value[name]) or nil
+    end)
+    return value
   end
-  if is_constructor then return (value()) end
-  return (check.value(what, value, KINDS[role]))
 end
 
----@param what string
----@param value any
----@return ddprt.Hook
-function declare.as_hook(what, value)
-  return (as("hook", what, value))
-end
-
----@param what string
----@param value any
----@return ddprt.Optimizer
-function declare.as_optimizer(what, value)
-  return (as("optimizer", what, value))
-end
-
----@param what string
----@param value any
----@return ddprt.Policy
-function declare.as_policy(what, value)
-  local policy = as("policy", what, value)
-  check.options(what, policy, POLICY, function(name)
-    return type(policy[name]) == "function" and blame.origin(policy[name]) or nil
-  end)
-  return policy
-end
+declare.as_hook, declare.as_policy, declare.as_optimizer = checker "hook", checker "policy", checker "optimizer"
 
 --- The properties that a declaration gives a hook with these options.
 ---@param constructor ddprt.Constructor
@@ -199,13 +185,13 @@ Constructor.__tostring = describe
 ---@return any
 function Constructor:__call(...)
   local arguments, chosen = read_arguments(self, ...)
-  local body = self.make(unpack(arguments, 1, table.maxn(arguments)))
+  local body, properties = self.make(unpack(arguments, 1, table.maxn(arguments)))
   if not (KINDS[self.role].test(body) or declare.is_constructor(body)) then
     local format = "%s: make must return %s, not %s"
     blame.raise_at(blame.origin(self.make), format, self.name, KINDS[self.role].expected, check.show(body))
   end
   local what = self.name .. ": what make returns"
-  body = self.role == "policy" and declare.as_policy(what, body) or as(self.role, what, body)
+  body = checker(self.role)(what, body)
 
   local made = own_properties(self, chosen)
   made.role, made.name, made.constructor, made.origin = self.role, self.name, self, blame.site()
@@ -214,6 +200,9 @@ function Constructor:__call(...)
   if self.role == "hook" then
     inherit(made, body, 0)
     inherit(made, arguments, 3)
+  elseif self.role == "policy" then
+    local own = type(properties) == "table" and check.options(what, properties, OF_POLICY) or declare.made(body) or {}
+    made.starts_apart, made.check_run = self.starts_apart or own.starts_apart, own.check_run
   end
 
   local class = { _made = made, __index = made, __tostring = describe }
@@ -239,40 +228,20 @@ for _, key in ipairs(check.sorted_keys(KEYS)) do
 end
 
 ---@param role ddprt.Role
----@param given any
----@return ddprt.Constructor
-local function new_constructor(role, given)
+---@param keys table<string, ddprt.DeclaredOption>
+---@return fun(declaration: ddprt.Declaration): ddprt.Constructor
+local function declarer(role, keys)
   local owner = "ddprt." .. role
-  check.value(owner .. ": the argument", given, check.table)
-  local self = options.read(owner, given, role == "hook" and HOOK_KEYS or role == "policy" and POLICY_KEYS or KEYS)
-  if not self.make then blame.raise("%s needs make, a function(options) that returns the %s", owner, role) end
-  if self.options and self.arguments then blame.raise("%s: give options or arguments, not both", self.name) end
-  self.role, self.options = role, options.declare(self.name, self.options or {})
-  return setmetatable(self, Constructor --[[@as table]])
+  return function(declaration)
+    local self = options.read(owner, check.value(owner .. ": the argument", declaration, check.table), keys)
+    if not self.make then blame.raise("%s needs make, a function(options) that returns the %s", owner, role) end
+    if self.options and self.arguments then blame.raise("%s: give options or arguments, not both", self.name) end
+    self.role, self.options = role, options.declare(self.name, self.options or {}, declare.CALLABLE)
+    return setmetatable(self, Constructor --[[@as table]])
+  end
 end
 
----@param declaration ddprt.Declaration
----@return ddprt.Constructor
-function declare.hook(declaration)
-  return (new_constructor("hook", declaration))
-end
-
----@param declaration ddprt.Declaration
----@return ddprt.Constructor
-function declare.policy(declaration)
-  return (new_constructor("policy", declaration))
-end
-
----@param declaration ddprt.Declaration
----@return ddprt.Constructor
-function declare.optimizer(declaration)
-  return (new_constructor("optimizer", declaration))
-end
-
----@param declaration ddprt.Declaration
----@return ddprt.Constructor
-function declare.schedule(declaration)
-  return (new_constructor("schedule", declaration))
-end
+declare.hook, declare.policy = declarer("hook", HOOK_KEYS), declarer("policy", POLICY_KEYS)
+declare.optimizer, declare.schedule = declarer("optimizer", KEYS), declarer("schedule", KEYS)
 
 return declare

@@ -18,7 +18,6 @@ local ANY = check.kind("anything", function()
   return true
 end)
 local OF_TYPE = { number = check.number, string = check.string, boolean = check.boolean, table = check.table }
-OF_TYPE["function"] = check.callable
 
 local AN_OPTION = check.kind("a table such as { default = 0.01, help = '...' }", check.table.test)
 local OPTION = {
@@ -31,13 +30,14 @@ local OPTION = {
 --- Returns a checked copy of the declarations, in which every option has a kind.
 ---@param owner string
 ---@param declared table<string, ddprt.DeclaredOption>
+---@param callable ddprt.Kind of functions, and of the hooks and schedules that stand for them
 ---@return table<string, ddprt.DeclaredOption>
-function options.declare(owner, declared)
+function options.declare(owner, declared, callable)
   local all = {}
   for _, name in ipairs(check.sorted_keys(declared)) do
     local what = ("%s: the option %s"):format(owner, check.value(owner .. ": an option's name", name, check.string))
     local option = check.options(what, check.value(what, declared[name], AN_OPTION), OPTION)
-    option.kind = option.kind or OF_TYPE[type(option.default)] or ANY
+    option.kind = option.kind or callable.test(option.default) and callable or OF_TYPE[type(option.default)] or ANY
     if option.default ~= nil then check.value(what .. ": the default", option.default, option.kind) end
     all[name] = option
   end

@@ -28,19 +28,13 @@ local function passes(what, test, name, shape)
   return found ~= nil
 end
 
----@param given ddprt.Selector?
----@return (string|function)[]
-local function tests_of(given)
-  return type(given) == "table" and given or { given }
-end
-
 ---@param what string
 ---@param given ddprt.Selector?
 ---@param name string
 ---@param shape integer[]
 ---@return boolean
 function selector.picks(what, given, name, shape)
-  for _, test in ipairs(tests_of(given)) do
+  for _, test in ipairs(type(given) == "table" and given or { given }) do
     if passes(what, test, name, shape) then return true end
   end
   return false
@@ -65,7 +59,8 @@ local TIED = "%s: the Lua pattern %s matches '%s', which is tied to '%s' and goe
 ---@param given ddprt.Selector?
 ---@param parameters ddprt.NamedParameter[]
 function selector.expect_matches(what, given, parameters)
-  for _, test in ipairs(type(given) == "function" and {} or tests_of(given)) do
+  if type(given) == "function" then return end
+  for _, test in ipairs(type(given) == "table" and given or { given }) do
     local names, has_matched = {}, false
     for index, parameter in ipairs(parameters) do
       for _, name in ipairs(parameter.names) do

@@ -17,24 +17,6 @@ local function matches(name, pattern)
   return found ~= nil
 end
 
----@param bucket ddprt.Bucket
----@param patterns string[] of which the last matches every name
----@param hooks ddprt.Hook[]
-local function reduce(bucket, patterns, hooks)
-  local groups = {}
-  for _, name in ipairs(bucket:sources()) do
-    local rule = 1
-    while not matches(name, patterns[rule]) do
-      rule = rule + 1
-    end
-    groups[rule] = groups[rule] or {}
-    table.insert(groups[rule], name)
-  end
-  for rule, hook in ipairs(hooks) do
-    if groups[rule] then bucket:call(rule, hook, { names = groups[rule] }) end
-  end
-end
-
 return ddprt.hook {
   name = "per_parameter",
   help = "the hook of the first pattern that a parameter's name matches, else the exact mean",
@@ -47,9 +29,20 @@ return ddprt.hook {
       hooks[index] = check.hook(("per_parameter: the hook of rule %d"):format(index), rule[2])
       matches(rule[1], rule[1]) -- finds most mistakes in the pattern now
     end
-    patterns[#rules + 1], hooks[#rules + 1] = "", ddprt.hooks.allreduce()
+    patterns[#rules + 1], hooks[#rules + 1] = "", ddprt.hooks.allreduce() -- the empty pattern matches all
     return function(bucket)
-      reduce(bucket, patterns, hooks)
+      local groups = {}
+      for _, name in ipairs(bucket:sources()) do
+        local rule = 1
+        while not matches(name, patterns[rule]) do
+          rule = rule + 1
+        end
+        groups[rule] = groups[rule] or {}
+        table.insert(groups[rule], name)
+      end
+      for rule, hook in ipairs(hooks) do
+        if groups[rule] then bucket:call(rule, hook, { names = groups[rule] }) end
+      end
     end
   end,
 }

@@ -2,28 +2,6 @@
 local ddprt = require "ddprt"
 local compress = ddprt.compress
 
----@param bucket ddprt.Bucket
----@param ratio number
----@param residual ddprt.Tensor?
-local function reduce(bucket, ratio, residual)
-  local buffer, comm = bucket:buffer(), bucket:comm()
-  local k = math.min(buffer:numel(), math.max(1, math.floor(ratio * buffer:numel())))
-  local values, positions = compress.topk_encode(buffer, k, { residual = residual })
-  bucket:sent(function()
-    return compress.topk_decode(buffer, { values }, { positions })
-  end)
-  local gathering = comm:allgather(positions, { equal = true, async = true })
-  local all_values, all_positions = comm:allgather(values, { equal = true }), gathering:wait()
-  compress.topk_decode(buffer, all_values, all_positions)
-  -- Closing is optional. It lets the next round reuse this memory while it is in the cache.
-  values:close()
-  positions:close()
-  for index = 1, comm.size do
-    all_values[index]:close()
-    all_positions[index]:close()
-  end
-end
-
 local RATIO = ddprt.check.number("a number over 0, and at most 1", function(ratio)
   return ratio > 0 and ratio <= 1
 end)
@@ -37,7 +15,23 @@ return ddprt.hook {
   },
   make = function(options)
     return function(bucket)
-      reduce(bucket, options.ratio, options.error_feedback and bucket:residual() or nil)
+      local residual = options.error_feedback and bucket:residual() or nil
+      local buffer, comm = bucket:buffer(), bucket:comm()
+      local k = math.min(buffer:numel(), math.max(1, math.floor(options.ratio * buffer:numel())))
+      local values, positions = compress.topk_encode(buffer, k, { residual = residual })
+      bucket:sent(function()
+        return compress.topk_decode(buffer, { values }, { positions })
+      end)
+      local gathering = comm:allgather(positions, { equal = true, async = true })
+      local all_values, all_positions = comm:allgather(values, { equal = true }), gathering:wait()
+      compress.topk_decode(buffer, all_values, all_positions)
+      -- Closing is optional. It lets the next round reuse this memory while it is in the cache.
+      values:close()
+      positions:close()
+      for index = 1, comm.size do
+        all_values[index]:close()
+        all_positions[index]:close()
+      end
     end
   end,
 }

@@ -1,7 +1,6 @@
 --- What the layers compute, each with its gradient. The layers have checked the arguments.
 local generator = require "ddprt.ffi.generator"
 local gradients = require "ddprt.nn.gradient"
-local rows_of = require "ddprt.nn.rows"
 local sequence = require "ddprt.ffi.sequence"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
@@ -20,7 +19,7 @@ function functions.linear(x, weight, bias)
   x = tape.save(x, weight)
   local shape, weights = x:shape(), data(weight)
   local outputs, inputs = unpack(weights:shape())
-  local rows = rows_of(x, inputs)
+  local rows = value.reshaped(x, -1, inputs)
   shape[#shape] = outputs
   local result = tensor.empty(shape)
   local out = result:view(-1, outputs)
@@ -33,7 +32,7 @@ function functions.linear(x, weight, bias)
     gradients.add_rows(bias, grad_output)
     gradients.add_product(x, grad_output, weights)
     if weight._is_tracked then
-      local transposed, given = grad_output:transpose(), rows_of(x, inputs)
+      local transposed, given = grad_output:transpose(), value.reshaped(x, -1, inputs)
       gradients.add_product(weight, transposed, given)
       transposed:close()
       given:close()
@@ -70,16 +69,17 @@ end
 function functions.layer_norm(x, width, weight, bias, eps)
   x = weight and tape.save(x, weight) or x
   local result, gains = tensor.empty_like(data(x), "f32"), weight and data(weight)
-  local rows = rows_of(x, width)
+  local rows = value.reshaped(x, -1, width)
   local moments = sequence.layer_norm(result, rows, gains, bias and data(bias), eps)
   rows:close()
   return record(result, { tape.constant(moments), x, weight, bias }, function(gradient)
     gradients.add_rows(bias, gradient)
     if not (x._is_tracked or weight and weight._is_tracked) then return end
-    local given = rows_of(x, width)
+    local given = value.reshaped(x, -1, width)
     if x._is_tracked then sequence.layer_norm_backward(gradient, given, moments, gains, tape.gradient_of(x)) end
     if weight and weight._is_tracked then
-      sequence.layer_norm_weight_gradient(gradient, given, moments, tape.gradient_of(weight))
+      local out, has_part = tape.gradient_of(weight)
+      sequence.layer_norm_weight_gradient(out, gradient, given, moments, has_part)
     end
     given:close()
   end)

@@ -9,8 +9,26 @@ local pairs = require "ddprt.base.pairs"
 local tape = require "ddprt.nn.tape"
 local task = require "ddprt.ffi.task"
 local value = require "ddprt.nn.value"
-local vision = require "ddprt.nn.vision"
 local weights = require "ddprt.nn.weights"
+
+local nn = {
+  module = module.new,
+  parameter = module.parameter,
+  buffer = module.buffer,
+  operation = require "ddprt.nn.operation",
+  is_training = tape.is_training,
+
+  load = weights.load,
+  save = weights.save,
+
+  sequential = containers.sequential,
+  residual = containers.residual,
+  cat = containers.cat,
+
+  cross_entropy = losses.cross_entropy,
+  mse_loss = losses.mse_loss,
+  mean_of = losses.mean_of,
+}
 
 ---@param named ddprt.NamedParameter[]
 ---@return ddprt.NamedTensor[]
@@ -25,14 +43,14 @@ end
 --- A model's parameters in model order, each as `{ name =, tensor = }`.
 ---@param model ddprt.Module
 ---@return ddprt.NamedTensor[]
-local function parameters(model)
+function nn.parameters(model)
   return tensors_of(module.parameters(model))
 end
 
 --- A model's buffers, in the same form.
 ---@param model ddprt.Module
 ---@return ddprt.NamedTensor[]
-local function buffers(model)
+function nn.buffers(model)
   return tensors_of(module.buffers(model))
 end
 
@@ -41,7 +59,7 @@ end
 ---@param forward ddprt.Module|function
 ---@param ... any its arguments
 ---@return any ...
-local function without_gradients(forward, ...)
+function nn.without_gradients(forward, ...)
   check.value("nn.without_gradients: the first argument", forward, check.either(module.kind, check.callable))
   local arguments, results = { count = select("#", ...), ... }, { count = 0 }
   local function keep(...)
@@ -61,7 +79,7 @@ end
 ---@param forward fun(): ddprt.Value
 ---@return table<string, ddprt.Tensor>
 ---@return number
-local function gradients(model, forward)
+function nn.gradients(model, forward)
   check.value("nn.gradients: the forward function", forward, check.callable)
   local list, names, found, loss = {}, {}, {}, 0
   for index, parameter in ipairs(module.parameters(model)) do
@@ -90,53 +108,11 @@ local function gradients(model, forward)
   return found, loss
 end
 
-local nn = {
-  module = module.new,
-  parameter = module.parameter,
-  buffer = module.buffer,
-  operation = require "ddprt.nn.operation",
-  is_training = tape.is_training,
-
-  parameters = parameters,
-  buffers = buffers,
-  gradients = gradients,
-  without_gradients = without_gradients,
-  load = weights.load,
-  save = weights.save,
-
-  sequential = containers.sequential,
-  residual = containers.residual,
-  cat = containers.cat,
-
-  linear = layers.linear,
-  embedding = layers.embedding,
-  layer_norm = layers.layer_norm,
-  multihead_attention = layers.multihead_attention,
-  dropout = layers.dropout,
-  flatten = layers.flatten,
-  relu = layers.relu,
-  gelu = layers.gelu,
-  tanh = layers.tanh,
-  sigmoid = layers.sigmoid,
-
-  conv2d = vision.conv2d,
-  max_pool2d = vision.max_pool2d,
-  avg_pool2d = vision.avg_pool2d,
-  adaptive_avg_pool2d = vision.adaptive_avg_pool2d,
-  batch_norm1d = vision.batch_norm1d,
-  batch_norm2d = vision.batch_norm2d,
-
-  cross_entropy = losses.cross_entropy,
-  mse_loss = losses.mse_loss,
-  mean_of = losses.mean_of,
-}
-
 check.strict("ddprt.nn", nn)
 
-for _, family in ipairs { layers, vision } do
-  for name in pairs(family) do
-    containers.constructors[nn[name]] = name
-  end
+for name, constructor in pairs(layers) do
+  nn[name] = constructor
+  containers.constructors[nn[name]] = name
 end
 
 return nn

@@ -9,10 +9,6 @@ local show_shape = tensor.show_shape
 
 local layer = {}
 
-layer.share = check.finite("a number from 0 to 1", function(share)
-  return share >= 0 and share <= 1
-end)
-
 --- A parameter that starts between -`bound` and `bound`.
 ---@param shape integer[]
 ---@param bound number
@@ -59,7 +55,7 @@ end
 ---@param x ddprt.Value
 ---@param needed string
 function Layer:refuse(x, needed)
-  self:raise(" needs %s, but got %s of shape %s", needed, value.dtype(x), show_shape(x:shape()))
+  self:raise(" needs %s, but got %s of shape %s", needed, value.data(x):dtype(), show_shape(x:shape()))
 end
 
 ---@param given any

@@ -1,17 +1,26 @@
---- The built-in layers, except those for images. Names, layouts and initial weights are PyTorch's.
+--- The built-in layers, by their public names. Names, layouts and initial weights are PyTorch's.
+local batch_norm = require "ddprt.nn.vision.batch_norm"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local functions = require "ddprt.nn.functions"
 local layer = require "ddprt.nn.layer"
 local methods = require "ddprt.nn.methods"
 local module = require "ddprt.nn.module"
+local pooling = require "ddprt.nn.vision.pooling"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 require "ddprt.nn.operators"
 
 local filled, uniform = layer.filled, layer.uniform
 
-local layers = {}
+local layers = {
+  conv2d = require "ddprt.nn.vision.convolution",
+  max_pool2d = pooling.max,
+  avg_pool2d = pooling.average,
+  adaptive_avg_pool2d = pooling.adaptive_average,
+  batch_norm1d = batch_norm("batch_norm1d", { 2, 3 }),
+  batch_norm2d = batch_norm("batch_norm2d", { 4 }),
+}
 
 local ON = { kind = check.boolean, default = true }
 
@@ -102,7 +111,7 @@ function layers.layer_norm(shape, options)
 end
 
 local ATTENTION =
-  { causal = { kind = check.boolean, default = false }, dropout = { kind = layer.share, default = 0 }, bias = ON }
+  { causal = { kind = check.boolean, default = false }, dropout = { kind = check.share, default = 0 }, bias = ON }
 
 --- Self-attention over [batch, length, width]. With `causal`, a position sees only itself and those before it.
 ---@param width integer
@@ -140,7 +149,7 @@ end
 ---@param rate number? by default 0.5
 ---@return ddprt.Module
 function layers.dropout(rate)
-  rate = check.value("nn.dropout: the rate", rate == nil and 0.5 or rate, layer.share) --[[@as number]]
+  rate = check.value("nn.dropout: the rate", rate == nil and 0.5 or rate, check.share) --[[@as number]]
   local this = layer.new("dropout", rate)
   return module.new {
     forward = function(_, x)
@@ -158,12 +167,8 @@ local function plain_layer(name, forward, declared)
   local title = "nn." .. name
   return function(options)
     if options ~= nil and (not declared or value.is(options) or tensor.is(options)) then
-      blame.raise(
-        "%s() makes a layer, and takes no %s; apply it as in %s()(x)",
-        title,
-        declared and "input" or "argument",
-        title
-      )
+      local format = "%s() makes a layer, and takes no %s; apply it as in %s()(x)"
+      blame.raise(format, title, declared and "input" or "argument", title)
     end
     local chosen = declared and check.options(title, options, declared)
     return module.new {

@@ -2,8 +2,6 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
-local layer = require "ddprt.nn.layer"
-local rows_of = require "ddprt.nn.rows"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
@@ -27,7 +25,7 @@ end
 local CROSS_ENTROPY = {
   -- The kernels read labels as i32, and a larger one becomes that type's least or greatest.
   ignore_index = { kind = check.whole_between(1 - 2 ^ 31, 2 ^ 31 - 2) },
-  label_smoothing = { kind = layer.share },
+  label_smoothing = { kind = check.share },
 }
 
 --- The mean negative log-likelihood of the labels that are not ignored, under the softmax of their logits. If all are
@@ -46,15 +44,13 @@ function losses.cross_entropy(logits, labels, options)
   end
   local leading = logits:shape()
   local classes = table.remove(leading)
-  if
-    #leading > 1
-    and not pair_off(leading, labels:shape())
-    and not pair_off({ tensor.count_of(leading) }, labels:shape())
-  then
+  local fits = #leading < 2 or pair_off(leading, labels:shape())
+  fits = fits or pair_off({ tensor.count_of(leading) }, labels:shape())
+  if not fits then
     local format = "cross_entropy: the logits have shape %s, with the classes last, but the labels have shape %s"
     blame.raise(format, show_shape(logits:shape()), show_shape(labels:shape()))
   end
-  local rows = #leading > 1 and classes > 0 and rows_of(logits, classes) or data(logits):view()
+  local rows = #leading > 1 and classes > 0 and value.reshaped(logits, -1, classes) or data(logits):view()
   local each, grad_logits, hits, counted = training.cross_entropy(rows, labels, options)
   local divisor = counted:clone():clamp(1)
   local mean = each:sum({ out = tensor.empty {} }):div(divisor)

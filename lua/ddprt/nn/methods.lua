@@ -2,7 +2,6 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
-local is_contiguous = require("ddprt.ffi.storage").is_contiguous
 local pairs = require "ddprt.base.pairs"
 local sequence = require "ddprt.ffi.sequence"
 local tape = require "ddprt.nn.tape"
@@ -32,7 +31,6 @@ end
 
 ---@return ddprt.Value
 function Value:relu()
-  check.self(self, Value, "relu")
   if self._image then return self._image:relu() end
   return activate("relu", self)
 end
@@ -43,19 +41,16 @@ methods.GELU = { approximate = { kind = check.one_of { "none", "tanh" }, default
 ---@param options ddprt.GeluOptions?
 ---@return ddprt.Value
 function Value:gelu(options)
-  check.self(self, Value, "gelu")
   return activate(check.options("gelu", options, methods.GELU).approximate == "tanh" and "gelu_tanh" or "gelu", self)
 end
 
 ---@return ddprt.Value
 function Value:tanh()
-  check.self(self, Value, "tanh")
   return activate("tanh", self)
 end
 
 ---@return ddprt.Value
 function Value:sigmoid()
-  check.self(self, Value, "sigmoid")
   return activate("sigmoid", self)
 end
 
@@ -89,7 +84,6 @@ local CHAIN_RULES = {
 
 for name, chain in pairs(CHAIN_RULES) do
   Value[name] = function(self)
-    check.self(self, Value, name)
     local result = data(self):to "f32"
     return record(result[name](result), { self }, function(gradient)
       chain(gradient, data(self), result)
@@ -103,10 +97,7 @@ end
 ---@return ddprt.Value
 function Value:view(...)
   check.self(self, Value, "view")
-  local is_view = is_contiguous(data(self)) -- only a user's own tensor can be strided
-  local whole = is_view and data(self):view() or data(self):clone()
-  local result = whole:view(...)
-  whole:close()
+  local result, is_view = value.reshaped(self, ...)
   return record(result, { self }, function(gradient)
     add_and_close(self, gradient:view(-1))
   end, is_view)
@@ -118,10 +109,8 @@ end
 function Value:permute(...)
   check.self(self, Value, "permute")
   local result, back = contiguous(data(self):permute(...)), {}
-  local order = type((...)) == "table" and (...) or { ... }
-  for position, dim in
-    ipairs(order --[[@as integer[] ]])
-  do
+  local order = type((...)) == "table" and (...) or { ... } ---@type any
+  for position, dim in ipairs(order) do
     back[tensor.c_dim("permute", result, dim) + 1] = position
   end
   return record(result, { self }, function(gradient)
@@ -144,7 +133,6 @@ end
 ---@param length integer
 ---@return ddprt.Value
 function Value:narrow(dim, offset, length)
-  check.self(self, Value, "narrow")
   return record(contiguous(data(self):narrow(dim, offset, length)), { self }, function(gradient)
     gradients.accumulator(self):narrow(dim, offset, length):add(gradient):close()
   end)
@@ -153,7 +141,6 @@ end
 ---@param other ddprt.Value|ddprt.Tensor
 ---@return ddprt.Value
 function Value:matmul(other)
-  check.self(self, Value, "matmul")
   local right = value.of("matmul: the operand", other)
   local left = tape.save(self, right)
   right = tape.save(right, left)
@@ -169,47 +156,31 @@ end
 ---@alias ddprt.OverDimension { dim: integer?, keepdim: boolean? }
 local REDUCTION = { dim = { kind = check.integer }, keepdim = { kind = check.boolean, default = false } }
 
----@param name "sum"|"mean"
----@param x ddprt.Value
----@param options ddprt.OverDimension?
----@return ddprt.Value
-local function reduce(name, x, options)
-  check.self(x, Value, name)
-  local chosen, given = check.options(name, options, REDUCTION), data(x)
-  if not chosen.dim then
-    if chosen.keepdim then blame.raise("%s: keepdim needs dim", name) end
-    local result = record(
-      given[name](given, { out = tensor.empty({}, "f32", given:device()) }),
-      { x },
-      function(gradient)
-        tape.add_gradient(x, name == "mean" and gradient:div(given:numel()) or gradient)
-      end
-    )
-    return name == "mean" and tape.note_mean(result, { count = given:numel(), kind = "mean" }) or result
+---@class ddprt.Value
+---@field sum fun(self: ddprt.Value, options: ddprt.OverDimension?): ddprt.Value over all elements, or along `dim`
+---@field mean fun(self: ddprt.Value, options: ddprt.OverDimension?): ddprt.Value
+for _, name in ipairs { "sum", "mean" } do
+  Value[name] = function(self, options)
+    local chosen, given = check.options(name, options, REDUCTION), data(self)
+    if not chosen.dim then
+      if chosen.keepdim then blame.raise("%s: keepdim needs dim", name) end
+      local total = given[name](given, { out = tensor.empty({}, "f32", given:device()) })
+      local result = record(total, { self }, function(gradient)
+        tape.add_gradient(self, name == "mean" and gradient:div(given:numel()) or gradient)
+      end)
+      return name == "mean" and tape.note_mean(result, { count = given:numel(), kind = "mean" }) or result
+    end
+    local dim, kept = tensor.c_dim(name, given, chosen.dim) + 1, given:shape()
+    local sums, terms = given:sum { dim = dim }, kept[dim]
+    kept[dim] = 1
+    local result = sums:view(chosen.keepdim and kept or nil)
+    sums:close()
+    return record(name == "mean" and result:div(terms) or result, { self }, function(gradient)
+      local each = (name == "mean" and gradient:div(terms) or gradient):view(kept)
+      add_and_close(self, contiguous(each:expand(self:shape())))
+      each:close()
+    end)
   end
-  local dim, kept = tensor.c_dim(name, given, chosen.dim) + 1, given:shape()
-  local sums, terms = given:sum { dim = dim }, kept[dim]
-  kept[dim] = 1
-  local result = sums:view(chosen.keepdim and kept or nil)
-  sums:close()
-  return record(name == "mean" and result:div(terms) or result, { x }, function(gradient)
-    local each = (name == "mean" and gradient:div(terms) or gradient):view(kept)
-    add_and_close(x, contiguous(each:expand(x:shape())))
-    each:close()
-  end)
-end
-
---- Over all elements, or along `dim`.
----@param options ddprt.OverDimension?
----@return ddprt.Value
-function Value:sum(options)
-  return reduce("sum", self, options)
-end
-
----@param options ddprt.OverDimension?
----@return ddprt.Value
-function Value:mean(options)
-  return reduce("mean", self, options)
 end
 
 local ALONG = { dim = { kind = check.integer, default = -1 } }
@@ -218,7 +189,6 @@ local ALONG = { dim = { kind = check.integer, default = -1 } }
 ---@param options? { dim: integer? }
 ---@return ddprt.Value
 function Value:softmax(options)
-  check.self(self, Value, "softmax")
   local dim = tensor.c_dim("softmax", data(self), check.options("softmax", options, ALONG).dim) + 1
   local last, swapped = #self:shape(), {}
   if dim < last then
@@ -229,7 +199,8 @@ function Value:softmax(options)
   end
   local result = sequence.softmax(data(self))
   return record(result, { self }, function(gradient)
-    add_and_close(self, sequence.softmax_backward(gradient, result))
+    sequence.softmax_backward(gradient, result)
+    add_and_close(self, gradient)
   end)
 end
 

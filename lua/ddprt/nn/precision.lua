@@ -2,7 +2,7 @@
 --- `Tensor:matmul` and wherever a layer's C code stages an operand with `ddprt_operation_read_factor`.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local model = require "ddprt.ffi.model"
+local device = require "ddprt.ffi.device"
 
 local precision = {}
 
@@ -16,9 +16,9 @@ precision.kind = check.one_of { "f32", "bf16", "fp16" }
 ---@param ... any
 ---@return T
 function precision.with(name, action, ...)
-  local outer = model.swap_precision(name)
+  local outer = device.swap_precision(name)
   local ok, result = xpcall(action, blame.explain, ...)
-  model.swap_precision(outer)
+  device.swap_precision(outer)
   if not ok then error(result, 0) end
   return result
 end

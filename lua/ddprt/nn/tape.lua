@@ -19,6 +19,8 @@ local tape = {}
 local DETACHED = "a value was computed from parameters outside the step's forward function, so backward cannot reach "
   .. "them: compute it inside, or use value:tensor() for a constant"
 
+local OUTSIDE = "this parameter is used, but is not a field of the model, so it would never be trained"
+
 local CHANGED = "the forward function changed this parameter after it had used it, so backward would compute with the "
   .. "wrong numbers: change it before the forward pass"
 
@@ -65,12 +67,7 @@ function tape.record(result, inputs, backward, is_view)
       output._tape, output._is_tracked = uses or UNRECORDED, uses ~= nil
     end
     if uses and input._parameter then
-      if not uses[input] then
-        blame.raise_at(
-          input._parameter.site,
-          "this parameter is used, but is not a field of the model, so it would never be trained"
-        )
-      end
+      if not uses[input] then blame.raise_at(input._parameter.site, OUTSIDE) end
       if uses[input] == 0 then assert(current).versions[input] = journal.version(value.data(input)) end
       uses[input] = uses[input] + 1
     end
@@ -127,19 +124,13 @@ function tape.gradient_of(input)
   return gradient, has_part
 end
 
---- Adds `scale` times `part`, which has one element or as many as the input, to the input's gradient.
+--- Adds `part`, which has one element or as many as the input, to the input's gradient.
 ---@param input ddprt.Value
 ---@param part ddprt.Tensor
----@param scale number?
-function tape.add_gradient(input, part, scale)
+function tape.add_gradient(input, part)
   if not input._is_tracked then return end
   local gradient, has_part = tape.gradient_of(input)
-  if has_part then
-    gradient:add(part, scale)
-  else
-    gradient:copy(part)
-    if scale then gradient:mul(scale) end
-  end
+  gradient[has_part and "add" or "copy"](gradient, part)
 end
 
 --- Runs `forward` on a new tape, and puts the old one back whatever happens.
@@ -214,11 +205,8 @@ function tape.differentiate(parameters, forward, listener, pass)
   local operations, loss = run(uses, forward, pass.key, pass.index)
   if not value.is(loss) or value.data(loss):numel() ~= 1 then
     local found = value.is(loss) and "shape " .. tensor.show_shape(loss:shape()) or check.show(loss)
-    blame.raise_at(
-      blame.origin(forward) or blame.site(),
-      "the loss must be a value of one element, such as nn.cross_entropy gives, not %s",
-      found
-    )
+    local format = "the loss must be a value of one element, such as nn.cross_entropy gives, not %s"
+    blame.raise_at(blame.origin(forward) or blame.site(), format, found)
   end
   if is_detached(loss, uses) then blame.raise_at(blame.origin(forward) or blame.site(), DETACHED) end
   local is_source = terms.sources(operations, loss)

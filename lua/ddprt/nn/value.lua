@@ -2,8 +2,8 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
+local is_contiguous = require("ddprt.ffi.storage").is_contiguous
 local pairs = require "ddprt.base.pairs"
-local redirect_view = require("ddprt.ffi.model").redirect
 local tensor = require "ddprt.ffi.tensor"
 
 local value = {}
@@ -105,11 +105,19 @@ function value.data(self)
   return self._data --[[@as ddprt.Tensor]]
 end
 
---- A value's dtype, found without computing a deferred tensor.
+--- A value's numbers in another shape, for the caller to close. It is a view, unless the value is a strided tensor of
+--- the user's.
 ---@param self ddprt.Value
----@return string
-function value.dtype(self)
-  return self._deferred and "f32" or value.data(self):dtype()
+---@param ... integer|integer[]
+---@return ddprt.Tensor
+---@return boolean is_view
+function value.reshaped(self, ...)
+  local given = value.data(self)
+  if is_contiguous(given) then return given:view(...), true end
+  local copy = given:clone()
+  local view = copy:view(...)
+  copy:close()
+  return view, false
 end
 
 --- Closes a result's tensors. Any later use of it is an error.
@@ -174,7 +182,7 @@ local MOVED = "a trainer has moved this parameter; take its tensor() again"
 ---@param weights ddprt.Tensor
 local function redirect(self, weights)
   for view in pairs(self._parameter.views or {}) do
-    redirect_view(view, weights)
+    tensor.redirect(view, weights)
   end
   self._data, self._parameter.neighbours = weights, nil
 end
@@ -205,7 +213,6 @@ end
 --- A view of its numbers. A parameter's may be written, outside backward; a result's may not.
 ---@return ddprt.Tensor
 function Value:tensor()
-  check.self(self, Value, "tensor")
   local view, origin = value.data(self):view(), self._parameter
   if origin then
     origin.views = origin.views or setmetatable({}, { __mode = "k" })
@@ -218,7 +225,6 @@ end
 ---@param dim integer?
 ---@return any
 function Value:shape(dim)
-  check.self(self, Value, "shape")
   local unmade = not self._data and (self._deferred or self._parameter)
   if unmade and dim == nil then return { unpack(unmade.shape) } end
   return unmade and unmade.shape[dim] or value.data(self):shape(dim)
@@ -226,7 +232,6 @@ end
 
 ---@return number
 function Value:item()
-  check.self(self, Value, "item")
   return value.data(self):item()
 end
 

@@ -21,11 +21,8 @@ local IS_FLOAT = { f16 = true, bf16 = true, f32 = true, f64 = true }
 ---@param model ddprt.Module
 ---@return ddprt.NamedParameter[]
 local function state_of(model)
-  local list = module.parameters(model)
-  for _, buffer in ipairs(module.buffers(model)) do
-    list[#list + 1] = buffer
-  end
-  return list
+  local list, buffers = module.parameters(model), module.buffers(model)
+  return table.move(buffers, 1, #buffers, #list + 1, list)
 end
 
 --- Writes this rank's weights and buffers. The file appears whole or not at all.

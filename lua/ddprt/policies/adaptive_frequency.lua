@@ -16,7 +16,6 @@ end
 
 return ddprt.policy {
   name = "adaptive_frequency",
-  starts_apart = true,
   help = "freezing, with a period that follows the stable ratio",
   options = OPTIONS,
   make = function(options)

@@ -27,14 +27,10 @@ local function average(bucket, state, options)
   stability.check(bucket, change, options.ema, state.threshold)
 end
 
----@param run ddprt.Run
----@param state table
-local function anchor_after_warmup(run, state)
-  if not periodic.ends_warmup(run, state) then return end
-  for _, bucket in ipairs(run.buckets) do
-    bucket:state().anchor = bucket:weights():clone()
-    stability.start(bucket)
-  end
+---@param bucket ddprt.Bucket
+local function anchor(bucket)
+  bucket:state().anchor = bucket:weights():clone()
+  stability.start(bucket)
 end
 
 return ddprt.policy {
@@ -55,7 +51,7 @@ return ddprt.policy {
         run.expect_same("freezing", options)
         state.threshold, state.stable_ratio = options.threshold, 0
         periodic.start(run, state, options)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
       end,
       on_gradients = periodic.warm_up,
       on_weights = function(bucket, state)
@@ -64,7 +60,7 @@ return ddprt.policy {
         if state.stable_ratio > 0 and kept.frozen > 0 then bucket:weights():where(kept.active, kept.anchor) end
       end,
       on_step = function(run, state)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
         if run.step == state.due then
           if (state.averagings + 1) % options.check_every == 0 then
             state.stable_ratio = stability.ratio(run)

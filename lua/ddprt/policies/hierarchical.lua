@@ -12,10 +12,10 @@ local DEFAULT_LEVELS = { { period = 2, size = "node" }, { period = 8 } }
 
 --- Returns the levels, and the warm-up.
 ---@param given any
----@return { period: integer, size: integer|"node" }[]
+---@return { period: integer, size: integer|"node"|nil }[]
 ---@return integer
 local function read(given)
-  local levels, named, ranks = {}, {}, ddprt.world().size
+  local levels, named = {}, {}
   for key, value in ddprt.pairs(check.value("hierarchical: the argument", given, check.table)) do
     if not (check.count.test(key) and key <= #given) then named[key] = value end
   end
@@ -23,10 +23,6 @@ local function read(given)
   for index = 1, #given do
     local name = "hierarchical: level " .. index
     local level = check.options(name, check.value(name, given[index], check.table), LEVEL)
-    level.size = level.size or ranks
-    if level.size ~= "node" and ranks % level.size ~= 0 then
-      check.fail(("%s: groups of %d do not divide %d rank%s"):format(name, level.size, ranks, ranks == 1 and "" or "s"))
-    end
     for position, earlier in ipairs(levels) do
       if earlier.period % level.period == 0 and (level.period > 1 or earlier.period == 1) then
         local format = "hierarchical: level %d can never average: level %d comes later, and is due whenever it is"
@@ -40,13 +36,13 @@ end
 
 --- Each rank's group, rank 0's first.
 ---@param run ddprt.Run
----@param size integer|"node"
+---@param size integer|"node"|nil by default all ranks
 ---@return integer[]
 local function groups_of(run, size)
   if size == "node" then return run.nodes() end
   local groups = {}
   for rank = 0, run.comm.size - 1 do
-    groups[rank + 1] = math.floor(rank / size)
+    groups[rank + 1] = math.floor(rank / (size or run.comm.size))
   end
   return groups
 end
@@ -132,22 +128,29 @@ return ddprt.policy {
       end
     end
 
-    local function anchor_after_warmup(run, state)
-      if not periodic.ends_warmup(run, state) then return end
-      for _, bucket in ipairs(run.buckets) do
-        bucket:state().anchors = {}
-        for index, level in ipairs(levels) do
-          bucket:state().anchors[index] = level.period > 1 and bucket:weights():clone()
+    local function anchor(bucket)
+      bucket:state().anchors = {}
+      for index, level in ipairs(levels) do
+        bucket:state().anchors[index] = level.period > 1 and bucket:weights():clone()
+      end
+    end
+
+    local function check_run(run)
+      local ranks, format = run.comm.size, "hierarchical: level %d: groups of %d do not divide %d rank%s"
+      for index, level in ipairs(levels) do
+        if type(level.size) == "number" and ranks % level.size ~= 0 then
+          check.fail(format:format(index, level.size, ranks, ranks == 1 and "" or "s"))
         end
       end
     end
 
-    return {
+    local policy = {
       on_start = function(run, state)
         run.expect_same("hierarchical", { levels = levels, warmup = warmup })
         state.began, state.warm_until = run.step, run.step + warmup
+        check_run(run)
         make_groups(run, state, levels)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
       end,
       on_gradients = function(bucket, state)
         if periodic.warm_up(bucket, state) or not state.gradient_level then return end
@@ -158,7 +161,7 @@ return ddprt.policy {
         if index then average(bucket, state, index) end
       end,
       on_step = function(run, state)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
         local index = due_level(run.step, state) or run.step > state.warm_until and state.gradient_level
         run.log("level", index or 0)
         if index then run.log("period", levels[index].period) end
@@ -173,8 +176,10 @@ return ddprt.policy {
       end,
       -- A resume has replaced the weights and the anchors with their means, so new groups can start from them.
       on_resize = function(run, state)
+        check_run(run)
         make_groups(run, state, levels)
       end,
     }
+    return policy, { check_run = check_run }
   end,
 }

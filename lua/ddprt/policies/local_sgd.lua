@@ -19,13 +19,9 @@ local function average(bucket, outer)
   compress.apply_change(weights, kept.anchor, change)
 end
 
----@param run ddprt.Run
----@param state table
-local function anchor_after_warmup(run, state)
-  if not periodic.ends_warmup(run, state) then return end
-  for _, bucket in ipairs(run.buckets) do
-    bucket:state().anchor = bucket:weights():clone()
-  end
+---@param bucket ddprt.Bucket
+local function anchor(bucket)
+  bucket:state().anchor = bucket:weights():clone()
 end
 
 return ddprt.policy {
@@ -44,14 +40,14 @@ return ddprt.policy {
       on_start = function(run, state)
         run.expect_same("local_sgd", options)
         periodic.start(run, state, options)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
       end,
       on_gradients = periodic.warm_up,
       on_weights = function(bucket, state)
         if bucket:step() == state.due then average(bucket, outer) end
       end,
       on_step = function(run, state)
-        anchor_after_warmup(run, state)
+        periodic.after_warmup(run, state, anchor)
         if run.step == state.due then periodic.advance(run, state, options) end
         run.log("period", state.period)
       end,

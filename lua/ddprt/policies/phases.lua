@@ -18,7 +18,7 @@ end)
 ---@field epochs integer?
 ---@field ends? fun(run: ddprt.Run, state: table): any
 ---@field hook ddprt.Hook?
----@field policy ddprt.Policy
+---@field policy ddprt.Policy|ddprt.Made
 
 ---@param given any
 ---@return ddprt.Phase[]
@@ -30,21 +30,12 @@ local function read(given)
     phase.hook = phase.hook and check.hook(name .. ": the hook", phase.hook)
     phase.policy = check.policy(name .. ": the policy", phase.policy)
     if index < #given and not (phase.steps or phase.epochs or phase.ends) then
-      check.fail(
-        ("phases: phase %d can never be reached: give phase %d steps, epochs or ends"):format(index + 1, index)
-      )
+      local format = "phases: phase %d can never be reached: give phase %d steps, epochs or ends"
+      check.fail(format:format(index + 1, index))
     end
     phases[index] = phase
   end
   return phases
-end
-
---- The phases as they were written, if the phase's policy is another `phases`.
----@param phase ddprt.Phase
----@return ddprt.Phase[]?
-local function inner_phases(phase)
-  local policy = phase.policy or {} ---@type table
-  if policy.constructor and policy.name == "phases" then return policy.arguments[1] end
 end
 
 --- The most steps that a phase lasts.
@@ -58,18 +49,18 @@ local function length_of(phase, run)
   return math.min(phase.steps or math.huge, (phase.epochs or math.huge) * run.steps_per_epoch)
 end
 
+--- Refuses now what would otherwise fail only when its phase begins.
 ---@param phases ddprt.Phase[]
 ---@param run ddprt.Run
 ---@param first_step number the earliest that they can start at
 ---@param prefix string of their numbers
-local function expect_reachable(phases, run, first_step, prefix)
+local function check_phases(phases, run, first_step, prefix)
   for index, phase in ipairs(phases) do
     if index > 1 and first_step > run.planned_steps then
       local format = "phases: phase %s can never be reached: it starts at step %d or later, and the run has %d"
       check.fail(format:format(prefix .. index, first_step, run.planned_steps))
     end
-    local inner = inner_phases(phase)
-    if inner then expect_reachable(inner, run, first_step, prefix .. index .. ".") end
+    if phase.policy.check_run then phase.policy.check_run(run, first_step, prefix .. index .. ".") end
     local length = index < #phases and length_of(phase, run) or 0
     first_step = first_step + (phase.ends and 1 or length)
   end
@@ -95,7 +86,7 @@ end
 ---@param state table
 local function begin(phases, index, run, state)
   state.phase, state.began, state.inner, state.of_ends = index, run.step, {}, {}
-  forward(phases, "on_start", run, state, inner_phases(phases[index]) and true)
+  forward(phases, "on_start", run, state, phases[index].policy.check_run and true)
 end
 
 --- A residual on another channel is dropped, since only its policy knows whether it belongs to weights or gradients.
@@ -146,7 +137,7 @@ end
 
 --- Lets the current phase's policy resume on another rank count. Any rank may end a phase, so all can take rank 0's
 --- `of_ends`.
----@param policy ddprt.Policy
+---@param policy ddprt.Policy|ddprt.Made
 ---@param run ddprt.Run
 ---@param state table
 ---@param differed any[][]
@@ -162,16 +153,15 @@ end
 
 return ddprt.policy {
   name = "phases",
-  starts_apart = true,
   help = "one hook and policy after another",
   arguments = "{ {steps, epochs, ends, hook, policy}, ... }",
   make = function(given)
     local phases = read(given == nil and { {} } or given)
-    return {
+    local policy = {
       on_start = function(run, state, is_nested)
         run.expect_same("phases", phases)
         -- The outermost `phases` has checked the nested ones before its first step.
-        if not is_nested then expect_reachable(phases, run, run.step + 1, "") end
+        if not is_nested then check_phases(phases, run, run.step + 1, "") end
         begin(phases, 1, run, state)
       end,
       on_gradients = function(bucket, state)
@@ -200,5 +190,10 @@ return ddprt.policy {
         return resize(phases[state.phase].policy, run, state, differed)
       end,
     }
+    local function check_run(run, first_step, prefix)
+      check_phases(phases, run, first_step or run.step + 1, prefix or "")
+    end
+    local first = phases[1].policy
+    return policy, { starts_apart = first.starts_apart or not first.on_gradients, check_run = check_run }
   end,
 }

@@ -32,11 +32,6 @@ end
 --- The environment of users' files. It stays empty, so that it also sees assignments to names that `_G` has.
 globals.environment = setmetatable({}, { __index = _G, __newindex = globals.assign })
 
---- Covers `_G.name = value`, and code from `load`.
-function globals.guard()
-  setmetatable(_G, getmetatable(_G) or { __newindex = globals.assign })
-end
-
 --- The sorted names of users' globals, whose values are in `_G`.
 ---@return string[]
 function globals.names()

@@ -39,6 +39,9 @@ local MOST_REWRITTEN_NBYTES = 2 ^ 19
 function script.load(source, name, mode, environment)
   environment = environment or globals.environment
   local chunk, problem = load(source, name, mode, environment)
+  if not chunk and source:byte(1) ~= 27 and source:sub(1, 8):find "%z" then
+    return nil, name:sub(2) .. " is not UTF-8 text, and may be UTF-16: save it as UTF-8"
+  end
   if chunk and name:find "^@" then note_file((name:sub(2):gsub("^%./+", "")), source) end
   for unread, setting in pairs(settings.unread) do
     local pattern = "[.'\"]" .. unread:gsub("%p", "%%%0") .. "[^%w_]"
@@ -119,7 +122,7 @@ function script.install()
   rawset(_G, "loadfile", load_file)
   if dofile == plain_dofile then rawset(_G, "dofile", do_file) end -- --watch has its own
   table.insert(package.loaders, 2, search)
-  globals.guard()
+  setmetatable(_G, getmetatable(_G) or { __newindex = globals.assign }) -- for `_G.name = value`, and code from `load`
 end
 
 return script

@@ -53,7 +53,7 @@ function blocks.intersection(a, b)
 end
 
 ---@class ddprt.BoxTree: ddprt.Box
----@field place integer? at a leaf, in the list
+---@field index integer? at a leaf, in the list
 ---@field halves ddprt.BoxTree[]?
 
 ---@param leaves ddprt.BoxTree[] not empty
@@ -85,18 +85,18 @@ end
 
 --- Returns a function that calls `visit` for each box of a tiling that overlaps `box`, without trying them all.
 ---@param tiling ddprt.Box[]
----@return fun(box: ddprt.Box, visit: fun(place: integer, shared: ddprt.Box))
+---@return fun(box: ddprt.Box, visit: fun(index: integer, shared: ddprt.Box))
 function blocks.finder(tiling)
   local leaves = {}
-  for place, box in ipairs(tiling) do
+  for index, box in ipairs(tiling) do
     if tensor.count_of(box.sizes) > 0 then
-      leaves[#leaves + 1] = { offsets = box.offsets, sizes = box.sizes, place = place }
+      leaves[#leaves + 1] = { offsets = box.offsets, sizes = box.sizes, index = index }
     end
   end
   local function search(tree, box, visit)
     local shared = tree and blocks.intersection(tree, box)
     if not shared then return end
-    if tree.place then return visit(tree.place, shared) end
+    if tree.index then return visit(tree.index, shared) end
     search(tree.halves[1], box, visit)
     search(tree.halves[2], box, visit)
   end
@@ -144,10 +144,10 @@ end
 function blocks.tiling_problem(shape, list)
   local weights = {}
   add_corners(weights, shape, blocks.whole(shape), -1)
-  for place, box in ipairs(list) do
+  for index, box in ipairs(list) do
     for dim, size in ipairs(shape) do
       if box.offsets[dim] + box.sizes[dim] > size then
-        return ("shard %d reaches outside the shape %s"):format(place, tensor.show_shape(shape))
+        return ("shard %d reaches outside the shape %s"):format(index, tensor.show_shape(shape))
       end
     end
     add_corners(weights, shape, box, 1)
@@ -162,8 +162,8 @@ function blocks.tiling_problem(shape, list)
     table.insert(element.offsets, tonumber(offset))
     table.insert(element.sizes, 1)
   end
-  for place, box in ipairs(list) do
-    if blocks.intersection(box, element) then holders[#holders + 1] = place end
+  for index, box in ipairs(list) do
+    if blocks.intersection(box, element) then holders[#holders + 1] = index end
   end
   local where = tensor.show_shape(element.offsets)
   if #holders == 0 then return "the shards leave a gap: none holds the element at " .. where end

@@ -27,7 +27,7 @@ local sharded = {}
 
 ---@class ddprt.Sharded
 ---@field _layout ddprt.Layout
----@field _tensors table<integer, ddprt.Tensor> this rank's, by their blocks' places
+---@field _tensors table<integer, ddprt.Tensor> this rank's, by their blocks' indexes
 local Sharded = {}
 Sharded.__index = check.strict("a sharded tensor", Sharded)
 
@@ -70,10 +70,10 @@ end
 local function read_blocks(what, shape, listed, ranks)
   check.only_list(what, "shards", listed)
   local list, rank_kind = {}, check.whole_between(0, ranks - 1)
-  for place = 1, #listed do
-    local name = ("%s: shard %d"):format(what, place)
-    local given = check.options(name, listed[place], BLOCK)
-    list[place] = {
+  for index = 1, #listed do
+    local name = ("%s: shard %d"):format(what, index)
+    local given = check.options(name, listed[index], BLOCK)
+    list[index] = {
       rank = check.value(name .. ": rank", given.rank, rank_kind),
       offsets = coordinates(name, "offsets", given.offsets, #shape),
       sizes = coordinates(name, "sizes", given.sizes, #shape),
@@ -112,9 +112,9 @@ end
 ---@return ddprt.Sharded
 function sharded.empty(layout)
   local tensors = {}
-  for place, block in ipairs(layout.blocks) do
+  for index, block in ipairs(layout.blocks) do
     if block.rank == layout.comm.rank then
-      tensors[place] = tensor.empty(block.sizes, layout.dtype, layout.device, "sharded")
+      tensors[index] = tensor.empty(block.sizes, layout.dtype, layout.device, "sharded")
     end
   end
   return setmetatable({ _layout = layout, _tensors = tensors }, Sharded)
@@ -137,10 +137,9 @@ end
 --- This rank's shards, in the order that they were listed. An even split gives each rank one, which may be empty.
 ---@return ddprt.Shard[]
 function Sharded:shards()
-  check.self(self, Sharded, "shards")
   local shards = {}
-  for place, block in ipairs(self._layout.blocks) do
-    local t = self._tensors[place]
+  for index, block in ipairs(self._layout.blocks) do
+    local t = self._tensors[index]
     if t then shards[#shards + 1] = { tensor = t, offsets = { unpack(block.offsets) }, sizes = t:shape() } end
   end
   return shards
@@ -149,28 +148,17 @@ end
 --- The sizes of the whole tensor, as a new list.
 ---@return integer[]
 function Sharded:shape()
-  check.self(self, Sharded, "shape")
   return { unpack(self._layout.shape) }
 end
 
 ---@return ddprt.Dtype
 function Sharded:dtype()
-  check.self(self, Sharded, "dtype")
   return self._layout.dtype
 end
 
 ---@return "cpu"|"cuda"
 function Sharded:device()
-  check.self(self, Sharded, "device")
   return self._layout.device
-end
-
----@param views ddprt.Tensor[]
----@param layout ddprt.Layout
----@return ddprt.Tensor flat
-local function join(views, layout)
-  return #views > 0 and comm.join_flat(views, layout.dtype, layout.device)
-    or tensor.empty(0, layout.dtype, layout.device)
 end
 
 --- Fills the views from the flat tensor that `rank` sent.
@@ -179,22 +167,14 @@ end
 ---@param flat ddprt.Tensor
 ---@param rank integer
 local function spread(what, views, flat, rank)
-  local offset, count = 0, 0
-  for _, view in ipairs(views) do
-    count = count + view:numel()
+  local shapes, count = {}, 0
+  for index, view in ipairs(views) do
+    shapes[index], count = view:shape(), count + view:numel()
   end
-  if count ~= flat:numel() then
-    blame.raise(
-      "%s: rank %d sent %d elements, not %d: the ranks list different shards",
-      what,
-      rank,
-      flat:numel(),
-      count
-    )
-  end
-  for _, view in ipairs(views) do
-    view:copy(flat:narrow(1, offset, view:numel()):view(view:shape()))
-    offset = offset + view:numel()
+  local format = "%s: rank %d sent %d elements, not %d: the ranks list different shards"
+  if count ~= flat:numel() then blame.raise(format, what, rank, flat:numel(), count) end
+  for index, part in ipairs(comm.split_flat(flat, shapes)) do
+    views[index]:copy(part)
   end
   flat:close()
 end
@@ -212,16 +192,16 @@ end
 --- A new tensor of the whole, on every rank. All ranks of its communicator call it.
 ---@return ddprt.Tensor
 function Sharded:gather()
-  check.self(self, Sharded, "gather")
   local layout = self._layout
   local whole = tensor.empty(layout.shape, layout.dtype, layout.device, "gather")
-  local origin, mine, places = blocks.whole(layout.shape).offsets, {}, empty_lists(layout.comm.size)
-  for place, block in ipairs(layout.blocks) do
-    mine[#mine + 1] = self._tensors[place]
-    table.insert(places[block.rank + 1], blocks.view(whole, origin, block))
+  local origin, mine, views = blocks.whole(layout.shape).offsets, {}, empty_lists(layout.comm.size)
+  for index, block in ipairs(layout.blocks) do
+    mine[#mine + 1] = self._tensors[index]
+    table.insert(views[block.rank + 1], blocks.view(whole, origin, block))
   end
-  for index, flat in ipairs(layout.comm:allgather(join(mine, layout), { exact = true })) do
-    spread("gather", places[index], flat, index - 1)
+  local mine_flat = comm.join_flat(mine, layout.dtype, layout.device)
+  for index, flat in ipairs(layout.comm:allgather(mine_flat, { exact = true })) do
+    spread("gather", views[index], flat, index - 1)
   end
   return whole
 end
@@ -231,14 +211,13 @@ end
 ---@param options ddprt.ShardedOptions?
 ---@return ddprt.Sharded
 function Sharded:reshard(options)
-  check.self(self, Sharded, "reshard")
   local old = self._layout
   local new = layout_of("reshard", old.shape, options, old)
   local result = sharded.empty(new)
   if new.comm._plain ~= old.comm._plain then
     local whole, origin = self:gather(), blocks.whole(old.shape).offsets
-    for place, t in pairs(result._tensors) do
-      t:copy(blocks.view(whole, origin, new.blocks[place]))
+    for index, t in pairs(result._tensors) do
+      t:copy(blocks.view(whole, origin, new.blocks[index]))
     end
     return result
   end
@@ -251,7 +230,7 @@ function Sharded:reshard(options)
     end)
   end
   for index, views in ipairs(sent) do
-    sent[index] = join(views, old)
+    sent[index] = comm.join_flat(views, old.dtype, old.device)
   end
   for index, flat in ipairs(old.comm:alltoall(sent, { exact = true })) do
     spread("reshard", received[index], flat, index - 1)

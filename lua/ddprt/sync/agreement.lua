@@ -1,9 +1,9 @@
 --- Checks that the ranks hold the same thing.
 local blame = require "ddprt.base.blame"
-local comm = require "ddprt.ffi.comm"
 local changes = require "ddprt.ffi.changes"
+local comm = require "ddprt.ffi.comm"
 local storage = require "ddprt.ffi.storage"
-local tensor = require "ddprt.ffi.tensor"
+local texts = require "ddprt.ffi.comm_texts"
 local values = require "ddprt.ffi.values"
 
 local agreement = {}
@@ -14,20 +14,15 @@ local agreement = {}
 ---@param facts string[]
 function agreement.expect_same(world, purpose, facts)
   local text = table.concat(facts, "\0") .. "\0"
-  local length = comm.overhead_broadcast(world, purpose, values.from_lists(#text, "i64", "cpu")):item()
-  local bytes = world.rank == 0 and values.from_bytes(text) or tensor.empty(length, "u8", "cpu")
-  local theirs = values.to_bytes(comm.overhead_broadcast(world, purpose, bytes))
+  local theirs = texts.broadcast(world, purpose, text)
   if theirs == text then return end
   local next_mine, next_theirs = text:gmatch "(%Z*)%z", theirs:gmatch "(%Z*)%z"
   local mine, first
   repeat
     mine, first = next_mine(), next_theirs()
   until mine ~= first
-  blame.raise(
-    "the ranks must run the same job, but this one has %s where rank 0 has %s",
-    mine or "nothing more",
-    first or "nothing more"
-  )
+  local format = "the ranks must run the same job, but this one has %s where rank 0 has %s"
+  blame.raise(format, mine or "nothing more", first or "nothing more")
 end
 
 --- Starts to compare a mask across ranks by its digest. Returns a function that waits, and raises if they differ.
@@ -68,6 +63,24 @@ function agreement.differences(communicator, tensors, purpose)
     differs[index] = row[1] ~= -row[3] or row[2] ~= -row[4]
   end
   return differs
+end
+
+--- Those of `names` that are in the set on every rank.
+---@param communicator ddprt.Comm
+---@param names string[]
+---@param set table<string, boolean>
+---@return table<string, boolean>
+function agreement.unused_on_all(communicator, names, set)
+  if communicator.size == 1 then return set end
+  local votes, common = {}, {}
+  for index, name in ipairs(names) do
+    votes[index] = set[name] and 1 or 0
+  end
+  local mine = values.from_lists(votes, "u8", "cpu")
+  for index, vote in ipairs(comm.overhead_allreduce(communicator, "the unused parameters", mine, "min"):totable()) do
+    common[names[index]] = vote == 1 or nil
+  end
+  return common
 end
 
 return agreement

@@ -100,15 +100,12 @@ function Background:complete(is_wanted)
   self.pending = left
 end
 
----@param reduction ddprt.AsyncReduction
----@return boolean
-local function is_of_gradients(reduction)
-  return reduction.is_of_gradients
-end
-
 --- Completes the reductions that work in the buckets' own buffers.
 function Background:complete_gradients()
-  self:complete(is_of_gradients)
+  if #self.pending == 0 then return end -- as in most steps, which then make no closure
+  self:complete(function(reduction)
+    return reduction.is_of_gradients
+  end)
 end
 
 --- Completes the reductions that the skipping of this step undoes.

@@ -67,52 +67,44 @@ end
 --- Its position in reduction order, from 1.
 ---@return integer
 function Bucket:index()
-  check.self(self, Bucket, "index")
   return self._index
 end
 
 ---@return boolean
 function Bucket:is_last()
-  check.self(self, Bucket, "is_last")
   return self._index == #self._context.tensors
 end
 
 ---@return integer
 function Bucket:step()
-  check.self(self, Bucket, "step")
   return self._context.run.step
 end
 
 ---@return integer
 function Bucket:epoch()
-  check.self(self, Bucket, "epoch")
   return self._context.run.epoch
 end
 
 ---@return number
 function Bucket:lr()
-  check.self(self, Bucket, "lr")
   return self._context.run.lr
 end
 
 --- How many times this hook has been called on this bucket, this call included.
 ---@return integer
 function Bucket:round()
-  check.self(self, Bucket, "round")
   if not self._in_hook then blame.raise "round() counts a hook's calls; outside a hook, use step()" end
   return self._node.round
 end
 
 ---@return ddprt.Comm
 function Bucket:comm()
-  check.self(self, Bucket, "comm")
   return self._comm
 end
 
 --- The one flat tensor.
 ---@return ddprt.Tensor
 function Bucket:buffer()
-  check.self(self, Bucket, "buffer")
   return self._tensors.buffer
 end
 
@@ -128,7 +120,6 @@ end
 --- Replaces the buffer's contents.
 ---@param t ddprt.Tensor of any float dtype
 function Bucket:set_buffer(t)
-  check.self(self, Bucket, "set_buffer")
   local buffer = self._tensors.buffer
   buckets.expect_floats("set_buffer: the tensor", t, buffer:numel())
   if not rawequal(t, buffer) then buffer:copy(t) end
@@ -137,27 +128,23 @@ end
 --- A view of the buffer for each parameter, in its shape.
 ---@return ddprt.Tensor[]
 function Bucket:gradients()
-  check.self(self, Bucket, "gradients")
   return copy_of(self._tensors.gradients)
 end
 
 ---@return string[]
 function Bucket:names()
-  check.self(self, Bucket, "names")
   return copy_of(self._tensors.names)
 end
 
 --- The parameters that the buffer's values come from: `names()`, except under a mask.
 ---@return string[]
 function Bucket:sources()
-  check.self(self, Bucket, "sources")
   return copy_of((self._tensors.selection or self._tensors).names)
 end
 
 --- Each parameter's weights.
 ---@return ddprt.Tensor[]
 function Bucket:parameters()
-  check.self(self, Bucket, "parameters")
   if not self._tensors.parameters then
     blame.raise "parameters: this buffer holds packed values, not whole parameters"
   end
@@ -167,7 +154,6 @@ end
 --- All the weights, flat.
 ---@return ddprt.Tensor
 function Bucket:weights()
-  check.self(self, Bucket, "weights")
   if not self._tensors.weights then blame.raise "weights: this is a part of a bucket; use parameters()" end
   return self._tensors.weights
 end
@@ -175,7 +161,6 @@ end
 --- The caller's own table for this bucket.
 ---@return table
 function Bucket:state()
-  check.self(self, Bucket, "state")
   return self._node.state
 end
 
@@ -183,7 +168,6 @@ end
 --- changes.
 ---@return ddprt.Tensor
 function Bucket:residual()
-  check.self(self, Bucket, "residual")
   if not self._in_hook then blame.raise "residual() is a hook's; a policy has take_residual(channel)" end
   local state, buffer = self._node.state, self._tensors.buffer
   if not state.residual or state.residual:numel() ~= buffer:numel() then
@@ -195,7 +179,6 @@ end
 --- Whether the buffer holds selected or transformed values, and not whole parameters.
 ---@return boolean
 function Bucket:is_packed()
-  check.self(self, Bucket, "is_packed")
   return not self._tensors.parameters
 end
 
@@ -208,7 +191,6 @@ local logged = setmetatable({}, { __mode = "k" })
 ---@param value number|string|boolean
 ---@param weight number?
 function Bucket:log(name, value, weight)
-  check.self(self, Bucket, "log")
   local run = self._context.run
   if weight == nil then return run.log(name, value) end
   check.value("log: the name", name, check.string)
@@ -226,7 +208,6 @@ end
 --- called only if a wrapper wants to know.
 ---@param t ddprt.Tensor|fun(): ddprt.Tensor
 function Bucket:sent(t)
-  check.self(self, Bucket, "sent")
   if type(t) == "function" then
     if not self._on_sent then return end
     t = t()
@@ -338,7 +319,6 @@ end
 ---@param inner ddprt.Hook
 ---@param options? { buffer: ddprt.Tensor?, comm: ddprt.Comm?, names: string[]?, on_sent: ddprt.OnSent? }
 function Bucket:call(key, inner, options)
-  check.self(self, Bucket, "call")
   check.value("call: the key", key, buckets.KEY)
   inner = declare.as_hook("call: the inner hook", inner)
   local chosen, tensors = check.options("call", options, CALL), self._tensors

@@ -1,6 +1,6 @@
 --- The state that an engine shares with its buckets.
-local contributions = require "ddprt.sync.contributions"
 local new_background = require "ddprt.sync.background"
+local new_contributions = require "ddprt.sync.contributions"
 local new_error_meter = require "ddprt.sync.error_meter"
 local new_replicas = require "ddprt.sync.replicas"
 local new_rollback = require "ddprt.sync.rollback"
@@ -11,7 +11,6 @@ local weighting = require "ddprt.sync.weighting"
 
 ---@class ddprt.Task
 ---@field stage "gradients"|"optimizer"|nil the part of the step that it runs, if that has gradients
----@field is_reducing boolean? whether it is inside `bucket:reduce`
 
 --- What starts afresh in each step. The tables are by bucket.
 ---@class ddprt.StepState
@@ -26,8 +25,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field has_carried_flag boolean whether the last bucket so far had a collective of all ranks
 ---@field has_sent_flag boolean whether it had one for the flag alone
 ---@field has_indirect_average boolean whether the ranks have reduced something other than the buffer
----@field has_waited boolean whether `on_gradients` has waited for an asynchronous reduction
----@field async_comm ddprt.Comm? of the last that it has started
+---@field async_comm ddprt.Comm? of the last asynchronous reduction that `on_gradients` has started
 
 ---@class ddprt.Context: ddprt.StepState
 ---@field comm ddprt.Comm
@@ -61,7 +59,7 @@ function Context:begin_step()
   self.reduced_versions, self.early_weights = {}, {}
   self.only_reduces = self.policy.on_gradients == nil -- `--watch` may have changed it
   self.differing_calls, self.has_carried_flag, self.has_sent_flag = 0, false, false
-  self.has_indirect_average, self.has_waited, self.async_comm = false, false, nil
+  self.has_indirect_average, self.async_comm = false, nil
   self.flag:fill(0)
   self.contributions:begin_step()
 end
@@ -96,7 +94,7 @@ return function(options, run)
     measure_every = options.measure_error,
     observers = {},
     background = new_background(run, traffic),
-    contributions = contributions.new(options.tensors),
+    contributions = new_contributions(options.tensors),
     error_meter = new_error_meter(timer),
     replicas = new_replicas(run, options.tensors, options.checks_replicas or false),
     rollback = new_rollback(),

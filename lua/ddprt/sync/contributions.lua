@@ -1,5 +1,6 @@
 --- What each rank puts into a step's gradients: how many terms its loss is the mean of, and which parameters it left
 --- unused. The ranks exchange these only where they average gradients, so ranks that train apart send nothing.
+local agreement = require "ddprt.sync.agreement"
 local comm = require "ddprt.ffi.comm"
 local values = require "ddprt.ffi.values"
 
@@ -14,9 +15,9 @@ local PURPOSE = "the count of the loss's terms"
 ---@field sums ddprt.Handle? while they travel
 
 ---@class ddprt.Contributions
----@field groups ddprt.Comm[] whose ranks have joined in this step, in order
+---@field own ddprt.Contribution
+---@field groups table<any, ddprt.Comm> whose ranks have joined in this step: in order, and by communicator
 ---@field package names string[] of all parameters
----@field package own ddprt.Contribution
 ---@field package joined table<integer, ddprt.Contribution> by bucket: of the ranks that have had a say in its gradients
 ---@field package averaged table<integer, ddprt.Contribution> by bucket: of those whose mean it now holds
 local Contributions = {}
@@ -24,13 +25,6 @@ Contributions.__index = Contributions
 
 function Contributions:begin_step()
   self.own, self.joined, self.averaged, self.groups = { unused = {}, wider = {} }, {}, {}, {}
-end
-
---- Call it before the first bucket is ready.
----@param count number
----@param unused table<string, boolean>
-function Contributions:set(count, unused)
-  self.own.count, self.own.unused = count, unused
 end
 
 ---@param part ddprt.Contribution
@@ -49,23 +43,6 @@ local function start_joining(part, communicator)
   return whole
 end
 
---- Those of `names` that are in the set on every rank.
----@param communicator ddprt.Comm
----@param names string[]
----@param set table<string, boolean>
----@return table<string, boolean>
-local function common_to_all(communicator, names, set)
-  local votes, common = {}, {}
-  for index, name in ipairs(names) do
-    votes[index] = set[name] and 1 or 0
-  end
-  local mine = values.from_lists(votes, "u8", "cpu")
-  for index, vote in ipairs(comm.overhead_allreduce(communicator, "the unused parameters", mine, "min"):totable()) do
-    common[names[index]] = vote == 1 or nil
-  end
-  return common
-end
-
 ---@param self ddprt.Contributions
 ---@param part ddprt.Contribution?
 ---@param communicator ddprt.Comm
@@ -77,7 +54,8 @@ local function joined(self, part, communicator)
   local count, ranks_with_unused = unpack(sums:totable())
   sums:close()
   whole.sums, whole.count = nil, count / communicator.size
-  whole.unused = ranks_with_unused == communicator.size and common_to_all(communicator, self.names, whole.unused) or {}
+  local all_have_some = ranks_with_unused == communicator.size
+  whole.unused = all_have_some and agreement.unused_on_all(communicator, self.names, whole.unused) or {}
   return whole
 end
 
@@ -111,13 +89,6 @@ function Contributions:own_weight(communicator)
   return weight_in(self.own, joined(self, nil, communicator))
 end
 
---- Whether the ranks of a communicator have joined in this step, for any bucket.
----@param communicator ddprt.Comm
----@return boolean
-function Contributions:have_joined(communicator)
-  return self.groups[communicator._plain] ~= nil
-end
-
 --- Joins, and returns the factor that makes the ranks' plain mean of a bucket's gradients the mean over all terms.
 ---@param index integer
 ---@param communicator ddprt.Comm
@@ -138,16 +109,12 @@ function Contributions:unused(index)
   return (self.joined[index] or self.own).unused
 end
 
-return {
-  common_to_all = common_to_all,
-  ---@param buckets ddprt.BucketTensors[]
-  ---@return ddprt.Contributions
-  new = function(buckets)
-    local self = setmetatable({ names = {} }, Contributions)
-    for _, tensors in ipairs(buckets) do
-      table.move(tensors.names, 1, #tensors.names, #self.names + 1, self.names)
-    end
-    self:begin_step()
-    return self
-  end,
-}
+---@param buckets ddprt.BucketTensors[]
+---@return ddprt.Contributions
+return function(buckets)
+  local self = setmetatable({ names = {} }, Contributions)
+  for _, tensors in ipairs(buckets) do
+    table.move(tensors.names, 1, #tensors.names, #self.names + 1, self.names)
+  end
+  return self
+end

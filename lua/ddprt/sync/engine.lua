@@ -1,9 +1,12 @@
 --- The synchronisation of a step's gradients and weights. A host gives the engine its communicator, device and memory,
 --- and in each step calls `begin_step`, `bucket_ready` for each bucket, `finish_reductions`, its own optimizer, and
 --- `after_update`.
+---
+--- A ready bucket goes down through scheduler.lua (when), gradients.lua (the non-finite check, and the policy),
+--- reduce.lua (its weight and mask) and bucket.lua (the hook's call). gradients.lua then decides whether the step is
+--- skipped, and optimizer.lua runs an optimizer that is written in Lua.
 local agreement = require "ddprt.sync.agreement"
 local callback = require "ddprt.sync.callback"
-local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
@@ -50,7 +53,7 @@ local IN_BACKWARD = "weights cannot change during backward; change them in a pol
 ---@field has_finite_gradients boolean in the last step, on every rank that this one reduced them with
 ---@field wants_stop boolean whether the policy has called `run.stop` on this rank
 ---@field logged table<string, any> since the last `take_metrics`
----@field optimizer_states? fun(): table[] the host's optimizer's state for each bucket, for `run.average_replicas`
+---@field optimizer_nodes? { state: table }[] the host's optimizer's state for each bucket, for `run.average_replicas`
 ---@field package metrics table
 ---@field package scheduler ddprt.Scheduler
 ---@field package run_started number
@@ -108,7 +111,10 @@ end
 function Engine:begin_step(epoch, lr, started, is_last)
   local run, context = self.run, enter(self)
   local own = context.task
-  own.traffic, own.seconds, own.stage, own.is_reducing = nil, nil, nil, nil -- an error may have ended the last step
+  -- A script may have caught an error that ended the last step.
+  self.scheduler:recover()
+  context.background:complete_gradients()
+  own.traffic, own.seconds, own.stage, own.is_reducing = nil, nil, nil, nil
   if run.is_last_step then
     generator.enter { step = run.step, name = "" }
     tell_policy(self, "on_extend")
@@ -120,7 +126,6 @@ function Engine:begin_step(epoch, lr, started, is_last)
   context.timer:begin_step(started)
   context:begin_step()
   context.rollback:begin()
-  self.scheduler:begin_step()
   protect_weights(self, IN_BACKWARD)
 end
 
@@ -130,7 +135,7 @@ end
 ---@param unused_names table<string, boolean>
 function Engine:set_contribution(count, unused_names)
   local context = enter(self)
-  context.contributions:set(count, unused_names)
+  context.contributions.own.count, context.contributions.own.unused = count, unused_names
   if not weighting.expects_average(context) then return end
   task.set_position(self.run.step, 1) -- where a rank with another policy would make this collective
   context.contributions:start(context.comm)
@@ -141,22 +146,21 @@ end
 ---@param index integer
 ---@param scale number? multiplies its gradients first
 function Engine:bucket_ready(index, scale)
-  self.scheduler:add(index, scale or 1)
+  self.scheduler.scales[index] = scale or 1
 end
 
 --- Runs the ready buckets' hooks as far as they go without waiting. A host that calls it during backward gets overlap.
 function Engine:advance()
-  self.scheduler:advance()
+  self.scheduler:run(true)
 end
 
 --- Waits for all hooks. Returns the indexes of the buckets that the optimizer must update: none if the step is skipped.
 ---@return integer[]
 function Engine:finish_reductions()
   local context, draining = enter(self), spans.now()
-  self.scheduler:drain()
+  self.scheduler:finish()
   local drained = job.seconds()
   context.task.traffic = context.traffic
-  device.order_compute_after_hooks()
   local indexes, is_finite = gradients.finish(context)
   spans.add("exposed sync", 0, draining)
   self.run.skipped, self.has_finite_gradients = #indexes < #self.tensors, is_finite
@@ -264,10 +268,10 @@ local function average(self, with_optimizer)
   context.replicas:average_weights()
   if with_optimizer then
     -- An optimizer that communicates answers for its own state, which may be a shard.
-    local of_optimizer = self.optimizer_states and not context.optimizer_communicates and self.optimizer_states() or {}
+    local of_optimizer = not context.optimizer_communicates and self.optimizer_nodes
     local states = {}
     for index, node in ipairs(context.nodes) do
-      states[index] = { optimizer = of_optimizer[index], deferred = node.deferred }
+      states[index] = { optimizer = of_optimizer and of_optimizer[index].state or nil, deferred = node.deferred }
     end
     context.replicas:average_optimizer(states)
     for index, node in ipairs(context.nodes) do

@@ -9,16 +9,20 @@ local comm = require "ddprt.ffi.comm"
 local ErrorMeter = {}
 ErrorMeter.__index = ErrorMeter
 
---- Calls `reduce`, which replaces the buffer with an estimate of its mean over `communicator`.
+--- Comes before a hook.
 ---@param buffer ddprt.Tensor
 ---@param communicator ddprt.Comm
----@param reduce fun()
-function ErrorMeter:around(buffer, communicator, reduce)
-  local exact
-  self.timer:exclude(function()
-    exact = comm.overhead_allreduce(communicator, "the exact mean for --measure-error", buffer:to "f32", "mean")
+---@return ddprt.Tensor
+function ErrorMeter:exact_mean(buffer, communicator)
+  return self.timer:exclude(function()
+    return comm.overhead_allreduce(communicator, "the exact mean for --measure-error", buffer:to "f32", "mean")
   end)
-  reduce()
+end
+
+--- Adds the error of what the hook left in the buffer, and closes `exact`.
+---@param buffer ddprt.Tensor
+---@param exact ddprt.Tensor
+function ErrorMeter:add(buffer, exact)
   self.timer:exclude(function()
     self.size = self.size + exact:norm() ^ 2
     self.missed, self.count = self.missed + exact:sub(buffer):norm() ^ 2, self.count + 1

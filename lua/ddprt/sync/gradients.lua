@@ -2,26 +2,13 @@
 local callback = require "ddprt.sync.callback"
 local comm = require "ddprt.ffi.comm"
 local journal = require "ddprt.ffi.journal"
+local reduce = require "ddprt.sync.reduce"
 local task = require "ddprt.ffi.task"
 local training = require "ddprt.ffi.training"
 local unused = require "ddprt.sync.unused"
 local weighting = require "ddprt.sync.weighting"
 
 local gradients = {}
-
---- The task in which `hand_to_policy` runs.
----@param context ddprt.Context
----@return ddprt.Task
-function gradients.new_task(context)
-  local hooks = task.new(context.task.rank_state, context.task.device)
-  hooks.stage, hooks.uses_hook_stream, hooks.flag, hooks.traffic = "gradients", true, context.flag, context.traffic
-  hooks.journal, hooks.is_recording = context.rollback.journal, true
-  hooks.on_collective = weighting.observer(context)
-  function hooks.on_late_wait()
-    context.has_waited = context.has_waited or not task.current.is_reducing
-  end
-  return hooks
-end
 
 ---@param context ddprt.Context
 ---@param index integer
@@ -34,7 +21,7 @@ local function call_policy(context, index)
   callback.leave(outer, outer_site)
   local version = context.reduced_versions[index]
   if version and version ~= journal.version(buffer) then context.replicas.may_differ = true end
-  if context.has_waited and context.async_comm then weighting.before_other(context, index, context.async_comm) end
+  if task.current.has_waited and context.async_comm then weighting.before_other(context, index, context.async_comm) end
 end
 
 --- Multiplies a bucket's gradients by `scale` and checks them for inf and NaN, in one pass. Then calls the policy's
@@ -52,7 +39,8 @@ function gradients.hand_to_policy(context, index, scale)
   training.check_finite(buffer, context.flag, scale)
   local before = hooks.world_collectives
   if context.only_reduces then
-    context.run.buckets[index]:reduce()
+    local call = { hook = context.hook, comm = context.comm, channel = "gradients", is_of_gradients = true }
+    reduce(context.run.buckets[index], nil, call)
   else
     call_policy(context, index)
   end
@@ -81,7 +69,7 @@ end
 --- A rank that skips alone must keep its policy in step with the others', so there only the model's buffers go back.
 ---@param context ddprt.Context
 local function undo(context)
-  journal.undo_always_covered(context.rollback.journal)
+  journal.undo(context.rollback.journal, "always")
   if #context.contributions.groups == 0 and context.comm.size > 1 then return end
   context.background:complete_recorded()
   context.rollback:undo()

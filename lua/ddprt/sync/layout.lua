@@ -1,7 +1,6 @@
 --- Decides which parameters share a bucket, and allocates the buckets.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
 
 --- Some parameters, end to end in one flat buffer.
@@ -14,17 +13,6 @@ local training = require "ddprt.ffi.training"
 ---@field selection ddprt.Selection? if a mask packed the buffer
 
 ---@alias ddprt.NamedShape { name: string, shape: integer[] }
-
----@param parameters ddprt.NamedShape[]
----@param bucket_mb number
----@return integer[]
-local function by_size(parameters, bucket_mb)
-  local counts = {}
-  for index, parameter in ipairs(parameters) do
-    counts[index] = tensor.count_of(parameter.shape)
-  end
-  return training.assign_buckets(counts, bucket_mb)
-end
 
 --- Parameters with the same answer share a bucket. Buckets are numbered as backward meets them.
 ---@param parameters ddprt.NamedShape[]
@@ -54,7 +42,7 @@ end
 ---@param device string? by default the current one
 ---@return ddprt.BucketTensors[]
 return function(parameters, bucket_mb, bucket_of, device)
-  local indexes = bucket_of and by_user(parameters, bucket_of) or by_size(parameters, bucket_mb)
+  local indexes = bucket_of and by_user(parameters, bucket_of) or training.assign_buckets(parameters, bucket_mb)
   local names, shapes, buckets = {}, {}, {}
   for index = #parameters, 1, -1 do
     local bucket = indexes[index]

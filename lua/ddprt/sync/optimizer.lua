@@ -79,12 +79,6 @@ return function(engine, optimizer, clip_norm)
   for index = 1, #engine.tensors do
     self.buckets[index], self.nodes[index] = new_bucket(engine.context, index)
   end
-  function engine.optimizer_states()
-    local states = {}
-    for index, node in ipairs(self.nodes) do
-      states[index] = node.state
-    end
-    return states
-  end
+  engine.optimizer_nodes = self.nodes
   return setmetatable(self, Runner)
 end

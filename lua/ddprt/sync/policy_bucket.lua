@@ -17,7 +17,6 @@ local Bucket = buckets.methods
 ---@param self ddprt.Bucket
 ---@param method string
 local function expect_outside_hook(self, method)
-  check.self(self, Bucket, method)
   if self._in_hook then blame.raise("%s is for policies, so a hook cannot call it", method) end
 end
 
@@ -36,7 +35,6 @@ local REDUCE = {
 ---@return any
 ---@overload fun(self: ddprt.Bucket, options: ddprt.ReduceOptions): any
 function Bucket:reduce(t, options)
-  check.self(self, Bucket, "reduce")
   if self._in_hook then
     blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call"
   end

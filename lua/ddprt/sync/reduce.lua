@@ -1,4 +1,4 @@
---- A policy's `bucket:reduce`: the gradients' weight, the mask, the hook, and the checks of its result.
+--- One reduction, by default or for a policy: the gradients' weight, the mask, the hook, and the checks of its result.
 local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
@@ -24,7 +24,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field hook ddprt.Hook
 ---@field channel string|integer
 ---@field is_of_gradients boolean whether the policy gave no tensor
----@field weight number this rank's, in the mean
+---@field weight? number this rank's, in the mean
 ---@field is_compared boolean? whether the ranks compare their results
 
 ---@param bucket ddprt.Bucket
@@ -38,13 +38,10 @@ local function run_hook(bucket, tensors, call)
     context.may_have_flagged = context.may_have_flagged or not call.is_of_gradients
   end
   local differing_calls = context.differing_calls
-  if context.measure_every and context.run.step % context.measure_every == 0 then
-    context.error_meter:around(tensors.buffer, call.comm, function()
-      buckets.run_hook(bucket, call.channel, call.hook, tensors, call.comm, false)
-    end)
-  else
-    buckets.run_hook(bucket, call.channel, call.hook, tensors, call.comm, false)
-  end
+  local is_measured = context.measure_every and context.run.step % context.measure_every == 0
+  local exact = is_measured and context.error_meter:exact_mean(tensors.buffer, call.comm)
+  buckets.run_hook(bucket, call.channel, call.hook, tensors, call.comm, false)
+  if exact then context.error_meter:add(tensors.buffer, exact) end
   if not call.is_of_gradients then
     training.check_finite(tensors.buffer, call.async and context.late_flag or context.flag)
     context.may_have_flagged = true
@@ -84,7 +81,7 @@ local function prepare(bucket, reduced, call)
     call.weight = weighting.before_average(context, index, tensors, call.comm, not call.mask)
   elseif stage == "gradients" and call.async then
     context.async_comm = call.comm
-    if not context.has_waited then return end -- the ranks train apart, and none waits for another
+    if not task.current.has_waited then return end -- the ranks train apart, and none waits for another
     weighting.before_other(context, index, call.comm)
     if bucket:is_last() and is_of_all_ranks then send_flag(context, reduced) end
   elseif stage == "gradients" then
@@ -140,8 +137,8 @@ end
 return function(bucket, t, call)
   local context, tensors, caller = bucket._context, bucket._tensors, task.current
   local reduced = t or tensors.buffer
-  local selected, is_buffer =
-    call.mask and expect_masked(call.mask, reduced, tensors.buffer:numel()), rawequal(reduced, tensors.buffer)
+  local selected = call.mask and expect_masked(call.mask, reduced, tensors.buffer:numel())
+  local is_buffer = rawequal(reduced, tensors.buffer)
   local seconds, traffic, was_reducing = caller.seconds, caller.traffic, caller.is_reducing
   local started = seconds and job.seconds() or spans.now()
   caller.traffic, caller.is_reducing = context.traffic, true

@@ -197,7 +197,7 @@ end
 --- It goes from the log's end, so that where two closures share an upvalue the earlier value counts.
 function Rollback:undo()
   if not self.is_open then return end
-  journal.undo_recorded(self.journal)
+  journal.undo(self.journal, "recorded")
   if self.random_state then random.restore(self.random_state) end
   for index = self.size - 2, 1, -3 do
     local owner, key, value = unpack(self.log, index, index + 2)

@@ -2,7 +2,8 @@ local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
-local generator = require "ddprt.ffi.generator"
+local pairs = require "ddprt.base.pairs"
+local texts = require "ddprt.ffi.comm_texts"
 local values = require "ddprt.ffi.values"
 
 --- What a policy sees of the run.
@@ -55,18 +56,6 @@ local OWN_METRICS = check.one_of {
 
 local AGREEMENT = check.one_of { "sum", "mean", "product", "min", "max" }
 
----@param world ddprt.Comm
----@param value number
----@param op ddprt.Reduction?
----@return number
-local function agree(world, value, op)
-  check.value("agree: the value", value, check.number)
-  if op ~= nil then check.value("agree: the reduction", op, AGREEMENT) end
-  local mine = values.from_lists(value, "f64", "cpu")
-  if op == nil then return comm.overhead_broadcast(world, "run.agree", mine):item() end
-  return comm.overhead_allreduce(world, "run.agree (" .. op .. ")", mine, op):item()
-end
-
 --- Adds a line for each plain value in `value`. Anything else counts by its type.
 ---@param facts string[]
 ---@param path string
@@ -83,13 +72,8 @@ local function list_facts(facts, path, value, seen, depth)
   check.depth("expect_same: the value", depth)
   seen[value] = true
   for _, key in ipairs(check.sorted_keys(value)) do
-    list_facts(
-      facts,
-      type(key) == "string" and path .. "." .. key or ("%s[%s]"):format(path, check.show(key)),
-      value[key],
-      seen,
-      depth + 1
-    )
+    local inner = type(key) == "string" and path .. "." .. key or ("%s[%s]"):format(path, check.show(key))
+    list_facts(facts, inner, value[key], seen, depth + 1)
   end
   return facts
 end
@@ -98,17 +82,11 @@ end
 ---@return integer[]
 local function nodes(world)
   local file = assert(io.open "/proc/sys/kernel/hostname")
-  local keys = {}
-  for rank = 0, world.size - 1 do
-    keys[rank + 1] = rank == world.rank and generator.key_of(file:read "*a") or 0
-  end
+  local host, first_ranks, found = file:read "*a", {}, {}
   file:close()
-  local first_ranks, found = {}, {}
-  for index, key in
-    ipairs(comm.overhead_allreduce(world, "run.nodes", values.from_lists(keys, "f64", "cpu"), "sum"):totable())
-  do
-    first_ranks[key] = first_ranks[key] or index - 1
-    found[index] = first_ranks[key]
+  for index, name in ipairs(texts.allgather(world, "run.nodes", host)) do
+    first_ranks[name] = first_ranks[name] or index - 1
+    found[index] = first_ranks[name]
   end
   return found
 end
@@ -144,18 +122,6 @@ local function with_either_call(name, callee)
   end
 end
 
----@param run ddprt.Run
----@param hook ddprt.Hook
----@return ddprt.Run
-local function with_hook(run, hook)
-  local other = setmetatable({ buckets = {} }, { __index = run })
-  for index, bucket in ipairs(run.buckets) do
-    other.buckets[index] = bucket:with_hook(hook)
-  end
-  is_run[other] = true
-  return other
-end
-
 ---@param world ddprt.Comm
 ---@param engine { log: fun(name: string, value: any), stop: fun(), average: fun(with_optimizer: boolean) }
 ---@return ddprt.Run
@@ -175,37 +141,48 @@ return function(world, engine)
     skipped = false,
     comm = world,
     buckets = {},
-    stop = with_either_call("stop", engine.stop),
   }
-  run.nodes = with_either_call("nodes", function()
+  local calls = { stop = engine.stop }
+  function calls.nodes()
     return nodes(world)
-  end)
-  run.agree = with_either_call("agree", function(value, op)
-    return agree(world, value, op)
-  end)
-  run.expect_same = with_either_call("expect_same", function(name, value)
+  end
+  function calls.agree(value, op)
+    local mine = values.from_lists(check.value("agree: the value", value, check.number), "f64", "cpu")
+    if op == nil then return comm.overhead_broadcast(world, "run.agree", mine):item() end
+    check.value("agree: the reduction", op, AGREEMENT)
+    return comm.overhead_allreduce(world, "run.agree (" .. op .. ")", mine, op):item()
+  end
+  function calls.expect_same(name, value)
     check.value("expect_same: the name", name, check.string)
     agreement.expect_same(world, "run.expect_same", list_facts({}, name, value, {}, 1))
-  end)
-  run.log = with_either_call("log", function(name, value)
+  end
+  function calls.log(name, value)
     check.value("log: the name", name, check.string)
     if OWN_METRICS.test(name) then blame.raise("log: '%s' is one of ddprt's own metrics", name) end
     engine.log(name, check.value("log: the value", value, LOGGED))
-  end)
-  run.average_weights = with_either_call("average_weights", function(channels)
+  end
+  function calls.average_weights(channels)
     add_residuals(run.buckets, channels)
     engine.average(false)
-  end)
-  run.average_replicas = with_either_call("average_replicas", function(channels)
+  end
+  function calls.average_replicas(channels)
     add_residuals(run.buckets, channels)
     engine.average(true)
-  end)
-  run.epochs_at = function(step)
+  end
+  function calls.epochs_at(step)
     return check.value("epochs_at: the step", step, check.number) / run.steps_per_epoch
   end
-  run.with_hook = with_either_call("with_hook", function(hook)
-    return with_hook(run, hook)
-  end)
+  function calls.with_hook(hook)
+    local other = setmetatable({ buckets = {} }, { __index = run })
+    for index, bucket in ipairs(run.buckets) do
+      other.buckets[index] = bucket:with_hook(hook)
+    end
+    is_run[other] = true
+    return other
+  end
+  for name, callee in pairs(calls) do
+    run[name] = with_either_call(name, callee)
+  end
   is_run[run] = true
   return check.strict("the run", run)
 end

@@ -5,15 +5,16 @@ local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"
+local weighting = require "ddprt.sync.weighting"
 
 local OUT_OF_BUCKETS = {}
 
 ---@class ddprt.Scheduler
+---@field scales table<integer, number?> of the buckets that are ready
 ---@field package context ddprt.Context
----@field package scales table<integer, number?> of the buckets that are ready
 ---@field package next integer
 ---@field package task ddprt.Task?
----@field package drain_self fun()
+---@field package drain fun()
 local Scheduler = {}
 Scheduler.__index = Scheduler
 
@@ -23,6 +24,7 @@ local function work(self)
   while true do
     while self.scales[self.next] do
       local index, started = self.next, job.seconds()
+      if index == 1 then task.current.has_waited = false end
       task.set_position(context.run.step, index)
       device.order_hooks_after_compute()
       gradients.hand_to_policy(context, index, self.scales[index])
@@ -34,51 +36,50 @@ local function work(self)
   end
 end
 
---- Lets the coroutine run until it has nothing to do, or if it `may_suspend`, until it must wait.
 ---@param self ddprt.Scheduler
+---@return ddprt.Task
+local function new_task(self)
+  local context = self.context
+  local hooks = task.new(context.task.rank_state, context.task.device)
+  hooks.stage, hooks.uses_hook_stream, hooks.flag, hooks.traffic = "gradients", true, context.flag, context.traffic
+  hooks.journal, hooks.is_recording = context.rollback.journal, true
+  hooks.on_collective = weighting.observer(context)
+  task.spawn(hooks, work, self)
+  return hooks
+end
+
+--- Lets the coroutine run until it has nothing to do, or if it `may_suspend`, until it must wait.
 ---@param may_suspend boolean
-local function resume(self, may_suspend)
+function Scheduler:run(may_suspend)
   if not self.scales[self.next] then return end
   local started, timer, hooks = job.seconds(), self.context.timer, self.task
-  if not (hooks and hooks.thread) then -- an error ends the coroutine
-    hooks = gradients.new_task(self.context)
-    task.spawn(hooks, function()
-      work(self)
-    end)
-    self.task = hooks
-  end
-  hooks.may_suspend, hooks.rank_state.drain = may_suspend, nil
-  if task.resume(hooks) == task.WAITING then hooks.rank_state.drain = self.drain_self end
+  if not (hooks and hooks.thread) then hooks = new_task(self) end -- an error ends the coroutine
+  self.task, hooks.may_suspend, hooks.rank_state.drain = hooks, may_suspend, nil
+  if task.resume(hooks) == task.WAITING then hooks.rank_state.drain = self.drain end
   timer.exposed = timer.exposed + job.seconds() - started
 end
 
-function Scheduler:begin_step()
-  self.next = 1
-  if next(self.scales) then self.scales = {} end -- an error ended the last step
-end
-
----@param index integer
----@param scale number
-function Scheduler:add(index, scale)
-  self.scales[index] = scale
-end
-
---- Goes as far as it can without waiting.
-function Scheduler:advance()
-  resume(self, true)
-end
-
 --- Returns when all the buckets that are ready have been through the policy.
-function Scheduler:drain()
-  resume(self, false)
+function Scheduler:finish()
+  self:run(false)
+  device.order_compute_after_hooks()
+  self.next = 1
+end
+
+--- Clears up after a step that an error has ended. Its suspended hook must not go on in the next step.
+function Scheduler:recover()
+  if self.next == 1 and not next(self.scales) then return end
+  if self.task and self.task.thread then self:run(false) end
+  self.scales = {}
+  self:finish()
 end
 
 ---@param context ddprt.Context
 ---@return ddprt.Scheduler
 return function(context)
   local self = setmetatable({ context = context, scales = {}, next = 1 }, Scheduler)
-  function self.drain_self()
-    self:drain()
+  function self.drain()
+    self:run(false)
   end
   return self
 end

@@ -19,6 +19,7 @@ function snapshot.take(engine)
   for _, name in ipairs(RUN_FIELDS) do
     run[name] = engine.run[name]
   end
+  -- These keys are part of the checkpoints' format.
   run.are_replicas_equal, run.is_excused = context.replicas.are_equal, context.replicas.may_differ
   run.has_called_hook, run.has_optimizer_met = context.has_called_hook, context.optimizer_communicates
   run.payload_bytes, run.link_bytes = context.traffic.payload, context.traffic.link

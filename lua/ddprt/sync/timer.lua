@@ -17,12 +17,14 @@ function Timer:begin_step(started)
 end
 
 --- Runs an observer, and takes its time out of the step's. It does not suspend, or backward would be taken out too.
----@param action fun(...: any)
+---@param action fun(...: any): any
 ---@param ... any
+---@return any
 function Timer:exclude(action, ...)
   local started = job.seconds()
-  task.without_suspending(action, ...)
+  local result = task.without_suspending(action, ...)
   self.excluded = self.excluded + job.seconds() - started
+  return result
 end
 
 --- Adds the time since `started` to `after_backward`, and returns the present time.

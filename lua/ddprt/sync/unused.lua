@@ -1,5 +1,4 @@
 --- A parameter that no rank used in a step has no gradient, so it does not move.
-local common_to_all = require("ddprt.sync.contributions").common_to_all
 local pairs = require "ddprt.base.pairs"
 local residuals = require "ddprt.sync.residuals"
 local values = require "ddprt.ffi.values"
@@ -22,29 +21,6 @@ function unused.among(tensors, set, is_untouched)
     end
   end
   return found
-end
-
---- Those of a bucket's parameters that are in the set on every rank of a communicator; nil if there are none.
----@param tensors ddprt.BucketTensors
----@param set table<string, boolean>
----@param communicator ddprt.Comm
----@return table<string, boolean>?
-function unused.on_all(tensors, set, communicator)
-  local common = communicator.size > 1 and common_to_all(communicator, tensors.names, set) or set
-  return next(common) and common or nil
-end
-
---- `among`, on all ranks of a communicator, which all have this set. It comes before a hook, which may leave its own
---- error where the gradient was zero.
----@param tensors ddprt.BucketTensors
----@param set table<string, boolean>
----@param communicator ddprt.Comm
----@param is_untouched boolean
----@return table<string, boolean>?
-function unused.before_hook(tensors, set, communicator, is_untouched)
-  local found = unused.among(tensors, set, is_untouched)
-  if not found or is_untouched then return found end
-  return unused.on_all(tensors, found, communicator)
 end
 
 --- Adds what was deferred to the gradients. What error feedback has sent for an unused parameter is deferred again,

@@ -1,4 +1,5 @@
 --- Weights the ranks' gradients before they are averaged, so that a plain mean is the mean over all their terms.
+local agreement = require "ddprt.sync.agreement"
 local declare = require "ddprt.declare"
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
@@ -27,7 +28,7 @@ local STEPS_TO_EXPECT = 2
 ---@return integer
 function weighting.first_averaging_steps(policy)
   local made, on_gradients, names = declare.made(policy), policy.on_gradients, {}
-  if not on_gradients or made and made.constructor.starts_apart then return 0 end
+  if not on_gradients or made and made.starts_apart and made.body.on_gradients == on_gradients then return 0 end
   if not reflection.is_users(on_gradients) then return STEPS_TO_EXPECT end
   reflection.add_names(on_gradients, names)
   return (next(names) or debug.getupvalue(on_gradients, 1)) and STEPS_TO_EXPECT or 0
@@ -66,7 +67,7 @@ end
 --- Comes after `on_gradients` of all buckets.
 ---@param context ddprt.Context
 function weighting.after_policy(context)
-  local have_joined = context.contributions:have_joined(context.comm)
+  local have_joined = context.contributions.groups[context.comm._plain] ~= nil
   for index, tensors in ipairs(context.tensors) do
     if not have_joined then unweight(context, index, tensors.buffer) end
   end
@@ -91,23 +92,25 @@ local function weight_of(context, index, buffer, communicator, is_whole)
   return weight
 end
 
---- Notes which of a bucket's parameters no rank used, or gave a gradient in `tensors`.
+--- Notes which of a bucket's parameters no rank used, or gave a gradient in `tensors`. It comes before a hook, which
+--- may leave its own error where the gradient was zero.
 ---@param context ddprt.Context
 ---@param index integer
 ---@param tensors ddprt.BucketTensors what is about to be averaged
 ---@param communicator ddprt.Comm whose ranks have joined
 local function note_unused(context, index, tensors, communicator)
-  local names = context.contributions:unused(index)
-  if context.is_averaged[index] then
-    local earlier = {}
-    for name in pairs(context.unused[index] or earlier) do
-      earlier[name] = names[name]
+  local names, is_first = context.contributions:unused(index), not context.is_averaged[index]
+  local found = is_first and unused.among(tensors, names, context.only_reduces) or nil
+  if not is_first and next(names) then
+    found = {}
+    for name in pairs(context.unused[index] or {}) do
+      found[name] = names[name]
     end
-    context.unused[index] = next(names) and unused.on_all(tensors, earlier, communicator) or nil
-  else
-    context.unused[index] = unused.before_hook(tensors, names, communicator, context.only_reduces)
   end
-  context.is_averaged[index] = true
+  if found and not (is_first and context.only_reduces) then -- a policy may have given one a gradient on some ranks
+    found = agreement.unused_on_all(communicator, tensors.names, found)
+  end
+  context.unused[index], context.is_averaged[index] = found and next(found) and found or nil, true
 end
 
 --- For a reduction of the gradients. Returns this rank's weight. All ranks of the communicator call it.

@@ -53,14 +53,8 @@ local function are_same(a, b)
   if #a ~= #b then return false end
   for index, part in ipairs(a) do
     local other = b[index]
-    if
-      part.count ~= other.count
-      or part.rows ~= other.rows
-      or part.columns ~= other.columns
-      or part.rank ~= other.rank
-    then
-      return false
-    end
+    if part.count ~= other.count or part.rank ~= other.rank then return false end
+    if part.rows ~= other.rows or part.columns ~= other.columns then return false end
   end
   return true
 end

@@ -11,7 +11,7 @@ local vision = require "ddprt.ffi.vision"
 
 local data = value.data
 
-local OPTIONS = { eps = { kind = check.positive, default = 1e-5 }, momentum = { kind = layer.share, default = 0.1 } }
+local OPTIONS = { eps = { kind = check.positive, default = 1e-5 }, momentum = { kind = check.share, default = 0.1 } }
 
 --- Makes the constructor nn.`name`.
 ---@param name string

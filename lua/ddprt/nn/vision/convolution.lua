@@ -27,9 +27,8 @@ return function(inputs, outputs, kernel, options)
   check.value("nn.conv2d: the number of output channels", outputs, check.count)
   check.value("nn.conv2d: the kernel's size", kernel, geometry.size)
   local chosen, this = check.options("nn.conv2d", options, OPTIONS), layer.new("conv2d", inputs, outputs, kernel)
-  local window =
-    { kernel = geometry.pair(kernel), stride = geometry.pair(chosen.stride), padding = geometry.pair(chosen.padding) }
-  local height, width = unpack(window.kernel)
+  local window = vision.window(geometry.pair(kernel), geometry.pair(chosen.stride), geometry.pair(chosen.padding))
+  local height, width = unpack(geometry.pair(kernel))
   local shape, bound = { outputs, inputs, height, width }, 1 / math.sqrt(inputs * height * width)
   return module.new {
     weight = layer.uniform(shape, bound),

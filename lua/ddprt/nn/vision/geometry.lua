@@ -63,8 +63,8 @@ function geometry.new_result(this, x, window, channels)
   local shape, least = x:shape(), {}
   local result = { shape[1], 0, 0, channels }
   for side = 1, 2 do
-    least[side] = window.kernel[side] - 2 * window.padding[side]
-    result[side + 1] = math.floor((shape[side + 2] - least[side]) / window.stride[side]) + 1
+    least[side] = window.kernel[side - 1] - 2 * window.padding[side - 1]
+    result[side + 1] = math.floor((shape[side + 2] - least[side]) / window.stride[side - 1]) + 1
   end
   if result[2] < 1 or result[3] < 1 then
     this:refuse(x, ("images of at least %d x %d"):format(math.max(least[1], 1), math.max(least[2], 1)))

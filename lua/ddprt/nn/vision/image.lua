@@ -71,11 +71,10 @@ local function transposition(from, orders, back)
     copy_permuted(result, data(from), orders[#shape])
     return result
   end
-  return shape,
-    make,
-    function(grad_output)
-      image.write_gradient(from, copy_permuted, grad_output, back[#shape])
-    end
+  local function backward(grad_output)
+    image.write_gradient(from, copy_permuted, grad_output, back[#shape])
+  end
+  return shape, make, backward
 end
 
 --- Records an operation that runs only if its result is asked for.
@@ -122,15 +121,6 @@ function image.channels_last(x)
   return tape.record(make(), { x }, backward)
 end
 
----@param input ddprt.Value
----@param sums ddprt.Tensor
----@param row integer
-local function add_row(input, sums, row)
-  local part = sums:narrow(1, row, 1)
-  tape.add_gradient(input, part)
-  part:close()
-end
-
 ---@param self ddprt.Image
 ---@param grad_output ddprt.Tensor
 local function backward(self, grad_output)
@@ -138,16 +128,13 @@ local function backward(self, grad_output)
   local sums =
     vision.normalize_backward(grad_output, self.is_rectified and data(self.result) or nil, x, norm and norm.table)
   if norm and sums then
-    image.write_gradient(
-      self.source,
-      vision.norm_gradient,
-      grad_output,
-      x,
-      norm.table,
-      norm.is_of_batch and sums or nil
-    )
-    add_row(norm.weight, sums, 0)
-    add_row(norm.bias, sums, 1)
+    local of_batch = norm.is_of_batch and sums or nil
+    image.write_gradient(self.source, vision.norm_gradient, grad_output, x, norm.table, of_batch)
+    for row, parameter in ipairs { norm.weight, norm.bias } do
+      local part = sums:narrow(1, row - 1, 1)
+      tape.add_gradient(parameter, part)
+      part:close()
+    end
     sums:close()
   elseif self.addend then
     tape.add_gradient(self.source, grad_output)
@@ -167,12 +154,8 @@ function image.deferred(fields, extended)
   inputs[#inputs + 1] = norm and norm.weight
   inputs[#inputs + 1] = norm and norm.bias
   fields.result = defer(inputs, fields.source:shape(), function()
-    return vision.normalize(
-      data(fields.source),
-      norm and norm.table,
-      addend and data(addend),
-      fields.is_rectified == true
-    )
+    local is_rectified = fields.is_rectified == true
+    return vision.normalize(data(fields.source), norm and norm.table, addend and data(addend), is_rectified)
   end, function(grad_output)
     backward(fields, grad_output)
   end)
@@ -181,10 +164,8 @@ end
 
 ---@return ddprt.Value
 function Image:relu()
-  return image.deferred(
-    { source = self.source, norm = self.norm, addend = self.addend, is_rectified = true },
-    self.result
-  )
+  local fields = { source = self.source, norm = self.norm, addend = self.addend, is_rectified = true }
+  return image.deferred(fields, self.result)
 end
 
 --- Whether it ends in a norm that has not run yet, into which a sum can be fused.

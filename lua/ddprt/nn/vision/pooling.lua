@@ -12,7 +12,7 @@ local vision = require "ddprt.ffi.vision"
 local pooling = {}
 
 local OPTIONS = { stride = { kind = geometry.size }, padding = { kind = geometry.padding, default = 0 } }
-local ADAPTIVE = { kernel = { 0, 0 }, stride = { 0, 0 }, padding = { 0, 0 } }
+local ADAPTIVE = vision.window({ 0, 0 }, { 0, 0 }, { 0, 0 })
 
 ---@alias ddprt.Pool fun(result: ddprt.Tensor, x: ddprt.Value, window: ddprt.Window): ddprt.Value
 
@@ -20,7 +20,8 @@ local ADAPTIVE = { kernel = { 0, 0 }, stride = { 0, 0 }, padding = { 0, 0 } }
 local function take_largest(result, x, window)
   local before_relu = x._image and x._image:before_relu()
   local source = before_relu or image.channels_last(x)
-  local indices = vision.max_pool(result, value.data(source), window, source == before_relu)
+  local indices = tensor.empty_like(result, "i32")
+  vision.max_pool(result, indices, value.data(source), window, source == before_relu)
   tape.constant(indices)
   return image.channels_first(tape.record(result, { source }, function(grad_output)
     image.write_gradient(source, vision.max_pool_gradient, grad_output, indices, window)
@@ -47,7 +48,7 @@ local function sliding(name, pool)
     if 2 * padding[1] > size[1] or 2 * padding[2] > size[2] then
       this:raise ": the padding may be at most half of the kernel's size"
     end
-    local window = { kernel = size, stride = geometry.pair(chosen.stride or kernel), padding = padding }
+    local window = vision.window(size, geometry.pair(chosen.stride or kernel), padding)
     return module.new {
       forward = function(_, given)
         local x, shape = geometry.images(this, given)

@@ -47,15 +47,17 @@ function periodic.warm_up(bucket, state)
   return is_warming
 end
 
---- Whether the warm-up ends in this step. If so, the ranks hold the same weights when it returns.
+--- If the warm-up ends in this step, calls `anchor` on each bucket, whose weights are then the same on all ranks.
 ---@param run ddprt.Run
 ---@param state table
----@return boolean
-function periodic.ends_warmup(run, state)
-  if run.step ~= state.warm_until then return false end
+---@param anchor fun(bucket: ddprt.Bucket)
+function periodic.after_warmup(run, state, anchor)
+  if run.step ~= state.warm_until then return end
   -- An earlier phase may have left the optimizers' states different, and then the warm-up has made the weights differ.
   if state.began > 0 and run.step > state.began then run.average_replicas() end
-  return true
+  for _, bucket in ipairs(run.buckets) do
+    anchor(bucket)
+  end
 end
 
 --- Plans the next averaging. Call it after each one.
