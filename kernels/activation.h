@@ -1,6 +1,5 @@
 /* What the activations and dropout do to one element. The CPU and CUDA kernels share these definitions. */
-#ifndef DDPRT_ACTIVATION_H
-#define DDPRT_ACTIVATION_H
+#pragma once
 
 #include "philox.h"
 #include "sequence.h"
@@ -161,5 +160,3 @@ DDPRT_INLINE ddprt_drop_factors ddprt_drop(ddprt_dropout_options dropout, uint64
 DDPRT_INLINE uint64_t ddprt_attention_position(size_t head, size_t query, size_t key, size_t length) {
     return (head * length + key / 4) * length + query;
 }
-
-#endif

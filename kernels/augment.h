@@ -1,6 +1,5 @@
 /* The kernels for crops and flips of images, under the rules of kernels.h. */
-#ifndef DDPRT_AUGMENT_H
-#define DDPRT_AUGMENT_H
+#pragma once
 
 #include "philox.h"
 
@@ -27,5 +26,3 @@ DDPRT_INLINE ddprt_crop ddprt_crop_of(ddprt_augmentation augmentation, int32_t p
                        augmentation.flip && block.c >> 31 != 0};
     return crop;
 }
-
-#endif

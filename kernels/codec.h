@@ -2,8 +2,7 @@
  *
  * A payload is a row of records of 32-bit words. A record has a header of floats and then its values' codes, the first
  * in the lowest bits of the first word. Spare bits are 0. */
-#ifndef DDPRT_CODEC_H
-#define DDPRT_CODEC_H
+#pragma once
 
 #include "philox.h"
 
@@ -80,5 +79,3 @@ DDPRT_INLINE float ddprt_dither(uint32_t seed, uint32_t position) {
     hash = (hash ^ (hash >> 13)) * 0xC2B2AE35U;
     return (float)(int32_t)(hash >> 16) * 0x1p-16F;
 }
-
-#endif

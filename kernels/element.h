@@ -1,6 +1,5 @@
 /* What each operation does to one element. The CPU and CUDA kernels share these definitions. */
-#ifndef DDPRT_ELEMENT_H
-#define DDPRT_ELEMENT_H
+#pragma once
 
 #include <float.h>
 #include <math.h>
@@ -197,5 +196,3 @@ DDPRT_INLINE uint32_t ddprt_rank_key(float x, bool by_magnitude) {
         return UINT32_MAX;
     return by_magnitude ? magnitude << 1 : bits >> 31 ? 0x80000000U - magnitude : 0x80000000U + magnitude;
 }
-
-#endif

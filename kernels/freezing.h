@@ -1,6 +1,5 @@
 /* What parameter freezing does to one scalar. The CPU and CUDA kernels share these definitions. */
-#ifndef DDPRT_FREEZING_H
-#define DDPRT_FREEZING_H
+#pragma once
 
 #include "element.h"
 
@@ -40,5 +39,3 @@ DDPRT_INLINE uint64_t ddprt_digest_word(uint64_t mask_bits, size_t word) {
     hash = (hash ^ (hash >> 32)) * 0xD6E8FEB86659FD93U;
     return hash ^ (hash >> 32);
 }
-
-#endif

@@ -3,8 +3,7 @@
  * The runtime has checked the arguments. Arrays are contiguous, aligned only to their element, and never overlap one
  * that is written, except that a binary operand may be x itself. A count is never 0 unless its comment allows it.
  * "Arithmetic dtypes" are f32, i32, i64 and u8: the runtime widens the 16-bit floats. Every kernel is deterministic. */
-#ifndef DDPRT_KERNELS_H
-#define DDPRT_KERNELS_H
+#pragma once
 
 #include "options.h"
 
@@ -209,5 +208,3 @@ typedef struct {
     X(check_finite) X(sgd) X(adam) X(cross_entropy) X(pack_change) X(apply_change) X(check_stability) X(digest_mask)
 /* clang-format on */
 #define DDPRT_FOR_EACH_FAMILY(X) X(vision) X(sequence) X(augment)
-
-#endif

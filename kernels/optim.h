@@ -1,6 +1,5 @@
 /* What the optimizers do to one weight. The CPU and CUDA kernels share these definitions. */
-#ifndef DDPRT_OPTIM_H
-#define DDPRT_OPTIM_H
+#pragma once
 
 #include "element.h"
 
@@ -25,5 +24,3 @@ DDPRT_INLINE float ddprt_adam_weight(float *mean, float *square, float weight, f
     *square = v = v < FLT_MIN ? 0 : v;
     return by.shrink * weight - by.step_size * (m / (sqrtf(v) * by.root_correction + by.eps));
 }
-
-#endif

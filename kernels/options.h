@@ -1,6 +1,5 @@
 /* The options that the bindings fill in and the kernels read. The FFI's declarations include this header. */
-#ifndef DDPRT_OPTIONS_H
-#define DDPRT_OPTIONS_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -41,4 +40,3 @@ typedef struct {
 } ddprt_augmentation;
 
 #pragma GCC visibility pop
-#endif

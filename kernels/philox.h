@@ -1,7 +1,6 @@
 /* Philox4x32-10 (Salmon et al., 2011). A value depends only on its key, draw and position, so any number of threads
  * on any device make the same tensor. */
-#ifndef DDPRT_PHILOX_H
-#define DDPRT_PHILOX_H
+#pragma once
 
 #include "element.h"
 
@@ -44,5 +43,3 @@ DDPRT_INLINE float ddprt_redrawn_value(uint64_t seed, size_t matrix, size_t colu
     uint64_t draw = ((uint64_t)matrix << 32) | ((uint64_t)column << 8) | (uint64_t)attempt;
     return ddprt_random_value(DDPRT_NORMAL, 0, 1, seed, draw, row);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The kernels for activations, layer norm, dropout and attention, under the rules of kernels.h.
  * runtime/internal/sequence.h says what each computes. */
-#ifndef DDPRT_SEQUENCE_H
-#define DDPRT_SEQUENCE_H
+#pragma once
 
 #include "kernels.h"
 
@@ -51,5 +50,3 @@ typedef struct ddprt_sequence_kernels {
     X(activate) X(activate_backward) X(add) X(dropout) X(softmax) X(softmax_backward) \
     X(layer_norm) X(layer_norm_backward) X(layer_norm_weight_gradient) X(attend) X(attend_backward)
 /* clang-format on */
-
-#endif

@@ -1,7 +1,6 @@
 /* The kernels for convolution, pooling and batch norm, under the rules of kernels.h.
  * runtime/internal/vision.h says what each computes. */
-#ifndef DDPRT_VISION_H
-#define DDPRT_VISION_H
+#pragma once
 
 #include "element.h"
 
@@ -180,5 +179,3 @@ DDPRT_INLINE float ddprt_statistics_term(float x, const float *norm, const float
 DDPRT_INLINE float ddprt_norm_gain(const float *norm, size_t channels) {
     return norm[DDPRT_NORM_INVERSE_DEVIATION * channels] * norm[DDPRT_NORM_WEIGHT * channels];
 }
-
-#endif

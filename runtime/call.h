@@ -1,6 +1,5 @@
 /* Helpers on a ddprt_call, for the core and for the modules that carry calls out. */
-#ifndef DDPRT_CALL_H
-#define DDPRT_CALL_H
+#pragma once
 
 #include <ddprt_embed.h>
 #include <stdlib.h>
@@ -106,5 +105,3 @@ static inline bool ddprt_call_slice_shares(ddprt_span *slices, const ddprt_call 
     }
     return any;
 }
-
-#endif

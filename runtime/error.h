@@ -1,5 +1,4 @@
-#ifndef DDPRT_ERROR_H
-#define DDPRT_ERROR_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -20,5 +19,3 @@ DDPRT_EXPORT __attribute__((format(printf, 1, 2))) void ddprt_set_error(const ch
         if (status_of_try != DDPRT_OK)                                                                                 \
             return status_of_try;                                                                                      \
     } while (0)
-
-#endif

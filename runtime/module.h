@@ -1,5 +1,4 @@
-#ifndef DDPRT_MODULE_H
-#define DDPRT_MODULE_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -8,5 +7,3 @@
 bool ddprt_module_find(char path[PATH_MAX], const char *file);
 /* Loads a module for good, and returns one of its functions. After NULL, dlerror() says why. */
 void *ddprt_module_function(const char *path, const char *name);
-
-#endif

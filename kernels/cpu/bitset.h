@@ -1,5 +1,4 @@
-#ifndef DDPRT_BITSET_H
-#define DDPRT_BITSET_H
+#pragma once
 
 #include "path.h"
 
@@ -22,5 +21,3 @@ DDPRT_INLINE uint64_t bitset_of(const uint8_t *mask, size_t count) {
         bits |= (uint64_t)(mask[i] != 0) << i;
     return bits;
 }
-
-#endif

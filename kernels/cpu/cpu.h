@@ -1,6 +1,5 @@
 /* The CPU's kernels, on the vector path that was picked at start. */
-#ifndef DDPRT_CPU_H
-#define DDPRT_CPU_H
+#pragma once
 
 #include "kernels.h"
 
@@ -28,5 +27,3 @@ int ddprt_cpu_path_index(void);
  * ddprt_cpu_sample_room values. */
 size_t ddprt_cpu_sample_room(size_t count, size_t population);
 void ddprt_cpu_sample(int32_t *pool, size_t count, size_t population, uint64_t key, uint64_t draw);
-
-#endif

@@ -1,7 +1,6 @@
 /* The three products of a block of a matrix with thin factors, of which PowerSGD's passes are made.
  * panel_scalar.c defines them, and the other panel files have the fast versions. They run on the calling thread. */
-#ifndef DDPRT_PANEL_H
-#define DDPRT_PANEL_H
+#pragma once
 
 #include "path.h"
 
@@ -25,5 +24,3 @@ typedef struct {
 
 /* residual = M - P own_Q', unless it is NULL, and then M = P Q'. */
 void ON_PATH(panel_reconstruct)(panel_pass of, panel shape);
-
-#endif

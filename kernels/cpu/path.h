@@ -1,7 +1,6 @@
 /* The files that include this are compiled once for each path, with DDPRT_PATH its name and DDPRT_LANES the floats
  * in its vector. The scalar path, which has one lane and the vectoriser off, defines the answers. */
-#ifndef DDPRT_PATH_H
-#define DDPRT_PATH_H
+#pragma once
 
 #include "cpu.h"
 #include "element.h"
@@ -72,5 +71,3 @@ double ON_PATH(dot)(const float *x, const float *y, size_t count);
 /* dst = scale * a + scale * b, computed in f32. dst may be a or b. */
 void ON_PATH(add_halves)(uint16_t *dst, const uint16_t *a, const uint16_t *b, ddprt_dtype dtype, float scale,
                          size_t count);
-
-#endif

@@ -1,7 +1,6 @@
 /* Some of oneDNN's kernels point the stack into a heap buffer, below which a signal's handler would then write. So all
  * of OpenMP's threads block signals during a call into oneDNN. Everything is put back afterwards. */
-#ifndef DDPRT_SIGNALS_H
-#define DDPRT_SIGNALS_H
+#pragma once
 
 #include <omp.h>
 #include <signal.h>
@@ -37,5 +36,3 @@ static inline void release_signals(const sigset_t *before) {
     omp_set_dynamic(dynamic_before);
     omp_set_num_threads(threads_before);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The softmax of one row, for the layer and for the cross-entropy. */
-#ifndef DDPRT_CPU_SOFTMAX_H
-#define DDPRT_CPU_SOFTMAX_H
+#pragma once
 
 #include "activation.h"
 
@@ -26,5 +25,3 @@ static inline softmax_scale softmax_row(float *restrict y, const float *x, size_
         y[i] *= scale;
     return (softmax_scale){largest, total};
 }
-
-#endif

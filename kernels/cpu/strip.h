@@ -1,7 +1,6 @@
 /* The product of a matrix and a strip of two vectors' width, a few rows at a time in registers. It packs nothing, so it
  * suits the many small products whose operands a kernel has just laid out. */
-#ifndef DDPRT_STRIP_H
-#define DDPRT_STRIP_H
+#pragma once
 
 #include "vector.h"
 
@@ -51,5 +50,3 @@ DDPRT_INLINE void multiply_strip(strip_product of) {
     default: break;
     }
 }
-
-#endif

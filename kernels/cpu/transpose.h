@@ -1,5 +1,4 @@
-#ifndef DDPRT_TRANSPOSE_H
-#define DDPRT_TRANSPOSE_H
+#pragma once
 
 #include "path.h"
 
@@ -41,5 +40,3 @@ DDPRT_INLINE void transpose_floats(float *dst, size_t dst_stride, const float *s
                     copy_element(dst, column * dst_stride + row, src, row * src_stride + column, sizeof(float));
         }
 }
-
-#endif

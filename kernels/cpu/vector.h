@@ -1,6 +1,5 @@
 /* A path's widest vector of floats, in the compilers' portable notation. */
-#ifndef DDPRT_VECTOR_H
-#define DDPRT_VECTOR_H
+#pragma once
 
 #include "path.h"
 
@@ -35,5 +34,3 @@ DDPRT_INLINE void fence_stores(void) {
     _mm_sfence();
 #endif
 }
-
-#endif

@@ -1,6 +1,5 @@
 // How kernels walk arrays: grid strides, wide loads and stores, and the report of bad data.
-#ifndef DDPRT_CUDA_ACCESS_CUH
-#define DDPRT_CUDA_ACCESS_CUH
+#pragma once
 
 #include <type_traits>
 
@@ -130,5 +129,3 @@ DDPRT_DEVICE void note_fault(volatile ddprt_fault *fault, ddprt_fault_kind kind,
 }
 
 } // namespace ddprt
-
-#endif

@@ -1,7 +1,6 @@
 // Reductions and prefix sums within a warp or a block, in a fixed order. All its threads call them, and a block is
 // whole warps. Whole arrays are sorted and scanned in cub.cu.
-#ifndef DDPRT_CUDA_BLOCK_CUH
-#define DDPRT_CUDA_BLOCK_CUH
+#pragma once
 
 #include "access.cuh"
 
@@ -117,5 +116,3 @@ template <class T> DDPRT_DEVICE T block_sum_of(const T *values, size_t count) {
 }
 
 } // namespace ddprt
-
-#endif

@@ -1,6 +1,5 @@
 // What the packed codecs' kernels share. Each thread handles four values at a time, whose codes lie in one word.
-#ifndef DDPRT_CUDA_CODEC_CUH
-#define DDPRT_CUDA_CODEC_CUH
+#pragma once
 
 #include "block.cuh"
 #include "codec.h"
@@ -26,5 +25,3 @@ DDPRT_DEVICE void store_codes(uint32_t *words, size_t first, size_t end, int bit
 }
 
 } // namespace ddprt
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernels of collectives, which only the CUDA module calls. */
-#ifndef DDPRT_CUDA_COMBINE_H
-#define DDPRT_CUDA_COMBINE_H
+#pragma once
 
 #include "kernels.h"
 
@@ -37,5 +36,4 @@ void ddprt_cuda_from_halves(float *x, const uint16_t *halves, ddprt_narrowing ho
 
 #ifdef __cplusplus
 }
-#endif
 #endif

@@ -1,6 +1,5 @@
 // Sorts and prefix sums of whole arrays, by CUB. Only cub.cu includes CUB's headers, which are slow to compile.
-#ifndef DDPRT_CUDA_CUB_CUH
-#define DDPRT_CUDA_CUB_CUH
+#pragma once
 
 #include "kernels.h"
 
@@ -27,5 +26,3 @@ Pairs sort_pairs(Pairs pairs, Pairs spare, size_t count, int key_bits, Temporary
 void exclusive_sum(uint64_t *sums, const uint64_t *terms, size_t count, Temporary &temporary, ddprt_stream *stream);
 
 } // namespace ddprt
-
-#endif

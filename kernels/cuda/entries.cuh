@@ -1,6 +1,5 @@
 // The entries of ddprt_cuda_kernels, each with the type that kernels.h gives it.
-#ifndef DDPRT_CUDA_ENTRIES_CUH
-#define DDPRT_CUDA_ENTRIES_CUH
+#pragma once
 
 #include <type_traits>
 
@@ -13,5 +12,3 @@ DDPRT_FOR_EACH_KERNEL(DDPRT_DECLARE)
 #undef DDPRT_DECLARE
 
 } // namespace ddprt
-
-#endif

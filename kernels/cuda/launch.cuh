@@ -1,6 +1,5 @@
 // The host's side of a kernel: grid sizes, scratch memory, the choice of a type, and the launch.
-#ifndef DDPRT_CUDA_LAUNCH_CUH
-#define DDPRT_CUDA_LAUNCH_CUH
+#pragma once
 
 #include "element.h"
 #include "queue.h"
@@ -120,5 +119,3 @@ template <class Use> void with_word_type(size_t nbytes, Use use) {
 }
 
 } // namespace ddprt
-
-#endif

@@ -1,6 +1,5 @@
 /* What the CUDA kernels need from the module that runs them, and what they give it. */
-#ifndef DDPRT_CUDA_QUEUE_H
-#define DDPRT_CUDA_QUEUE_H
+#pragma once
 
 #include <cublas_v2.h>
 #include <cuda_runtime.h>
@@ -34,5 +33,4 @@ void ddprt_cuda_probe(ddprt_stream *stream);
 
 #ifdef __cplusplus
 }
-#endif
 #endif

@@ -1,7 +1,6 @@
 // Visits every scalar of a mask with its index among the active ones. One launch counts the active scalars of each
 // warp's group, CUB turns the counts into offsets, and a last launch visits the scalars.
-#ifndef DDPRT_CUDA_SELECTION_CUH
-#define DDPRT_CUDA_SELECTION_CUH
+#pragma once
 
 #include "block.cuh"
 #include "cub.cuh"
@@ -109,5 +108,3 @@ void visit_selection(Visit visit, const uint8_t *active, size_t count, size_t se
 
 } // namespace
 } // namespace ddprt
-
-#endif

@@ -1,7 +1,6 @@
 // How one launch covers all the matrices of a bucket. Each is cut into tiles, and the tiles of all of them are numbered
 // in turn. The host counts them to size the grid, and each block numbers them again, so nothing is uploaded.
-#ifndef DDPRT_CUDA_TILES_CUH
-#define DDPRT_CUDA_TILES_CUH
+#pragma once
 
 #include "block.cuh"
 
@@ -217,5 +216,3 @@ DDPRT_DEVICE float sum_in_order(const float *partials, size_t count, size_t stri
 }
 
 } // namespace ddprt
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef DDPRT_CUDA_TOPK_CUH
-#define DDPRT_CUDA_TOPK_CUH
+#pragma once
 
 #include "kernels.h"
 
@@ -9,5 +8,3 @@ namespace ddprt {
 bool reserve_for_topk(size_t rows, size_t length, ddprt_stream *stream);
 
 } // namespace ddprt
-
-#endif

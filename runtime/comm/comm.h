@@ -1,6 +1,5 @@
 /* A communicator, and the state that a root shares with its splits. */
-#ifndef DDPRT_COMM_H
-#define DDPRT_COMM_H
+#pragma once
 
 #include <pthread.h>
 
@@ -74,5 +73,3 @@ typedef struct ddprt_root {
 /* Adds a communicator of one rank to the root, for the caller to fill in. */
 ddprt_status ddprt_root_add_comm(ddprt_comm **comm, ddprt_root *root);
 void ddprt_root_release(ddprt_root *root);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the ranks compare about a collective, and what messages say about it. */
-#ifndef DDPRT_LABEL_H
-#define DDPRT_LABEL_H
+#pragma once
 
 #include "call.h"
 #include "error.h"
@@ -36,5 +35,3 @@ DDPRT_EXPORT void ddprt_label_describe(char text[DDPRT_TEXT_NBYTES], const ddprt
 DDPRT_EXPORT void ddprt_position_describe(char *text, size_t nbytes, int64_t step, int bucket);
 /* Copies a site, or the end of one that is too long. NULL gives "". */
 DDPRT_EXPORT void ddprt_site_copy(char kept[DDPRT_SITE_NBYTES], const char *site);
-
-#endif

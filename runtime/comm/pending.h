@@ -1,7 +1,6 @@
 /* Collectives that NCCL has queued, and that the device may not have finished. No call waits for them, so a thread of
  * their own notices when they end or fail. The process has one communication stream, and so one such list. */
-#ifndef DDPRT_PENDING_H
-#define DDPRT_PENDING_H
+#pragma once
 
 #include "comm/comm.h"
 
@@ -26,5 +25,3 @@ DDPRT_EXPORT void ddprt_pending_wait_for_all(void);
 DDPRT_EXPORT void ddprt_pending_close(void);
 /* Tells NCCL to drop its collectives, and gives it half a second. The process must then exit. */
 DDPRT_EXPORT void ddprt_pending_abort(void);
-
-#endif

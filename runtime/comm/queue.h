@@ -1,7 +1,6 @@
 /* A root's queue of collectives. They start in program order: on the program's thread when it waits for one, and while
  * it does something else either on the root's thread or inside its polls. */
-#ifndef DDPRT_QUEUE_H
-#define DDPRT_QUEUE_H
+#pragma once
 
 #include "comm/comm.h"
 
@@ -26,5 +25,3 @@ typedef struct {
 
 /* For a watchdog's thread. It also starts any work that nobody has polled. */
 DDPRT_EXPORT ddprt_queue_state ddprt_queue_inspect(ddprt_root *root);
-
-#endif

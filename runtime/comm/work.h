@@ -1,7 +1,6 @@
 /* A collective on its way through the queue. It runs as a chain of stages, so that nothing has to block: each stage
  * starts transport calls or device copies, and names the stage that runs when those are done. work.c has the chain. */
-#ifndef DDPRT_WORK_H
-#define DDPRT_WORK_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -73,5 +72,3 @@ ddprt_status ddprt_work_gather(ddprt_work *work, const void *mine, size_t nbytes
 
 ddprt_stage ddprt_stage_begin, ddprt_stage_explain_mismatch, ddprt_stage_choose_route, ddprt_stage_move,
     ddprt_stage_launch_nccl, ddprt_stage_narrowed, ddprt_stage_sendrecv, ddprt_stage_finish;
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef DDPRT_CUDA_COMM_STREAM_H
-#define DDPRT_CUDA_COMM_STREAM_H
+#pragma once
 
 #include "device/comm_stream.h"
 
@@ -12,5 +11,3 @@ ddprt_status ddprt_cuda_enter(void);
 ddprt_status ddprt_cuda_connections_open(ddprt_comm_stream *table, ddprt_stream *stream);
 /* Never returns once a failed MPI job has aborted NCCL, because the results would be garbage. The process is ending. */
 void ddprt_cuda_halt_if_aborted(void);
-
-#endif

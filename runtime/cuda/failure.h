@@ -1,5 +1,4 @@
-#ifndef DDPRT_CUDA_FAILURE_H
-#define DDPRT_CUDA_FAILURE_H
+#pragma once
 
 #include <cuda_runtime.h>
 
@@ -9,5 +8,3 @@
 ddprt_status ddprt_cuda_status(cudaError_t error, const char *doing);
 
 #define DDPRT_CUDA_TRY(call, doing) DDPRT_TRY(ddprt_cuda_status(call, doing))
-
-#endif

@@ -1,6 +1,5 @@
 /* NCCL, loaded by name. What ddprt uses of nccl.h is declared here, so that the module builds without it. */
-#ifndef DDPRT_CUDA_NCCL_LIBRARY_H
-#define DDPRT_CUDA_NCCL_LIBRARY_H
+#pragma once
 
 #include <cuda_runtime.h>
 
@@ -44,5 +43,3 @@ ddprt_status ddprt_nccl_load(void);
 ddprt_status ddprt_nccl_status(int result, const char *doing);
 
 #define DDPRT_NCCL_TRY(call, doing) DDPRT_TRY(ddprt_nccl_status(call, doing))
-
-#endif

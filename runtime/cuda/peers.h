@@ -1,6 +1,5 @@
 /* The GPUs of one communicator, connected by NCCL, and the collectives between them. */
-#ifndef DDPRT_CUDA_PEERS_H
-#define DDPRT_CUDA_PEERS_H
+#pragma once
 
 #include "cuda/queue.h"
 #include "nccl_library.h"
@@ -28,5 +27,3 @@ ddprt_status ddprt_peers_reduce_in_slices(ddprt_peers *peers, const ddprt_call *
 ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call);
 ddprt_status ddprt_peers_move_narrowed(ddprt_peers *peers, const ddprt_call *call);
 ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag);
-
-#endif

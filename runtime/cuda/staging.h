@@ -1,6 +1,5 @@
 /* A ring of pinned memory. An upload is copied into it and goes on from there, so the host does not wait. */
-#ifndef DDPRT_CUDA_STAGING_H
-#define DDPRT_CUDA_STAGING_H
+#pragma once
 
 #include <cuda_runtime.h>
 #include <ddprt.h>
@@ -22,5 +21,3 @@ void ddprt_staging_close(ddprt_staging *staging);
 /* A ring serves one stream. This waits only if the device is a whole ring behind. */
 ddprt_status ddprt_staging_upload(void *data, const void *host, size_t nbytes, ddprt_staging *staging,
                                   cudaStream_t stream);
-
-#endif

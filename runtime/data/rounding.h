@@ -1,6 +1,5 @@
 /* What rounding to f32 does to a column of numbers. */
-#ifndef DDPRT_DATA_ROUNDING_H
-#define DDPRT_DATA_ROUNDING_H
+#pragma once
 
 #include <math.h>
 
@@ -22,5 +21,3 @@ static inline float ddprt_rounding_add(ddprt_rounding *column, double number, do
     }
     return rounded;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A cache of a device's memory, so that a steady step asks the device for none. */
-#ifndef DDPRT_ALLOCATOR_H
-#define DDPRT_ALLOCATOR_H
+#pragma once
 
 #include "device/device.h"
 
@@ -36,5 +35,3 @@ ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocato
 void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block);
 /* Gives the idle blocks back to the device. */
 void ddprt_allocator_trim(ddprt_allocator *allocator, ddprt_backend *backend);
-
-#endif

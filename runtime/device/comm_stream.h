@@ -1,7 +1,6 @@
 /* What a device with memory of its own gives collectives: a third stream, pinned memory to stage through, and NCCL.
  * Any thread may call these. */
-#ifndef DDPRT_COMM_STREAM_H
-#define DDPRT_COMM_STREAM_H
+#pragma once
 
 #include "call.h"
 #include "kernels.h"
@@ -44,5 +43,3 @@ typedef struct ddprt_comm_stream {
     /* Ends all connections. Aborting cuts their work short, and may hang. Either way the process must exit next. */
     void (*disconnect)(bool aborting);
 } ddprt_comm_stream;
-
-#endif

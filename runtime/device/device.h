@@ -1,6 +1,5 @@
 /* What a device gives the runtime. Nothing above this table knows which device it has. */
-#ifndef DDPRT_DEVICE_H
-#define DDPRT_DEVICE_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -34,5 +33,3 @@ typedef struct {
 typedef ddprt_status ddprt_module_open_fn(ddprt_backend *backend, int local_rank);
 
 ddprt_status ddprt_cpu_open(ddprt_backend *backend);
-
-#endif

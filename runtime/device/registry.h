@@ -1,6 +1,5 @@
 /* An open device: its backend, and what the runtime keeps beside it. */
-#ifndef DDPRT_REGISTRY_H
-#define DDPRT_REGISTRY_H
+#pragma once
 
 #include "device/allocator.h"
 #include "error.h"
@@ -24,5 +23,3 @@ ddprt_status ddprt_device_check(ddprt_device *device);
 
 /* Which of this host's ranks this is, for picking a GPU. */
 DDPRT_EXPORT void ddprt_device_set_local_rank(int local_rank);
-
-#endif

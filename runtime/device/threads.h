@@ -1,5 +1,4 @@
-#ifndef DDPRT_THREADS_H
-#define DDPRT_THREADS_H
+#pragma once
 
 #include "error.h"
 
@@ -8,5 +7,3 @@
 DDPRT_EXPORT void ddprt_threads_share(int ranks_on_my_cores, int ranks_on_host);
 /* Whether this rank has a core that no compute thread uses. */
 bool ddprt_threads_leave_a_core(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: crops and flips of images. */
-#ifndef DDPRT_INTERNAL_AUGMENT_H
-#define DDPRT_INTERNAL_AUGMENT_H
+#pragma once
 
 #include "options.h"
 
@@ -12,4 +11,3 @@ ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *imag
                                  const ddprt_augmentation *augmentation);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: what the public headers leave out about collectives, and the loading of the MPI module. */
-#ifndef DDPRT_INTERNAL_COMM_H
-#define DDPRT_INTERNAL_COMM_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -20,4 +19,3 @@ typedef struct {
 ddprt_status ddprt_job_load(const ddprt_job_module **module);
 
 #pragma GCC visibility pop
-#endif

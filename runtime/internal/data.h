@@ -1,6 +1,5 @@
 /* For the bindings: arrays and CSV from files, gzipped or not. Every tensor here is on the CPU. */
-#ifndef DDPRT_INTERNAL_DATA_H
-#define DDPRT_INTERNAL_DATA_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -115,4 +114,3 @@ ddprt_status ddprt_csv_codes(ddprt_tensor *codes, ddprt_csv_cell *distinct, size
                              ddprt_csv_cursor *cursor, size_t width, size_t column);
 
 #pragma GCC visibility pop
-#endif

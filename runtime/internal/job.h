@@ -1,6 +1,5 @@
 /* For the bindings: a rank's part in the MPI job. These functions are in libddprt_mpi.so. */
-#ifndef DDPRT_INTERNAL_JOB_H
-#define DDPRT_INTERNAL_JOB_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -47,4 +46,3 @@ int ddprt_job_caught_signal(void);
 ddprt_status ddprt_job_set_exit_code(int code);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: undoing a step's writes to tensors, and what is known of a tensor's contents. */
-#ifndef DDPRT_INTERNAL_JOURNAL_H
-#define DDPRT_INTERNAL_JOURNAL_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -35,4 +34,3 @@ void ddprt_tensor_note_finite(const ddprt_tensor *tensor);
 bool ddprt_tensor_is_known_finite(const ddprt_tensor *tensor);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: starting ranks and other commands. Only the ddprt executable has these functions. */
-#ifndef DDPRT_INTERNAL_LAUNCHER_H
-#define DDPRT_INTERNAL_LAUNCHER_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,4 +37,3 @@ int ddprt_child_signal(void);
 int ddprt_child_run(char *tail, size_t tail_nbytes, const char *const *argv);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: activations, layer norm, dropout and attention. */
-#ifndef DDPRT_INTERNAL_SEQUENCE_H
-#define DDPRT_INTERNAL_SEQUENCE_H
+#pragma once
 
 #include "options.h"
 
@@ -46,4 +45,3 @@ ddprt_status ddprt_attend_backward(ddprt_tensor *grad_qkv, const ddprt_tensor *g
                                    const ddprt_attention *settings);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: files of tensors: checksums, locks and durable writes. */
-#ifndef DDPRT_INTERNAL_STORAGE_H
-#define DDPRT_INTERNAL_STORAGE_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -86,4 +85,3 @@ ddprt_status ddprt_lock_take(int *lock, const char *path);
 void ddprt_lock_release(int lock);
 
 #pragma GCC visibility pop
-#endif

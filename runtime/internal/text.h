@@ -1,6 +1,5 @@
 /* For the bindings: turns a file's bytes into UTF-8, through ICU. This is in libddprt_text.so. */
-#ifndef DDPRT_INTERNAL_TEXT_H
-#define DDPRT_INTERNAL_TEXT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -20,4 +19,3 @@ void ddprt_text_decode(ddprt_decoding *result, char *utf8, size_t capacity, cons
                        const char *encoding);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: TensorBoard's records. */
-#ifndef DDPRT_INTERNAL_TFRECORD_H
-#define DDPRT_INTERNAL_TFRECORD_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -10,4 +9,3 @@
 void ddprt_tfrecord_frame(void *record, const void *data, size_t nbytes);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: what a rank did when, as events of Chrome's trace format. */
-#ifndef DDPRT_INTERNAL_TIMELINE_H
-#define DDPRT_INTERNAL_TIMELINE_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -19,4 +18,3 @@ size_t ddprt_timeline_nbytes(void);
 void ddprt_timeline_take(void *text, size_t nbytes);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* For the bindings: the loss, optimizers, mixed precision and parameter freezing. */
-#ifndef DDPRT_INTERNAL_TRAINING_H
-#define DDPRT_INTERNAL_TRAINING_H
+#pragma once
 
 #include "options.h"
 
@@ -53,4 +52,3 @@ ddprt_status ddprt_check_stability(ddprt_tensor *active, ddprt_tensor *mean, ddp
 ddprt_status ddprt_digest_mask(ddprt_tensor *digest, const ddprt_tensor *mask);
 
 #pragma GCC visibility pop
-#endif

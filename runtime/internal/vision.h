@@ -1,6 +1,5 @@
 /* For the bindings: convolution, pooling and batch norm. */
-#ifndef DDPRT_INTERNAL_VISION_H
-#define DDPRT_INTERNAL_VISION_H
+#pragma once
 
 #include "options.h"
 
@@ -57,4 +56,3 @@ ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *grad_input, const ddprt_ten
                                        const ddprt_tensor *norm, const ddprt_tensor *sums);
 
 #pragma GCC visibility pop
-#endif

@@ -1,6 +1,5 @@
 /* Starting a child command, and catching the signals that are meant for it. */
-#ifndef DDPRT_PROCESS_H
-#define DDPRT_PROCESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -18,5 +17,3 @@ _Noreturn void ddprt_exec(const char *const *argv, const char *remedy);
 /* The exit code that a shell gives for a status of waitpid. */
 int ddprt_exit_code(int wait_status);
 double ddprt_now(void);
-
-#endif

@@ -5,8 +5,7 @@
  *
  * mpirun tells how a rank ended only in English. So each rank forks at its start, and the parent waits for it and
  * writes the cause in the table. */
-#ifndef DDPRT_RANKS_H
-#define DDPRT_RANKS_H
+#pragma once
 
 #include <limits.h>
 
@@ -45,5 +44,3 @@ ddprt_failure ddprt_ranks_reported_failure(void);
 void ddprt_rank_fork(void);
 /* For an error that all ranks may meet and that they cannot discuss: whether this rank is the one to print it. */
 bool ddprt_rank_claim_message(void);
-
-#endif

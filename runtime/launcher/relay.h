@@ -1,7 +1,6 @@
 /* Copies a pipe to the launcher's stdout or stderr. It never waits, so a slow reader cannot delay the launcher's
  * answer to a signal. */
-#ifndef DDPRT_RELAY_H
-#define DDPRT_RELAY_H
+#pragma once
 
 #include <limits.h>
 #include <poll.h>
@@ -17,5 +16,3 @@ typedef struct {
 /* What to poll for: room at `to` if text is waiting, and otherwise text at `from`. */
 struct pollfd ddprt_relay_awaited(const ddprt_relay *relay);
 void ddprt_relay_copy(ddprt_relay *relay);
-
-#endif

@@ -1,6 +1,5 @@
 /* What started this process, as far as its environment tells. */
-#ifndef DDPRT_ENVIRONMENT_H
-#define DDPRT_ENVIRONMENT_H
+#pragma once
 
 #include <sys/types.h>
 
@@ -8,5 +7,3 @@
 int ddprt_launcher_size(void);
 /* For a rank whose mpirun has been killed: removes the session folder and shared memory that mpirun left. */
 void ddprt_remove_mpirun_files(pid_t mpirun);
-
-#endif

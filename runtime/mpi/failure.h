@@ -1,6 +1,5 @@
 /* How a job in trouble ends: the ranks' watchdogs say where each rank is, and one of them prints that. */
-#ifndef DDPRT_FAILURE_H
-#define DDPRT_FAILURE_H
+#pragma once
 
 #include <mpi.h>
 
@@ -13,5 +12,3 @@ bool ddprt_failure_has_alarm(void);
 _Noreturn void ddprt_failure_end_job(bool raise_alarm, ddprt_rank_report (*make_report)(void));
 /* Ends all ranks of the job with this code, and with as few words from Open MPI as can be. */
 _Noreturn void ddprt_mpi_abort_quietly(int code);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which host each rank is on, learnt at the start because a host that is cut off cannot be asked. */
-#ifndef DDPRT_HOSTS_H
-#define DDPRT_HOSTS_H
+#pragma once
 
 #include <mpi.h>
 #include <stdbool.h>
@@ -20,5 +19,3 @@ bool ddprt_hosts_stop_daemon(void);
 /* The same for mpirun itself, which would wait as long for that daemon. The other daemons end their ranks when it goes.
  */
 bool ddprt_hosts_stop_mpirun(void);
-
-#endif

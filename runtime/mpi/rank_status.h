@@ -1,7 +1,6 @@
 /* What a rank and the launcher tell each other. Under `ddprt -n` it lies in memory that the two share, so the launcher
  * can still read it after the rank has been killed. Otherwise it is the rank's own. */
-#ifndef DDPRT_RANK_STATUS_H
-#define DDPRT_RANK_STATUS_H
+#pragma once
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -49,5 +48,3 @@ bool ddprt_status_is_shared(void);
 int ddprt_status_note_failure(ddprt_failure failure, int code);
 /* The mpirun, or the daemon, that started this rank. Under `ddprt -n` that is not the rank's parent. */
 pid_t ddprt_rank_starter(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The launcher uses this too, and it links none of ddprt's libraries. */
-#ifndef DDPRT_REMOVE_TREE_H
-#define DDPRT_REMOVE_TREE_H
+#pragma once
 
 #include <ftw.h>
 #include <stdio.h>
@@ -13,5 +12,3 @@ static inline int ddprt_remove_entry(const char *path, const struct stat *status
 static inline void ddprt_remove_tree(const char *folder) {
     nftw(folder, ddprt_remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The one message that a failed job prints. Ranks that say the same thing share a line. */
-#ifndef DDPRT_REPORT_H
-#define DDPRT_REPORT_H
+#pragma once
 
 #include <ddprt.h>
 
@@ -27,5 +26,3 @@ typedef struct {
 int ddprt_report_failure(const ddprt_rank_report *reports, int size);
 /* The same, where the cause is known from elsewhere. */
 void ddprt_report_cause(const char *cause, const ddprt_rank_report *reports, int size);
-
-#endif

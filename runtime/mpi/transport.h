@@ -1,6 +1,5 @@
 /* The transport of host memory over MPI. */
-#ifndef DDPRT_MPI_TRANSPORT_H
-#define DDPRT_MPI_TRANSPORT_H
+#pragma once
 
 #include <mpi.h>
 
@@ -45,5 +44,3 @@ bool ddprt_shared_is_allowed(void);
 /* Sets `done` to false, and does nothing, unless the ranks can share memory. A narrowed call's values travel
  * multiplied by `scale`. */
 ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call, float scale);
-
-#endif

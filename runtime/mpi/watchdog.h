@@ -1,6 +1,5 @@
 /* A thread on each rank that notices a stall, and that ends the job with one message when any rank is in trouble. */
-#ifndef DDPRT_WATCHDOG_H
-#define DDPRT_WATCHDOG_H
+#pragma once
 
 #include <mpi.h>
 
@@ -13,5 +12,3 @@ _Noreturn void ddprt_watchdog_end_job(ddprt_trouble trouble, const char *error);
 /* These are ddprt_job_set_timeout and ddprt_job_abort. */
 ddprt_status ddprt_watchdog_set_timeout(double seconds);
 void ddprt_watchdog_abort(const char *message);
-
-#endif

@@ -1,6 +1,5 @@
 /* Moving a tensor of any layout and device through a bounded amount of host memory. */
-#ifndef DDPRT_PIECES_H
-#define DDPRT_PIECES_H
+#pragma once
 
 #include "internal/storage.h"
 #include "tensor/tensor.h"
@@ -17,5 +16,3 @@ typedef ddprt_status ddprt_piece_fn(void *context, const ddprt_piece *piece);
 /* Visits the tensor's pieces in row-major order. With `filling` they go to the tensor after the visit; otherwise they
  * come from it before. A contiguous tensor on the host is one piece, its own memory. */
 ddprt_status ddprt_tensor_each_piece(const ddprt_tensor *tensor, bool filling, ddprt_piece_fn *visit, void *context);
-
-#endif

@@ -8,8 +8,7 @@
  *         op.kernels->something(values, added, x->count, op.stream);
  *     return ddprt_operation_end(&op);
  */
-#ifndef DDPRT_OPERATION_H
-#define DDPRT_OPERATION_H
+#pragma once
 
 #include "tensor/tensor.h"
 
@@ -57,5 +56,3 @@ ddprt_status ddprt_operation_end_finite(ddprt_operation *op, const ddprt_tensor 
 ddprt_status ddprt_arithmetic_dtype(ddprt_dtype *dtype, const ddprt_tensor *x);
 /* Floats take any float or a mask as their operand; integers take only their own dtype. */
 ddprt_status ddprt_expect_operand_dtype(const ddprt_tensor *x, const ddprt_tensor *other);
-
-#endif

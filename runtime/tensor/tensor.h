@@ -1,5 +1,4 @@
-#ifndef DDPRT_TENSOR_H
-#define DDPRT_TENSOR_H
+#pragma once
 
 #include "device/registry.h"
 #include "error.h"
@@ -89,5 +88,3 @@ bool ddprt_journal_note_close(ddprt_tensor *tensor);
 
 /* For a function that returns a new tensor: frees it if `status` is a failure, and returns `status`. */
 ddprt_status ddprt_tensor_deliver(ddprt_tensor **result, ddprt_status status);
-
-#endif

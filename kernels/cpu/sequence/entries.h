@@ -1,6 +1,5 @@
 /* This path's sequence kernels, each with the type of its entry in the table. */
-#ifndef DDPRT_CPU_SEQUENCE_ENTRIES_H
-#define DDPRT_CPU_SEQUENCE_ENTRIES_H
+#pragma once
 
 #include "../path.h"
 #include "sequence.h"
@@ -9,5 +8,3 @@ extern const ddprt_sequence_kernels ON_PATH(sequence_table);
 
 #define DECLARE_SEQUENCE_KERNEL(name) __typeof__(*ON_PATH(sequence_table).name) ON_PATH(name);
 DDPRT_FOR_EACH_SEQUENCE_KERNEL(DECLARE_SEQUENCE_KERNEL)
-
-#endif

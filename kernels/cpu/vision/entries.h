@@ -1,11 +1,8 @@
 /* Each kernel takes its type from its entry in the table. */
-#ifndef DDPRT_VISION_ENTRIES_H
-#define DDPRT_VISION_ENTRIES_H
+#pragma once
 
 #include "../path.h"
 #include "vision.h"
 
 #define DECLARE_VISION_KERNEL(name) __typeof__(*((ddprt_vision_kernels *)0)->name) ON_PATH(name);
 DDPRT_FOR_EACH_VISION_KERNEL(DECLARE_VISION_KERNEL)
-
-#endif

@@ -1,6 +1,5 @@
 /* The vector paths' convolution algorithms. Each function does what the kernel of its name does. */
-#ifndef DDPRT_VISION_METHODS_H
-#define DDPRT_VISION_METHODS_H
+#pragma once
 
 #include "entries.h"
 
@@ -19,5 +18,3 @@ __typeof__(ON_PATH(convolve_filter_gradient)) ON_PATH(winograd_filter_gradient);
 bool ON_PATH(thin_suits)(const ddprt_conv_geometry *geometry);
 __typeof__(ON_PATH(convolve)) ON_PATH(thin_convolve);
 __typeof__(ON_PATH(convolve_filter_gradient)) ON_PATH(thin_filter_gradient);
-
-#endif

@@ -1,7 +1,6 @@
 /* The transforms of Winograd's F(4, 3), along one side of a tile: 4 outputs of a filter of 3 take 6 products, not 12.
  * The polynomials are taken at 0, NEAR, -NEAR, FAR, -FAR and infinity. These points round less than 1 and 2 do. */
-#ifndef DDPRT_VISION_TRANSFORMS_H
-#define DDPRT_VISION_TRANSFORMS_H
+#pragma once
 
 #include "../vector.h"
 
@@ -94,5 +93,3 @@ DDPRT_INLINE void transform_square(transform which, float *dst, size_t dst_row, 
     for (size_t row = 0; row < given_by(which); row++)
         transform_line(which, dst + row * dst_row, dst_column, halfway[row], LANES);
 }
-
-#endif

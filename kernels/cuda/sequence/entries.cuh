@@ -1,6 +1,5 @@
 // The sequence kernels, each with the type of its entry in the table.
-#ifndef DDPRT_CUDA_SEQUENCE_ENTRIES_CUH
-#define DDPRT_CUDA_SEQUENCE_ENTRIES_CUH
+#pragma once
 
 #include <type_traits>
 
@@ -12,5 +11,3 @@ namespace ddprt::sequence {
 DDPRT_FOR_EACH_SEQUENCE_KERNEL(DDPRT_SEQUENCE_ENTRY)
 
 } // namespace ddprt::sequence
-
-#endif

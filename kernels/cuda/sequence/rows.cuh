@@ -1,6 +1,5 @@
 // For kernels in which each warp handles one row.
-#ifndef DDPRT_CUDA_SEQUENCE_ROWS_CUH
-#define DDPRT_CUDA_SEQUENCE_ROWS_CUH
+#pragma once
 
 #include "../block.cuh"
 
@@ -32,5 +31,3 @@ DDPRT_DEVICE float row_largest(const float *row, size_t count) {
 }
 
 } // namespace ddprt::sequence
-
-#endif

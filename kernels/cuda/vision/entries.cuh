@@ -1,6 +1,5 @@
 // The entries of the vision table, each with the type that vision.h gives it, and what their kernels share.
-#ifndef DDPRT_CUDA_VISION_ENTRIES_CUH
-#define DDPRT_CUDA_VISION_ENTRIES_CUH
+#pragma once
 
 #include "../access.cuh"
 #include "vision.h"
@@ -34,5 +33,3 @@ DDPRT_DEVICE ddprt_range covering(ddprt_conv_dim dim, int position) {
 }
 
 } // namespace ddprt::vision
-
-#endif
