@@ -13,6 +13,9 @@ DDPRT_EXPORT __attribute__((format(printf, 1, 2))) void ddprt_set_error(const ch
 /* A macro, so that compilers and analysers see which status comes back. */
 #define ddprt_fail(status, ...) (ddprt_set_error(__VA_ARGS__), (status))
 
+/* For what malloc has returned. */
+#define ddprt_expect_memory(pointer) ((pointer) ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory"))
+
 #define DDPRT_TRY(call)                                                                                                \
     do {                                                                                                               \
         ddprt_status status_of_try = (call);                                                                           \

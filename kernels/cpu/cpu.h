@@ -16,12 +16,15 @@ typedef struct {
     void (*from_halves)(float *x, const uint16_t *halves, ddprt_dtype dtype, float scale, size_t count);
 } ddprt_cpu_table;
 
-/* Filled by ddprt_cpu_use_path. */
-extern ddprt_cpu_table ddprt_cpu;
+/* Filled by ddprt_cpu_use_path. The MPI module uses these three too. */
+__attribute__((visibility("default"))) extern ddprt_cpu_table ddprt_cpu;
 
 /* Paths are numbered from the slowest, as ddprt_cpu_available_path lists them. */
-void ddprt_cpu_use_path(int index);
-int ddprt_cpu_path_index(void);
+__attribute__((visibility("default"))) void ddprt_cpu_use_path(int index);
+__attribute__((visibility("default"))) int ddprt_cpu_path_index(void);
+
+/* Set in an MPI job, where OpenMP's threads are ddprt's own, and not a host program's. */
+extern bool ddprt_cpu_owns_threads;
 
 /* Puts `count` distinct values from [0, population), in random order, at the start of `pool`, which holds
  * ddprt_cpu_sample_room values. */

@@ -24,11 +24,11 @@ static size_t count_nonzero(const float *x, size_t count) {
 static void mark_nonzero(uint64_t *nonzero, const float *a, size_t m, size_t k) {
     for (size_t row = 0; row < m; row++)
         for (size_t first = 0; first < k; first += PANEL_ROWS) {
-            uint8_t marks[PANEL_ROWS];
+            uint8_t is_nonzero[PANEL_ROWS];
             size_t width = least(PANEL_ROWS, k - first);
             for (size_t i = 0; i < width; i++)
-                marks[i] = a[row * k + first + i] != 0;
-            nonzero[first / PANEL_ROWS * m + row] = bitset_of(marks, width);
+                is_nonzero[i] = a[row * k + first + i] != 0;
+            nonzero[first / PANEL_ROWS * m + row] = bitset_of(is_nonzero, width);
         }
 }
 

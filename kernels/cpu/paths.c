@@ -16,6 +16,7 @@ static const struct {
 };
 
 ddprt_cpu_table ddprt_cpu;
+bool ddprt_cpu_owns_threads;
 static int in_use;
 
 static int available_count(void) {

@@ -1,10 +1,11 @@
 /* Some of oneDNN's kernels point the stack into a heap buffer, below which a signal's handler would then write. So all
- * of OpenMP's threads block signals during a call into oneDNN. Everything is put back afterwards. */
+ * of OpenMP's threads block signals during a call into oneDNN. */
 #pragma once
 
 #include <omp.h>
 #include <signal.h>
-#include <stddef.h>
+
+#include "cpu.h"
 
 static _Thread_local int dynamic_before, threads_before;
 
@@ -29,10 +30,14 @@ static inline void hold_signals(sigset_t *before) {
     pthread_sigmask(SIG_BLOCK, &held, omp_get_thread_num() == 0 ? before : NULL);
 }
 
-/* OpenMP's other threads get the calling thread's mask, which is the one that they inherit. */
+/* A host program's threads get back the calling thread's mask, which is the one that they inherit. Our own can go on
+ * blocking signals, which saves waking them again. */
 static inline void release_signals(const sigset_t *before) {
+    if (ddprt_cpu_owns_threads)
+        pthread_sigmask(SIG_SETMASK, before, NULL);
+    else
 #pragma omp parallel
-    pthread_sigmask(SIG_SETMASK, before, NULL);
+        pthread_sigmask(SIG_SETMASK, before, NULL);
     omp_set_dynamic(dynamic_before);
     omp_set_num_threads(threads_before);
 }

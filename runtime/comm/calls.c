@@ -185,8 +185,7 @@ static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *inf
     call.group = call.comm->group;
     int size = call.group.size;
     ddprt_work *made = calloc(1, sizeof *made + sizeof(size_t) * 2 * size);
-    if (!made)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(made));
     call.finite_count = info->flag && call.kind == DDPRT_CALL_ALLREDUCE ? &made->finite_count : NULL;
     call.sent_counts = keep_counts(made->counts, call.sent_counts, size);
     call.received_counts = keep_counts(made->counts + size, call.received_counts, size);

@@ -12,8 +12,7 @@ ddprt_status ddprt_comm_new(ddprt_comm **comm, const ddprt_transport *transport,
     ddprt_device *cpu; /* its kernels convert and reduce */
     DDPRT_TRY(ddprt_device_open(&cpu, "cpu"));
     ddprt_root *root = calloc(1, sizeof *root);
-    if (!root)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(root));
     root->comm = (ddprt_comm){.root = root, .group = {context, rank, size}};
     root->transport = *transport;
     root->timeout = 300;
@@ -51,8 +50,7 @@ void ddprt_comm_free(ddprt_comm *comm) {
 
 ddprt_status ddprt_root_add_comm(ddprt_comm **comm, ddprt_root *root) {
     *comm = malloc(sizeof **comm);
-    if (!*comm)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(*comm));
     **comm = (ddprt_comm){.root = root, .group.size = 1, .next = root->others};
     root->others = *comm;
     return DDPRT_OK;

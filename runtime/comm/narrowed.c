@@ -34,8 +34,7 @@ static ddprt_status narrow(ddprt_work *work) {
     if (done)
         return next_round(work);
     uint16_t *halves = ddprt_span_reserve(&root->halves, ddprt_call_narrowed_nbytes(call));
-    if (!halves)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(halves));
     if (ddprt_call_sends(call))
         ddprt_cpu.to_halves(halves, call->wire, call->sent, work->round.scale, call->sent_count);
     DDPRT_TRY(ddprt_work_start_call(work, DDPRT_SLOT_DATA, ddprt_call_narrowed(call, halves)));

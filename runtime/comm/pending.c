@@ -67,8 +67,7 @@ ddprt_status ddprt_pending_begin(ddprt_work *work) {
     ddprt_event *end;
     DDPRT_TRY(stream->record_event(&end, NULL));
     ddprt_pending *pending = work->pending = malloc(sizeof *pending);
-    if (!pending)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(pending));
     *pending = (ddprt_pending){.root = work->root, .stream = stream, .end = end, .label = work->label, .references = 2};
     pthread_mutex_lock(&lock);
     if (!first) {
@@ -126,10 +125,7 @@ static void *abort_nccl(void *stream) {
 void ddprt_pending_abort(void) {
     const ddprt_comm_stream *stream = stop_watching();
     pthread_t aborter;
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_nsec += 500000000;
-    deadline = (struct timespec){deadline.tv_sec + deadline.tv_nsec / 1000000000, deadline.tv_nsec % 1000000000};
+    struct timespec deadline = ddprt_deadline_after(0.5);
     if (stream && pthread_create(&aborter, NULL, abort_nccl, (void *)stream) == 0)
         pthread_timedjoin_np(aborter, NULL, &deadline);
 }

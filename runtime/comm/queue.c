@@ -7,9 +7,9 @@
 #include <time.h>
 
 #include "comm/pending.h"
-#include "comm/timeline.h"
 #include "device/threads.h"
 #include "internal/comm.h"
+#include "internal/timeline.h"
 
 static const double NEGLECTED_SECONDS = 0.1;
 

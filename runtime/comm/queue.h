@@ -4,6 +4,14 @@
 
 #include "comm/comm.h"
 
+/* For pthread's timed waits. `seconds` is under 1. */
+static inline struct timespec ddprt_deadline_after(double seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    long nanoseconds = now.tv_nsec + (long)(seconds * 1e9);
+    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 ddprt_status ddprt_queue_open(ddprt_root *root);
 /* Work that is already done is only held. */
 void ddprt_queue_add(ddprt_work *work);

@@ -99,8 +99,7 @@ ddprt_status ddprt_stage_sendrecv(ddprt_work *work) {
     const ddprt_call *call = &work->call;
     size_t half_count = call->wire == DDPRT_F32 ? 0 : call->sent_count + call->received_count;
     transfer *moving = work->scratch = calloc(1, sizeof *moving + half_count * sizeof(uint16_t));
-    if (!moving)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(moving));
     work->lets_later_start = true;
     if (work->label.to != DDPRT_NO_RANK)
         DDPRT_TRY(send_both(work));

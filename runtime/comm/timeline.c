@@ -1,11 +1,10 @@
 /* Spans become text at once, in a buffer of a fixed size. printf would cost several times as much. */
-#include "comm/timeline.h"
-
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "error.h"
+#include "comm/work.h"
+#include "internal/timeline.h"
 
 /* Each bucket has a track for the program's spans, and then more for collectives, which may overlap and not nest. */
 enum { TRACKS = 64, MOST_NAME_NBYTES = 128, MOST_EVENT_NBYTES = 1024 + 6 * (MOST_NAME_NBYTES + DDPRT_SITE_NBYTES) };
@@ -144,7 +143,7 @@ void ddprt_timeline_add(const char *name, int64_t step, int bucket, double start
 }
 
 void ddprt_timeline_add_work(const ddprt_work *work) {
-    if (!is_open)
+    if (!is_open || work->label.bucket < 0)
         return;
     const ddprt_label *label = &work->label;
     const char *name = label->is_overhead ? label->subject : ddprt_label_name(label);
@@ -165,8 +164,7 @@ ddprt_status ddprt_timeline_open(int rank, double origin, size_t most_nbytes) {
     if (is_open || most_nbytes < MOST_EVENT_NBYTES)
         return ddprt_fail(DDPRT_EINVAL, "there can be one timeline, of at least %d bytes", MOST_EVENT_NBYTES);
     char *text = malloc(most_nbytes);
-    if (!text)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(text));
     pthread_mutex_lock(&lock);
     first = next = text;
     limit = text + most_nbytes;

@@ -68,8 +68,7 @@ static ddprt_status after_copies(ddprt_work *work, ddprt_stage *next) {
 ddprt_status ddprt_work_gather(ddprt_work *work, const void *mine, size_t nbytes, ddprt_stage *next) {
     size_t size = work->call.group.size, padded = (nbytes * (size + 1) + 7) / 8 * 8;
     char *all = work->scratch = malloc(padded + size * sizeof(size_t));
-    if (!all)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(all));
     size_t *counts = (size_t *)(all + padded);
     for (size_t rank = 0; rank < size; rank++)
         counts[rank] = nbytes;

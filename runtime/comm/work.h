@@ -60,6 +60,8 @@ struct ddprt_work {
 ddprt_status ddprt_work_advance(bool *done, ddprt_work *work);
 /* Releases what the stages took, whether or not they all ran. */
 void ddprt_work_clean_up(ddprt_work *work);
+/* Adds a collective that ends now to the timeline. Any thread may call it. */
+void ddprt_timeline_add_work(const ddprt_work *work);
 
 /* ---- For stages ---- */
 

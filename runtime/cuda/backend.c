@@ -1,11 +1,8 @@
 /* The CUDA device: one GPU, and its two streams. */
 #include <string.h>
 
-#include "blas.h"
-#include "comm_stream.h"
+#include "backend.h"
 #include "device/device.h"
-#include "failure.h"
-#include "staging.h"
 
 typedef struct {
     ddprt_cuda_queue queue; /* first, so that a stream's `native` points to this struct too */

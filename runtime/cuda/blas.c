@@ -1,11 +1,8 @@
 /* cuBLAS is loaded by name, so that the module loads without it and can say what is missing. */
-#include "blas.h"
-
 #include <dlfcn.h>
 #include <stdio.h>
-#include <string.h>
 
-#include "failure.h"
+#include "backend.h"
 
 enum { WORKSPACE_NBYTES = 32 << 20 }; /* what NVIDIA recommends for Hopper */
 
@@ -18,12 +15,11 @@ static struct {
     __typeof__(cublasGemmStridedBatchedEx) *multiply_mixed;
 } blas;
 
-static ddprt_status find(void *function, void *library, const char *name) {
-    void *address = dlsym(library, name);
-    if (!address)
+static ddprt_status find(void **function, void *library, const char *name) {
+    *function = dlsym(library, name);
+    if (!*function)
         return ddprt_fail(DDPRT_EDEVICE, "cuda: the cuBLAS that was loaded has no %s. Install that of CUDA %d", name,
                           CUBLAS_VER_MAJOR);
-    memcpy(function, &address, sizeof address);
     return DDPRT_OK;
 }
 
@@ -39,12 +35,12 @@ static ddprt_status load(void) {
                               "that holds %s to LD_LIBRARY_PATH",
                               dlerror(), CUBLAS_VER_MAJOR, name);
     }
-    DDPRT_TRY(find(&blas.create, library, "cublasCreate_v2"));
-    DDPRT_TRY(find(&blas.destroy, library, "cublasDestroy_v2"));
-    DDPRT_TRY(find(&blas.set_stream, library, "cublasSetStream_v2"));
-    DDPRT_TRY(find(&blas.set_workspace, library, "cublasSetWorkspace_v2"));
-    DDPRT_TRY(find(&blas.multiply_mixed, library, "cublasGemmStridedBatchedEx"));
-    return find(&blas.multiply, library, "cublasSgemmStridedBatched");
+    DDPRT_TRY(find((void **)&blas.create, library, "cublasCreate_v2"));
+    DDPRT_TRY(find((void **)&blas.destroy, library, "cublasDestroy_v2"));
+    DDPRT_TRY(find((void **)&blas.set_stream, library, "cublasSetStream_v2"));
+    DDPRT_TRY(find((void **)&blas.set_workspace, library, "cublasSetWorkspace_v2"));
+    DDPRT_TRY(find((void **)&blas.multiply_mixed, library, "cublasGemmStridedBatchedEx"));
+    return find((void **)&blas.multiply, library, "cublasSgemmStridedBatched");
 }
 
 ddprt_status ddprt_cuda_blas_open(ddprt_cuda_queue *queue, void **workspace) {

@@ -1,6 +1,5 @@
 /* Collectives as NCCL calls. All but f32 sums move plain bytes. */
 #include "cuda/combine.h"
-#include "failure.h"
 #include "peers.h"
 
 static cudaStream_t stream_of(const ddprt_peers *peers) {
@@ -95,8 +94,7 @@ ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call) {
     }
 }
 
-/* The flag is not reduced in place: that could write a 0 over one that a later bucket has just raised.
- */
+/* The flag is not reduced in place: that could write a 0 over one that a later bucket has just raised. */
 ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int32_t *flag) {
     peers->flag_to_send = flag;
     /* Only in an alltoall can one rank have nothing to move while others have. */

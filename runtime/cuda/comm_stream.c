@@ -1,9 +1,5 @@
 /* The communication stream: its order against the other streams, and its copies to and from pinned memory. */
-#include "comm_stream.h"
-
-#include "cuda/queue.h"
-#include "failure.h"
-#include "staging.h"
+#include "backend.h"
 
 static int own_gpu;
 static ddprt_cuda_queue queue;

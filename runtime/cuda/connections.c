@@ -6,8 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "comm_stream.h"
-#include "failure.h"
 #include "peers.h"
 
 static bool is_turned_off, is_forced;
@@ -55,8 +53,7 @@ static ddprt_status join(ddprt_peers *peers, const ddprt_unique_id *id) {
 
 static ddprt_status connect_peers(ddprt_peers **made, const ddprt_unique_id *id, int rank, int size) {
     ddprt_peers *peers = malloc(sizeof *peers + sizeof(ddprt_span) * 2 * size);
-    if (!peers)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(peers));
     *peers = (ddprt_peers){
         .rank = rank, .size = size, .stream = comm_stream, .received = peers->spans, .sent = peers->spans + size};
     ddprt_status status = join(peers, id);

@@ -1,15 +1,7 @@
 /* Turns CUDA's errors into messages that name the cause and the remedy. */
-#include "failure.h"
-
 #include <stdlib.h>
 
-static int major_of(int version) {
-    return version / 1000;
-}
-
-static int minor_of(int version) {
-    return version % 1000 / 10;
-}
+#include "backend.h"
 
 /* The runtime gives one error for a driver that is missing and for one that is old. */
 static ddprt_status unfit_driver(void) {
@@ -20,7 +12,7 @@ static ddprt_status unfit_driver(void) {
     return ddprt_fail(DDPRT_EDEVICE,
                       "cuda: the NVIDIA driver is too old: it supports CUDA %d.%d, and ddprt was built with %d.%d. "
                       "Update the driver, or rebuild with an older CUDA toolkit",
-                      major_of(driver), minor_of(driver), major_of(CUDART_VERSION), minor_of(CUDART_VERSION));
+                      driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
 }
 
 static ddprt_status no_gpu(void) {

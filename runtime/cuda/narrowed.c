@@ -1,13 +1,11 @@
 /* Collectives of f32 that travel in 16 bits. The scale stays on the device, so the host waits for nothing. */
 #include "cuda/combine.h"
-#include "failure.h"
 #include "peers.h"
 
 enum { HEAD_NBYTES = 256, LEAST_NBYTES = 16 << 20 };
 
 /* The communication stream runs one collective at a time, so one area serves all: the largest magnitude, and then the
- * halves. An outgrown one is kept, since cudaFree would wait for collectives whose peers may be waiting for this rank.
- */
+ * halves. An outgrown one is kept: cudaFree would wait for collectives whose peers may be waiting for this rank. */
 static ddprt_status reserve(char **area, size_t nbytes) {
     static ddprt_span kept;
     if (nbytes > kept.nbytes) {

@@ -19,15 +19,14 @@ enum { OLDEST_VERSION = 21300 }; /* the first with ncclGetLastError */
 
 ddprt_nccl_library ddprt_nccl;
 
-static ddprt_status find(void *function, void *library, const char *name) {
-    void *address = dlsym(library, name);
-    if (!address)
+static ddprt_status find(void **function, void *library, const char *name) {
+    *function = dlsym(library, name);
+    if (!*function)
         return ddprt_fail(DDPRT_EDEVICE, "the NCCL that was loaded has no %s; install 2.13 or later", name);
-    memcpy(function, (const void *)&address, sizeof address);
     return DDPRT_OK;
 }
 
-#define FIND(name) DDPRT_TRY(find((void *)&ddprt_nccl.name, library, "nccl" #name))
+#define FIND(name) DDPRT_TRY(find((void **)&ddprt_nccl.name, library, "nccl" #name))
 
 ddprt_status ddprt_nccl_load(void) {
     static bool is_loaded;

@@ -1,10 +1,7 @@
 /* NCCL, loaded by name. What ddprt uses of nccl.h is declared here, so that the module builds without it. */
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include "device/comm_stream.h"
-#include "error.h"
+#include "backend.h"
 
 typedef struct ncclComm *ddprt_nccl_comm;
 

@@ -1,7 +1,6 @@
 /* The GPUs of one communicator, connected by NCCL, and the collectives between them. */
 #pragma once
 
-#include "cuda/queue.h"
 #include "nccl_library.h"
 
 struct ddprt_peers {

@@ -1,9 +1,8 @@
 /* What `ddprt doctor` asks the module. It works without opening the device. bindings/ddprt/ffi/probe.lua calls it. */
-#include <cuda_runtime.h>
 #include <dlfcn.h>
 #include <stdio.h>
 
-#include "failure.h"
+#include "backend.h"
 
 #pragma GCC visibility push(default)
 

@@ -1,7 +1,6 @@
 /* Reductions in which NCCL only moves bytes: each rank gets one slice from all the others, combines it with a kernel,
  * and hands the result out. It sends as much as a ring does, and rounds once. */
 #include "cuda/combine.h"
-#include "failure.h"
 #include "peers.h"
 
 enum {

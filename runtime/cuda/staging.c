@@ -1,8 +1,7 @@
-#include "staging.h"
-
+/* A ring of pinned memory. An upload is copied into it and goes on from there, so the host does not wait. */
 #include <string.h>
 
-#include "failure.h"
+#include "backend.h"
 
 enum { ALIGNMENT = 256 };
 

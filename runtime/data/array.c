@@ -56,8 +56,7 @@ static ddprt_status begin_narrowing(narrowing *n, const ddprt_stored_array *stor
     n->count = count > 0 && count / columns >= FEWEST_ROWS ? columns : 1;
     n->run = stored->is_fortran ? count / n->count : 1;
     n->columns = malloc(n->count * sizeof *n->columns);
-    if (!n->columns)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(n->columns));
     ddprt_rounding_clear(n->columns, n->count);
     return DDPRT_OK;
 }

@@ -18,7 +18,5 @@ ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *imag
     ddprt_operation op = ddprt_operation_begin(images);
     const void *pixels = ddprt_operation_read(&op, images, images->dtype);
     const int32_t *which = ddprt_operation_read(&op, positions, DDPRT_I32);
-    if (ddprt_operation_is_due(&op, images->count))
-        op.kernels->augment->crop_and_flip((*result)->data, pixels, which, batch, *augmentation, op.stream);
-    return ddprt_tensor_deliver(result, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(result, DDPRT_RUN(&op, images->count, augment->crop_and_flip, (*result)->data, pixels, which, batch, *augmentation));
 }

@@ -54,7 +54,7 @@ static size_t take_digits(decimal_number *number, scanner *s, bool is_fraction) 
     return s->at - first;
 }
 
-static bool take_group_mark(scanner *s, char decimal) {
+static bool take_group_separator(scanner *s, char decimal) {
     return s->at < s->end && (take_byte(s, decimal == '.' ? ',' : '.') || take_byte(s, ' ') || take_byte(s, '\'') ||
                               take(s, "\u00A0") || take(s, "\u202F") || take(s, "\u2019"));
 }
@@ -62,7 +62,7 @@ static bool take_group_mark(scanner *s, char decimal) {
 static bool scan(decimal_number *number, scanner s, char decimal) {
     bool may_group = is_at_digit(&s) && *s.at != '0';
     size_t digits = take_digits(number, &s, false);
-    while (may_group && digits <= 3 && take_group_mark(&s, decimal))
+    while (may_group && digits <= 3 && take_group_separator(&s, decimal))
         if (take_digits(number, &s, false) != 3)
             return false;
     if (take_byte(&s, decimal))

@@ -25,7 +25,7 @@ static ddprt_status visit_rows(size_t *rows, ddprt_csv_cursor *cursor, size_t wi
     if (width == 0)
         return ddprt_fail(DDPRT_EINVAL, "the table has no columns");
     ddprt_csv_cell *cells = calloc(width, sizeof *cells);
-    ddprt_status status = cells ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    ddprt_status status = ddprt_expect_memory(cells);
     for (*rows = 0; status == DDPRT_OK && *rows < most; ++*rows) {
         size_t count, filled;
         status = ddprt_csv_row(cells, &count, &filled, cursor, width);
@@ -43,7 +43,7 @@ static ddprt_status visit_rows(size_t *rows, ddprt_csv_cursor *cursor, size_t wi
 static ddprt_status fill(void **data, ddprt_tensor *result, ddprt_csv_cursor *cursor, size_t width, row_visitor visit,
                          void *context) {
     size_t rows;
-    if (strcmp(ddprt_device_name(result->device), "cpu") != 0)
+    if (!result->device->backend.is_host)
         return ddprt_fail(DDPRT_EINVAL, "the result must be on the CPU");
     DDPRT_TRY(ddprt_tensor_claim(result, true));
     DDPRT_TRY(ddprt_tensor_data(data, result));
@@ -114,8 +114,7 @@ static ddprt_status note_kinds(void *context, const char *text, const ddprt_csv_
 ddprt_status ddprt_csv_survey(ddprt_csv_column *columns, size_t *rows, ddprt_csv_cursor *cursor, size_t width) {
     memset(columns, 0, width * sizeof *columns);
     survey s = {columns, width, cursor, calloc(width + 1, sizeof *s.line)};
-    if (!s.line)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(s.line));
     ddprt_status status = visit_rows(rows, cursor, width, SIZE_MAX, note_kinds, &s);
     free(s.line);
     return status;
@@ -192,8 +191,7 @@ ddprt_status ddprt_csv_codes(ddprt_tensor *codes, ddprt_csv_cell *distinct, size
     DDPRT_TRY(expect_column(column, width));
     coding c = {.distinct = distinct, .slot_count = 2 * codes->count + 1, .column = column};
     c.slots = malloc(c.slot_count * sizeof *c.slots);
-    if (!c.slots)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(c.slots));
     memset(c.slots, NO_CODE, c.slot_count * sizeof *c.slots);
     ddprt_status status = fill(&c.codes, codes, cursor, width, code_row, &c);
     *distinct_count = c.distinct_count;

@@ -32,8 +32,7 @@ ddprt_status ddprt_map_array(ddprt_tensor **array, const char *path, uint64_t of
                              const ddprt_shape *shape) {
     *array = NULL;
     mapping *made = malloc(sizeof *made + strlen(path) + 1);
-    if (!made)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(made));
     *made = (mapping){.start = MAP_FAILED, .nbytes = offset + nbytes, .descriptor = open(path, O_RDONLY | O_CLOEXEC)};
     memcpy(made->path, path, strlen(path) + 1);
     if (made->descriptor >= 0 && fstat(made->descriptor, &made->when_mapped) == 0 &&

@@ -25,8 +25,7 @@ ddprt_status ddprt_reader_open(ddprt_reader **reader, const char *path) {
         return ddprt_fail(DDPRT_EIO, "cannot read %s: it is %snot a file", path,
                           S_ISDIR(found.st_mode) ? "a folder, " : "");
     ddprt_reader *opened = malloc(sizeof *opened + strlen(path) + 1);
-    if (!opened)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(opened));
     memcpy(opened->path, path, strlen(path) + 1);
     opened->file = gzopen(path, "rbe");
     if (!opened->file) {

@@ -1,12 +1,12 @@
 /* The CPU as a device. */
-#include "device/cpu.h"
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "cpu/cpu.h"
 #include "device/allocator.h"
+#include "error.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MAPPED_FROM = 1 << 20, STAGGER = 1280, STAGGERS = 16 };
 
@@ -81,18 +81,6 @@ static ddprt_status pick_path(void) {
         return ddprt_fail(DDPRT_EDEVICE, "DDPRT_CPU_PATH is '%s', but this CPU can run only: %s", wanted, choices);
     ddprt_cpu_use_path(index - 1);
     return DDPRT_OK;
-}
-
-const ddprt_cpu_table *ddprt_cpu_kernels(void) {
-    return &ddprt_cpu;
-}
-
-int ddprt_cpu_get_path(void) {
-    return ddprt_cpu_path_index();
-}
-
-void ddprt_cpu_set_path(int index) {
-    ddprt_cpu_use_path(index);
 }
 
 ddprt_status ddprt_cpu_open(ddprt_backend *backend) {

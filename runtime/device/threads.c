@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "cpu/cpu.h"
+
 enum { MOST_THREADS = 1024 };
 
 static bool chosen;
@@ -23,6 +25,7 @@ static int cpu_quota(void) {
 }
 
 void ddprt_threads_share(int ranks_on_my_cores, int ranks_on_host) {
+    ddprt_cpu_owns_threads = true;
     int quota = cpu_quota();
     cores = omp_get_num_procs() / ranks_on_my_cores;
     if (quota && quota / ranks_on_host < cores)

@@ -37,10 +37,10 @@ static bool map_table(void) {
 /* ---- The launcher's side ---- */
 
 static void make_folder(void) {
-    const char *places[] = {"/dev/shm", getenv("TMPDIR"), "/tmp"};
-    for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
-        snprintf(table->folder, sizeof table->folder, "%s/ddprt.XXXXXX", places[i] ? places[i] : "");
-        if (places[i] && mkdtemp(table->folder))
+    const char *parents[] = {"/dev/shm", getenv("TMPDIR"), "/tmp"};
+    for (size_t i = 0; i < sizeof parents / sizeof *parents; i++) {
+        snprintf(table->folder, sizeof table->folder, "%s/ddprt.XXXXXX", parents[i] ? parents[i] : "");
+        if (parents[i] && mkdtemp(table->folder))
             return;
     }
     table->folder[0] = '\0';

@@ -16,9 +16,7 @@ ddprt_status ddprt_activate(ddprt_tensor *y, const ddprt_tensor *x, ddprt_activa
     ddprt_operation op = ddprt_operation_begin(y);
     float *results = ddprt_operation_write(&op, y, DDPRT_F32);
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->activate(results, values, activation, y->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, y->count, sequence->activate, results, values, activation, y->count);
 }
 
 ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor *saved, ddprt_activation activation) {
@@ -26,9 +24,7 @@ ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor 
     ddprt_operation op = ddprt_operation_begin(gradient);
     float *grads = ddprt_operation_update(&op, gradient, DDPRT_F32);
     const float *values = ddprt_operation_read(&op, saved, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, gradient->count))
-        op.kernels->sequence->activate_backward(grads, values, activation, gradient->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, gradient->count, sequence->activate_backward, grads, values, activation, gradient->count);
 }
 
 ddprt_status ddprt_add(ddprt_tensor *sum, const ddprt_tensor *a, const ddprt_tensor *b, float scale) {
@@ -38,9 +34,7 @@ ddprt_status ddprt_add(ddprt_tensor *sum, const ddprt_tensor *a, const ddprt_ten
     float *results = ddprt_operation_write(&op, sum, DDPRT_F32);
     const float *first = ddprt_operation_read(&op, a, DDPRT_F32);
     const float *second = ddprt_operation_read(&op, b, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, sum->count))
-        op.kernels->sequence->add(results, first, second, scale, sum->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, sum->count, sequence->add, results, first, second, scale, sum->count);
 }
 
 ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_dropout_options *dropout) {
@@ -50,9 +44,7 @@ ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_d
     ddprt_operation op = ddprt_operation_begin(y);
     float *results = x == y ? ddprt_operation_update(&op, y, DDPRT_F32) : ddprt_operation_write(&op, y, DDPRT_F32);
     const float *values = x == y ? results : ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->dropout(results, values, *dropout, y->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, y->count, sequence->dropout, results, values, *dropout, y->count);
 }
 
 static size_t last_size(const ddprt_tensor *x) {
@@ -64,9 +56,7 @@ ddprt_status ddprt_softmax(ddprt_tensor *y, const ddprt_tensor *x) {
     ddprt_operation op = ddprt_operation_begin(y);
     float *results = ddprt_operation_write(&op, y, DDPRT_F32);
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->softmax(results, values, y->count / last_size(y), last_size(y), op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, y->count, sequence->softmax, results, values, y->count / last_size(y), last_size(y));
 }
 
 ddprt_status ddprt_softmax_backward(ddprt_tensor *gradient, const ddprt_tensor *y) {
@@ -74,7 +64,5 @@ ddprt_status ddprt_softmax_backward(ddprt_tensor *gradient, const ddprt_tensor *
     ddprt_operation op = ddprt_operation_begin(gradient);
     float *grads = ddprt_operation_update(&op, gradient, DDPRT_F32);
     const float *shares = ddprt_operation_read(&op, y, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, y->count))
-        op.kernels->sequence->softmax_backward(grads, shares, y->count / last_size(y), last_size(y), op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, y->count, sequence->softmax_backward, grads, shares, y->count / last_size(y), last_size(y));
 }

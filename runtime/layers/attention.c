@@ -27,9 +27,7 @@ ddprt_status ddprt_attend(ddprt_tensor *y, ddprt_tensor *log_sums, const ddprt_t
     float *results = ddprt_operation_write(&op, y, DDPRT_F32);
     float *logs = ddprt_operation_write(&op, log_sums, DDPRT_F32);
     input.qkv = ddprt_operation_read_factor(&op, qkv);
-    if (ddprt_operation_is_due(&op, qkv->count))
-        op.kernels->sequence->attend(results, logs, &input, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, qkv->count, sequence->attend, results, logs, &input);
 }
 
 ddprt_status ddprt_attend_backward(ddprt_tensor *grad_qkv, const ddprt_tensor *grad_output, const ddprt_tensor *qkv,
@@ -45,7 +43,5 @@ ddprt_status ddprt_attend_backward(ddprt_tensor *grad_qkv, const ddprt_tensor *g
     const float *outputs = ddprt_operation_read(&op, y, DDPRT_F32);
     const float *logs = ddprt_operation_read(&op, log_sums, DDPRT_F32);
     input.qkv = ddprt_operation_read_factor(&op, qkv);
-    if (ddprt_operation_is_due(&op, qkv->count))
-        op.kernels->sequence->attend_backward(results, grads, outputs, logs, &input, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, qkv->count, sequence->attend_backward, results, grads, outputs, logs, &input);
 }

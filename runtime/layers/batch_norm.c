@@ -50,9 +50,7 @@ ddprt_status ddprt_batch_norm_prepare(ddprt_tensor *norm, const ddprt_tensor *x,
     running.variance = running_operand(&op, layer->running_variance, DDPRT_F32, x);
     running.batches = running_operand(&op, layer->batches, DDPRT_I64, x);
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, of.channels))
-        op.kernels->vision->norm_statistics(results, values, running, of, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, of.channels, vision->norm_statistics, results, values, running, of);
 }
 
 /* `first` gives the shape, which the next two share. Any of the others may be NULL. */
@@ -73,9 +71,7 @@ ddprt_status ddprt_normalize(ddprt_tensor *y, const ddprt_tensor *x, const ddprt
     float *results = ddprt_operation_write(&op, y, DDPRT_F32);
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32), *table = ddprt_operation_read(&op, norm, DDPRT_F32);
     const float *added = ddprt_operation_read(&op, addend, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, of.rows))
-        op.kernels->vision->normalize(results, values, table, added, rectified, of, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, of.rows, vision->normalize, results, values, table, added, rectified, of);
 }
 
 ddprt_status ddprt_normalize_backward(ddprt_tensor *grad_output, ddprt_tensor *sums, const ddprt_tensor *y,
@@ -91,9 +87,7 @@ ddprt_status ddprt_normalize_backward(ddprt_tensor *grad_output, ddprt_tensor *s
           *totals = ddprt_operation_write(&op, sums, DDPRT_F32);
     const float *results = ddprt_operation_read(&op, y, DDPRT_F32), *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *table = ddprt_operation_read(&op, norm, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, of.rows))
-        op.kernels->vision->normalize_backward(grads, totals, results, values, table, of, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, of.rows, vision->normalize_backward, grads, totals, results, values, table, of);
 }
 
 ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
@@ -106,7 +100,5 @@ ddprt_status ddprt_batch_norm_gradient(ddprt_tensor *grad_input, const ddprt_ten
                 *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *table = ddprt_operation_read(&op, norm, DDPRT_F32),
                 *totals = ddprt_operation_read(&op, sums, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, of.rows))
-        op.kernels->vision->norm_gradient(results, grads, values, table, totals, of, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, of.rows, vision->norm_gradient, results, grads, values, table, totals, of);
 }

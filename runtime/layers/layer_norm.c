@@ -38,10 +38,7 @@ ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddpr
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
     const float *shifts = ddprt_operation_read(&op, bias, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->sequence->layer_norm(results, found, values, gains, shifts, eps, x->shape.sizes[0],
-                                         x->shape.sizes[1], op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, sequence->layer_norm, results, found, values, gains, shifts, eps, x->shape.sizes[0], x->shape.sizes[1]);
 }
 
 ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
@@ -53,9 +50,7 @@ ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_ten
     const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
     ddprt_layer_norm_input input = read_input(&op, x, moments);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->sequence->layer_norm_backward(results, grads, input, gains, accumulate, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, sequence->layer_norm_backward, results, grads, input, gains, accumulate);
 }
 
 ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *grad_weight, const ddprt_tensor *grad_output,
@@ -65,7 +60,5 @@ ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *grad_weight, const d
     float *results = gradient_operand(&op, grad_weight, accumulate);
     const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
     ddprt_layer_norm_input input = read_input(&op, x, moments);
-    if (ddprt_operation_is_due(&op, grad_weight->count))
-        op.kernels->sequence->layer_norm_weight_gradient(results, grads, input, accumulate, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, grad_weight->count, sequence->layer_norm_weight_gradient, results, grads, input, accumulate);
 }

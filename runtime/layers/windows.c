@@ -63,9 +63,7 @@ ddprt_status ddprt_convolve(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_
     const float *images = ddprt_operation_read_factor(&op, x);
     const float *weights = ddprt_operation_read_factor(&op, filters);
     const float *added = ddprt_operation_read(&op, bias, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, geometry.samples))
-        op.kernels->vision->convolve(results, images, weights, added, &geometry, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, geometry.samples, vision->convolve, results, images, weights, added, &geometry);
 }
 
 ddprt_status ddprt_convolve_input_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,
@@ -76,9 +74,7 @@ ddprt_status ddprt_convolve_input_gradient(ddprt_tensor *grad_input, const ddprt
     float *results = ddprt_operation_write(&op, grad_input, DDPRT_F32);
     const float *grads = ddprt_operation_read_factor(&op, grad_output);
     const float *weights = ddprt_operation_read_factor(&op, filters);
-    if (ddprt_operation_is_due(&op, geometry.samples))
-        op.kernels->vision->convolve_input_gradient(results, grads, weights, &geometry, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, geometry.samples, vision->convolve_input_gradient, results, grads, weights, &geometry);
 }
 
 ddprt_status ddprt_convolve_filter_gradient(ddprt_tensor *grad_filters, const ddprt_tensor *grad_output,
@@ -91,9 +87,7 @@ ddprt_status ddprt_convolve_filter_gradient(ddprt_tensor *grad_filters, const dd
     float *results = ddprt_operation_write(&op, grad_filters, DDPRT_F32);
     const float *grads = ddprt_operation_read_factor(&op, grad_output);
     const float *images = ddprt_operation_read_factor(&op, x);
-    if (ddprt_operation_is_due(&op, geometry.samples))
-        op.kernels->vision->convolve_filter_gradient(results, grads, images, &geometry, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, geometry.samples, vision->convolve_filter_gradient, results, grads, images, &geometry);
 }
 
 /* `indices` is NULL for average pooling. */
@@ -105,13 +99,10 @@ static ddprt_status find_pooling(ddprt_conv_geometry *geometry, const ddprt_tens
                           DDPRT_SHAPE_OF(y));
     if (window->padding[0] > window->kernel[0] / 2 || window->padding[1] > window->kernel[1] / 2)
         return ddprt_fail(DDPRT_EINVAL, "the padding may be at most half of the window");
-    if (!indices)
-        return DDPRT_OK;
-    DDPRT_TRY(ddprt_tensor_expect_dtype(indices, DDPRT_I32, "the indices"));
-    return ddprt_tensor_match(y, indices, "the indices");
+    return ddprt_tensor_expect_operand(y, indices, DDPRT_I32, "the indices");
 }
 
-static ddprt_status pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_tensor *x, const ddprt_window *window,
+ddprt_status ddprt_max_pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_tensor *x, const ddprt_window *window,
                          bool rectified) {
     ddprt_conv_geometry geometry;
     DDPRT_TRY(find_pooling(&geometry, y, indices, x, window));
@@ -119,20 +110,13 @@ static ddprt_status pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_ten
     float *results = ddprt_operation_write(&op, y, DDPRT_F32);
     int32_t *pixels = ddprt_operation_write(&op, indices, DDPRT_I32);
     const float *images = ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, geometry.samples) && indices)
-        op.kernels->vision->max_pool(results, pixels, images, rectified, &geometry, op.stream);
-    else if (ddprt_operation_is_due(&op, geometry.samples))
-        op.kernels->vision->average_pool(results, images, &geometry, op.stream);
-    return ddprt_operation_end(&op);
-}
-
-ddprt_status ddprt_max_pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_tensor *x, const ddprt_window *window,
-                            bool rectified) {
-    return pool(y, indices, x, window, rectified);
+    if (!indices)
+        return DDPRT_RUN(&op, geometry.samples, vision->average_pool, results, images, &geometry);
+    return DDPRT_RUN(&op, geometry.samples, vision->max_pool, results, pixels, images, rectified, &geometry);
 }
 
 ddprt_status ddprt_average_pool(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_window *window) {
-    return pool(y, NULL, x, window, false);
+    return ddprt_max_pool(y, NULL, x, window, false);
 }
 
 ddprt_status ddprt_max_pool_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,
@@ -143,9 +127,7 @@ ddprt_status ddprt_max_pool_gradient(ddprt_tensor *grad_input, const ddprt_tenso
     float *results = ddprt_operation_write(&op, grad_input, DDPRT_F32);
     const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
     const int32_t *pixels = ddprt_operation_read(&op, indices, DDPRT_I32);
-    if (ddprt_operation_is_due(&op, geometry.samples))
-        op.kernels->vision->pool_gradient(results, grads, pixels, &geometry, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, geometry.samples, vision->pool_gradient, results, grads, pixels, &geometry);
 }
 
 ddprt_status ddprt_average_pool_gradient(ddprt_tensor *grad_input, const ddprt_tensor *grad_output,

@@ -1,5 +1,4 @@
-#include "mpi/environment.h"
-
+/* What started this process, as far as its environment tells. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,9 +6,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "error.h"
-#include "internal/job.h"
 #include "mpi/remove_tree.h"
+#include "mpi/job.h"
 
 static const struct {
     const char *size, *rank, *name;

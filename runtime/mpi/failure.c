@@ -1,17 +1,13 @@
 /* A rank in trouble raises the alarm on all the others. Then each sends its report to rank 0, which prints one message
  * and aborts. If that has not happened in time, rank 0 is itself gone, and they turn to rank 1, and so on. Across
  * hosts, where a whole host goes at once, they turn to a backup rank on another host, and then each gives up. */
-#include "mpi/failure.h"
-
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "comm/pending.h"
-#include "mpi/hosts.h"
-#include "mpi/rank_status.h"
+#include "mpi/job.h"
 
 enum { TAG_ALARM, TAG_REPORT, TAG_PRINTED, TAG_HOST_LOST };
 
@@ -22,10 +18,6 @@ static const double BACKUP_TURN = 2.1, LAST_TURN = 3.2; /* across hosts: seconds
 
 static MPI_Comm control;
 static int my_rank, rank_count = 1;
-
-static void sleep_for(double seconds) {
-    nanosleep(&(struct timespec){.tv_sec = (time_t)seconds, .tv_nsec = (long)(seconds * 1e9) % 1000000000}, NULL);
-}
 
 static bool has_arrived(int tag, int *from) {
     int arrived = 0;
@@ -45,7 +37,7 @@ static void send_and_forget(const void *data, int nbytes, int to, int tag) {
 
 /* Messages move only inside MPI calls. */
 static void keep_polling(double seconds) {
-    for (double end = ddprt_seconds() + seconds; ddprt_seconds() < end; sleep_for(0.002))
+    for (double end = ddprt_seconds() + seconds; ddprt_seconds() < end; usleep(2000))
         if (has_arrived(TAG_HOST_LOST, NULL) && ddprt_hosts_stop_mpirun())
             _exit(1);
 }
@@ -53,7 +45,7 @@ static void keep_polling(double seconds) {
 /* Open MPI 4 follows an abort with a notice that buries the message. Its setting for that would also hide why MPI
  * could not start, and cannot be changed later through MPI. */
 void ddprt_mpi_abort_quietly(int code) {
-    sleep_for(0.05); /* for mpirun to pass on what has been written */
+    usleep(50000); /* for mpirun to pass on what has been written */
     bool *is_quiet = dlsym(RTLD_DEFAULT, "orte_execute_quiet");
     if (is_quiet)
         *is_quiet = true;
@@ -61,8 +53,7 @@ void ddprt_mpi_abort_quietly(int code) {
     _exit(code);
 }
 
-/* Returns every rank's report, or NULL. It waits up to `seconds` for `expected` of them.
- */
+/* Returns every rank's report, or NULL. It waits up to `seconds` for `expected` of them. */
 static ddprt_rank_report *collect_reports(const ddprt_rank_report *mine, int expected, double seconds) {
     ddprt_rank_report *all = calloc(rank_count, sizeof *all);
     if (!all)
@@ -74,7 +65,7 @@ static ddprt_rank_report *collect_reports(const ddprt_rank_report *mine, int exp
             received += MPI_Recv(&all[from], sizeof *all, MPI_BYTE, from, TAG_REPORT, control, MPI_STATUS_IGNORE) ==
                         MPI_SUCCESS;
         else if (ddprt_seconds() < end)
-            sleep_for(0.002);
+            usleep(2000);
         else
             break;
     return all;
@@ -142,13 +133,13 @@ _Noreturn static void report_across_hosts(const ddprt_rank_report *mine, int bac
     }
     char cause[256];
     snprintf(cause, sizeof cause, "rank %d on %s gives up: it has no answer from %s or from %s", my_rank,
-             ddprt_hosts_name(my_rank), ddprt_hosts_name(0), ddprt_hosts_name(backup));
+             ddprt_job_host_of(my_rank), ddprt_job_host_of(0), ddprt_job_host_of(backup));
     bool has_error = mine->trouble == DDPRT_TROUBLE_ERROR;
     int code = ddprt_status_note_failure(has_error ? DDPRT_FAILURE_ERROR : DDPRT_FAILURE_FAULT, 1);
     if (!ddprt_hosts_is_shared(my_rank, my_rank - 1))
         ddprt_report_cause(has_error ? mine->text : cause, NULL, 0);
     ddprt_pending_abort();
-    sleep_for(GRACE);
+    usleep((useconds_t)(GRACE * 1e6));
     if (!ddprt_hosts_stop_mpirun())
         ddprt_hosts_stop_daemon();
     _exit(code);

@@ -1,6 +1,4 @@
-#include "mpi/hosts.h"
-
-#include <fcntl.h>
+/* Which host each rank is on, learnt at the start because a host that is cut off cannot be asked. */
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -8,18 +6,15 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "internal/job.h"
-#include "mpi/environment.h"
-#include "mpi/rank_status.h"
 #include "mpi/transport.h"
+#include "mpi/job.h"
 
 static char (*names)[HOST_NAME_MAX + 1];
 static int first_elsewhere;
 
 ddprt_status ddprt_hosts_learn(MPI_Comm comm, int rank, int size) {
     names = calloc(size, sizeof *names);
-    if (!names)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(names));
     gethostname(names[rank], sizeof *names);
     DDPRT_MPI(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, names, sizeof *names, MPI_BYTE, comm));
     for (int other = 1; other < size && !first_elsewhere; other++)
@@ -28,16 +23,12 @@ ddprt_status ddprt_hosts_learn(MPI_Comm comm, int rank, int size) {
     return DDPRT_OK;
 }
 
-const char *ddprt_hosts_name(int rank) {
+const char *ddprt_job_host_of(int rank) {
     return first_elsewhere ? names[rank] : "";
 }
 
 bool ddprt_hosts_is_shared(int rank, int other) {
     return strcmp(names[rank], names[other]) == 0;
-}
-
-const char *ddprt_job_host_of(int rank) {
-    return ddprt_hosts_name(rank);
 }
 
 int ddprt_hosts_first_elsewhere(void) {
@@ -48,12 +39,11 @@ int ddprt_hosts_first_elsewhere(void) {
 static bool runs_one_of(pid_t pid, const char *const *programs) {
     char path[32], name[32] = "";
     snprintf(path, sizeof path, "/proc/%ld/comm", (long)pid);
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
+    FILE *file = fopen(path, "re");
+    if (!file)
         return false;
-    bool is_read = read(file, name, sizeof name - 1) > 0;
-    close(file);
-    name[strcspn(name, ".\n")] = '\0'; /* Debian also has mpirun.openmpi */
+    bool is_read = fscanf(file, "%31[^.\n]", name) == 1; /* Debian also has mpirun.openmpi */
+    fclose(file);
     while (*programs && strcmp(*programs, name) != 0)
         programs++;
     return is_read && *programs;

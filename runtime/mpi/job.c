@@ -9,16 +9,11 @@
 
 #include "comm/pending.h"
 #include "comm/queue.h"
-#include "device/cpu.h"
+#include "cpu/cpu.h"
 #include "device/threads.h"
 #include "internal/comm.h"
-#include "internal/job.h"
-#include "mpi/environment.h"
-#include "mpi/failure.h"
-#include "mpi/rank_status.h"
-#include "mpi/slow_link.h"
+#include "mpi/job.h"
 #include "mpi/transport.h"
-#include "mpi/watchdog.h"
 
 static ddprt_comm *everyone;
 static ddprt_mpi_context context;
@@ -63,8 +58,7 @@ static ddprt_status share_host(void) {
     DDPRT_MPI(MPI_Comm_rank(host, &local_rank));
     DDPRT_MPI(MPI_Comm_size(host, &local_size));
     cpu_set_t mine = {0}, *all = malloc(local_size * sizeof *all);
-    if (!all)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(all));
     sched_getaffinity(0, sizeof mine, &mine);
     int code = MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all, sizeof mine, MPI_BYTE, host);
     for (int rank = 0; code == MPI_SUCCESS && rank < local_size; rank++) {
@@ -104,9 +98,9 @@ static ddprt_status join_others(MPI_Comm *control) {
     ddprt_own_status()->stage = DDPRT_RANK_JOINED;
     DDPRT_TRY(ddprt_slow_link_join(*control, my_rank, rank_count));
     /* Paths round differently, and after a hook all ranks must hold the same bits. */
-    int path = ddprt_cpu_get_path();
+    int path = ddprt_cpu_path_index();
     DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &path, 1, MPI_INT, MPI_MIN, context.comm));
-    ddprt_cpu_set_path(path);
+    ddprt_cpu_use_path(path);
     return share_host();
 }
 

@@ -43,8 +43,7 @@ static inline bool ddprt_is_second_sigint(int number, double now) {
 
 ddprt_rank_status *ddprt_own_status(void);
 bool ddprt_status_is_shared(void);
-/* Records that this rank is about to print the job's error message. Returns the code to exit with, in place of `code`.
- */
+/* Records that this rank will print the job's error message. Returns the code to exit with, in place of `code`. */
 int ddprt_status_note_failure(ddprt_failure failure, int code);
 /* The mpirun, or the daemon, that started this rank. Under `ddprt -n` that is not the rank's parent. */
 pid_t ddprt_rank_starter(void);

@@ -2,8 +2,8 @@
  * reductions have no 16-bit floats, promise no order, and when they do not block are several times slower. */
 #include <stdlib.h>
 
-#include "device/cpu.h"
-#include "mpi/hosts.h"
+#include "cpu/cpu.h"
+#include "mpi/job.h"
 #include "mpi/transport.h"
 
 enum {
@@ -52,7 +52,7 @@ static ddprt_status combine_slices(const reduction *of, char *result) {
         of->sources[rank] = of->received[rank].data;
     }
     DDPRT_TRY(ddprt_mpi_exchange(of->call, of->received, of->slices));
-    ddprt_cpu_kernels()->combine(result, of->sources, group->size, of->call->dtype, of->call->op,
+    ddprt_cpu.combine(result, of->sources, group->size, of->call->dtype, of->call->op,
                                  mine.nbytes / of->element_nbytes);
     return DDPRT_OK;
 }
@@ -143,8 +143,7 @@ ddprt_status ddprt_mpi_reduce(const ddprt_call *call) {
     size_t lists_nbytes = size * (3 * sizeof(ddprt_span) + sizeof(void *));
     static ddprt_span kept;
     char *space = ddprt_span_reserve(&kept, lists_nbytes + size * of.slice_nbytes);
-    if (!space)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(space));
     of.slices = (ddprt_span *)space;
     of.received = of.slices + size;
     of.sent = of.received + size;

@@ -1,23 +1,16 @@
-#include "mpi/report.h"
-
+/* The one message that a failed job prints. Ranks that say the same thing share a line. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "comm/label.h"
-#include "internal/job.h"
-#include "mpi/hosts.h"
-#include "mpi/rank_status.h"
-
-#define STALLED "no progress for "
-#define SILENT "a rank raised the alarm and then fell silent"
+#include "mpi/job.h"
 
 enum { MOST_LINES = 16 };
 
 /* Silent ranks get a line for each host. */
 static bool agree(const ddprt_rank_report *all, int a, int b) {
-    if (!all[a].answered && strcmp(ddprt_hosts_name(a), ddprt_hosts_name(b)) != 0)
+    if (!all[a].answered && strcmp(ddprt_job_host_of(a), ddprt_job_host_of(b)) != 0)
         return false;
     return all[a].answered == all[b].answered && strcmp(all[a].text, all[b].text) == 0;
 }
@@ -49,7 +42,7 @@ static void print_ranks(FILE *out, const ddprt_rank_report *all, int size, int f
 
 /* With no cause, the ranks' own errors are the message, and what the others were doing is left out. */
 static void print_failure(FILE *out, const char *cause, const ddprt_rank_report *all, int size) {
-    fprintf(out, "%s" DDPRT_REPORT_START, ddprt_job_terminal_columns() ? "\r\033[K" : ""); /* over the progress bar */
+    fprintf(out, "%sddprt: error: ", ddprt_job_terminal_columns() ? "\r\033[K" : ""); /* over the progress bar */
     if (cause)
         fprintf(out, "%s\n", cause);
     /* Silent, busy and waiting ranks each get their own lines, so that the many who wait cannot hide the cause. */
@@ -63,8 +56,8 @@ static void print_failure(FILE *out, const char *cause, const ddprt_rank_report 
         }
         fputs(!cause && lines == 0 ? "" : "  ", out);
         print_ranks(out, all, size, rank);
-        if (!all[rank].answered && *ddprt_hosts_name(rank))
-            fprintf(out, " on %s", ddprt_hosts_name(rank));
+        if (!all[rank].answered && *ddprt_job_host_of(rank))
+            fprintf(out, " on %s", ddprt_job_host_of(rank));
         fprintf(out, ": %s\n", all[rank].answered ? all[rank].text : "does not answer; it is stopped, or cut off");
         lines++;
     }
@@ -90,8 +83,8 @@ int ddprt_report_failure(const ddprt_rank_report *reports, int size) {
     char stalled[96], ignored[160];
     snprintf(ignored, sizeof ignored, "signal %d (%s) ends the job unsaved, since it made no progress for %g seconds",
              worst->signal, strsignal(worst->signal), worst->timeout);
-    snprintf(stalled, sizeof stalled, STALLED "%g seconds (the limit is --timeout)", worst->timeout);
-    const char *causes[] = {[DDPRT_TROUBLE_NONE] = SILENT,
+    snprintf(stalled, sizeof stalled, "no progress for %g seconds (the limit is --timeout)", worst->timeout);
+    const char *causes[] = {[DDPRT_TROUBLE_NONE] = "a rank raised the alarm and then fell silent",
                             [DDPRT_TROUBLE_TIMEOUT] = stalled,
                             [DDPRT_TROUBLE_SIGNAL] = ignored,
                             [DDPRT_TROUBLE_MISMATCH] = DDPRT_MISMATCH,

@@ -1,11 +1,12 @@
 /* The all-reduce of ranks on one host, through a small shared window. A tensor goes by in rounds that stay in cache, so
  * each value is read from memory once and written once. The sums are those of reduce.c, bit for bit. */
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
 
-#include "device/cpu.h"
+#include "cpu/cpu.h"
 #include "mpi/transport.h"
 
 enum { ROUND_NBYTES = 1 << 20, LEAST_SLICE_NBYTES = 1 << 13, BLOCK_COUNT = 2048, LINE = 128, MOST_WINDOWS = 16 };
@@ -32,14 +33,9 @@ bool ddprt_shared_is_allowed(void) {
         return strcmp(setting, "0") != 0;
     if (!btl || !*btl)
         return true;
-    bool named = false;
-    for (const char *name = btl + (*btl == '^'); *name; name += strspn(name, ",")) {
-        size_t length = strcspn(name, ",");
-        named =
-            named || (length == 5 && strncmp(name, "vader", 5) == 0) || (length == 2 && strncmp(name, "sm", 2) == 0);
-        name += length;
-    }
-    return named != (*btl == '^');
+    char names[256];
+    snprintf(names, sizeof names, ",%s,", btl + (*btl == '^'));
+    return (strstr(names, ",vader,") || strstr(names, ",sm,")) != (*btl == '^');
 }
 
 static int window_count; /* a window lives as long as the process */
@@ -77,8 +73,7 @@ static ddprt_status set_up(const ddprt_call *call) {
     const ddprt_group *group = &call->group;
     MPI_Comm comm = ddprt_mpi_of(call)->comm;
     struct ddprt_shared *shared = calloc(1, sizeof *shared + sizeof(void *) * 2 * group->size);
-    if (!shared)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(shared));
     ddprt_mpi_of(call)->shared = shared;
     shared->sources = (const void **)(shared->outboxes + group->size);
     size_t slices = ROUND_NBYTES / LEAST_SLICE_NBYTES / group->size;
@@ -132,14 +127,14 @@ static char *shared_slice(const reduction_round *round, int writer, int rank) {
 
 static void put(char *shared, const char *own, size_t count, const reduction_round *round) {
     if (round->is_narrowed)
-        ddprt_cpu_kernels()->to_halves((uint16_t *)shared, round->call->wire, (const float *)own, round->scale, count);
+        ddprt_cpu.to_halves((uint16_t *)shared, round->call->wire, (const float *)own, round->scale, count);
     else
         memcpy(shared, own, count * round->own_nbytes);
 }
 
 static void take(char *own, const char *shared, size_t count, const reduction_round *round) {
     if (round->is_narrowed)
-        ddprt_cpu_kernels()->from_halves((float *)own, (const uint16_t *)shared, round->call->wire, 1 / round->scale,
+        ddprt_cpu.from_halves((float *)own, (const uint16_t *)shared, round->call->wire, 1 / round->scale,
                                          count);
     else
         memcpy(own, shared, count * round->own_nbytes);
@@ -162,7 +157,7 @@ static void combine_own_slice(const reduction_round *round) {
             put(result, own, count, round);
         else
             sources[group->rank] = own;
-        ddprt_cpu_kernels()->combine(result, sources, group->size, round->is_narrowed ? call->wire : call->dtype,
+        ddprt_cpu.combine(result, sources, group->size, round->is_narrowed ? call->wire : call->dtype,
                                      call->op, count);
         take(own, result, count, round);
     }

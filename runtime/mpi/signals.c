@@ -1,15 +1,11 @@
 /* On a rank, SIGINT, SIGTERM and SIGUSR1 ask the training loop to save and stop. */
-#include "mpi/signals.h"
-
 #include <math.h>
 #include <pthread.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "error.h"
-#include "internal/job.h"
 #include "internal/storage.h"
-#include "mpi/rank_status.h"
+#include "mpi/job.h"
 
 static const int SIGNALS[] = {SIGINT, SIGTERM, SIGUSR1};
 enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };

@@ -1,11 +1,11 @@
-#include "mpi/slow_link.h"
-
+/* A rank's part in --link. The launcher (cli/slow_link.lua) gives the loopback a rate-limited class for each rank. */
 #include <dirent.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 
 #include "mpi/transport.h"
+#include "mpi/job.h"
 
 /* Returns how many there are. HTB sends a packet to the class that its socket's priority names. Reno keeps the link
  * busy, where BBR is misled by acknowledgements that queue behind data. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device/cpu.h"
+#include "cpu/cpu.h"
 
 enum { COLLECTIVE_TAG, FIRST_MESSAGE_TAG };
 enum { LARGEST_MESSAGE = 1 << 30 }; /* MPI counts are ints, so longer messages go in parts */
@@ -41,7 +41,7 @@ ddprt_status ddprt_mpi_wait(const ddprt_call *call, int count, MPI_Request *requ
 }
 
 void ddprt_call_note_result(const ddprt_call *call, const void *part, size_t count) {
-    if (call->finite_count && call->dtype == DDPRT_F32 && ddprt_cpu_kernels()->all_finite(part, count))
+    if (call->finite_count && call->dtype == DDPRT_F32 && ddprt_cpu.all_finite(part, count))
         *call->finite_count += count;
 }
 
@@ -121,8 +121,7 @@ ddprt_status ddprt_mpi_exchange(const ddprt_call *call, const ddprt_span *receiv
 static ddprt_status exchange_shares(const ddprt_call *call) {
     int size = call->group.size;
     ddprt_span *spans = calloc(size, 2 * sizeof *spans);
-    if (!spans)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(spans));
     ddprt_call_lay_out(spans, spans + size, call);
     ddprt_status status = ddprt_mpi_exchange(call, spans, spans + size);
     free(spans);
@@ -147,10 +146,6 @@ typedef struct {
     MPI_Request requests[];
 } pending_requests;
 
-static pending_requests *new_requests(ddprt_call *call, size_t most) {
-    return call->state = calloc(1, sizeof(pending_requests) + most * sizeof(MPI_Request));
-}
-
 /* The cross-rank check and f16's scale are such calls. MPI's own all-reduce is exact here, and needs fewer messages. */
 static bool is_small_maximum(const ddprt_call *call) {
     return call->op == DDPRT_MAX && (call->dtype == DDPRT_I32 || call->dtype == DDPRT_I64) && call->sent_count > 0 &&
@@ -158,9 +153,8 @@ static bool is_small_maximum(const ddprt_call *call) {
 }
 
 static ddprt_status start_small_maximum(ddprt_call *call) {
-    pending_requests *pending = new_requests(call, 1);
-    if (!pending)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    pending_requests *pending = call->state = calloc(1, sizeof *pending + sizeof(MPI_Request));
+    DDPRT_TRY(ddprt_expect_memory(pending));
     memcpy(pending->operand, call->sent, ddprt_call_sent_nbytes(call)); /* in place, Open MPI takes twice the steps */
     DDPRT_MPI(MPI_Iallreduce(pending->operand, call->received, (int)call->sent_count,
                              call->dtype == DDPRT_I32 ? MPI_INT32_T : MPI_INT64_T, MPI_MAX, ddprt_mpi_of(call)->comm,
@@ -173,9 +167,9 @@ static ddprt_status start_message(ddprt_call *call) {
     bool sends = call->kind == DDPRT_CALL_SEND;
     ddprt_span all = sends ? (ddprt_span){(char *)call->sent, ddprt_call_sent_nbytes(call)}
                            : (ddprt_span){call->received, ddprt_call_received_nbytes(call)};
-    pending_requests *pending = new_requests(call, all.nbytes / LARGEST_MESSAGE + 1);
-    if (!pending)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    size_t parts = all.nbytes / LARGEST_MESSAGE + 1;
+    pending_requests *pending = call->state = calloc(1, sizeof *pending + parts * sizeof(MPI_Request));
+    DDPRT_TRY(ddprt_expect_memory(pending));
     MPI_Comm comm = ddprt_mpi_of(call)->comm;
     for (size_t offset = 0; offset < all.nbytes; offset += LARGEST_MESSAGE) {
         int nbytes = piece_of(all, offset, LARGEST_MESSAGE), tag = FIRST_MESSAGE_TAG + call->tag;
@@ -197,8 +191,7 @@ static ddprt_status split(ddprt_call *call) {
     if (call->color < 0)
         return DDPRT_OK;
     ddprt_mpi_context *context = call->split.context = calloc(1, sizeof *context);
-    if (!context)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(context));
     context->comm = part;
     DDPRT_MPI(MPI_Comm_rank(part, &call->split.rank));
     DDPRT_MPI(MPI_Comm_size(part, &call->split.size));

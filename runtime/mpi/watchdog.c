@@ -1,5 +1,4 @@
-#include "mpi/watchdog.h"
-
+/* A thread on each rank that notices a stall, and that ends the job with one message when any rank is in trouble. */
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,12 +6,7 @@
 #include <unistd.h>
 
 #include "comm/queue.h"
-#include "error.h"
-#include "internal/job.h"
-#include "mpi/environment.h"
-#include "mpi/failure.h"
-#include "mpi/rank_status.h"
-#include "mpi/signals.h"
+#include "mpi/job.h"
 
 static const double TICK = 0.02;
 static const double LONGEST_TICK = 1; /* a longer one means that the job was suspended, and not stalled */
@@ -88,10 +82,7 @@ static void *watch(void *unused) {
     double excused_until = 0, looked_at = ddprt_seconds();
     pthread_mutex_lock(&lock);
     while (is_running && own.trouble == DDPRT_TROUBLE_NONE) {
-        struct timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_nsec += (long)(TICK * 1e9);
-        until = (struct timespec){until.tv_sec + until.tv_nsec / 1000000000, until.tv_nsec % 1000000000};
+        struct timespec until = ddprt_deadline_after(TICK);
         pthread_cond_timedwait(&wake_up, &lock, &until);
         double now = ddprt_seconds(), elapsed = now - looked_at;
         looked_at = now;
@@ -104,8 +95,7 @@ static void *watch(void *unused) {
         }
         bool stalled =
             queue.is_waiting ? now - queue.waiting_since > timeout : *activity && now - activity_since > timeout;
-        /* Waiting in an overhead collective is not this rank's delay: another rank is saving, or will raise the alarm.
-         */
+        /* A wait in an overhead collective is another rank's delay: it is saving, or will raise the alarm. */
         bool is_own_time = elapsed <= LONGEST_TICK && !(queue.is_waiting && queue.label.is_overhead);
         own.signal = ddprt_overdue_signal(&own.timeout, is_own_time ? elapsed : 0, timeout);
         if (own.trouble == DDPRT_TROUBLE_NONE && own.signal)

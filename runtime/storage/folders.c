@@ -12,8 +12,7 @@
 
 ddprt_status ddprt_make_folder(const char *path) {
     char *partial = strdup(path);
-    if (!partial)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(partial));
     for (char *slash = partial; *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         mkdir(partial, 0777); /* if this one matters, the last one fails too */

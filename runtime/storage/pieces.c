@@ -44,8 +44,7 @@ ddprt_status ddprt_tensor_each_piece(const ddprt_tensor *tensor, bool filling, d
     if (tensor->device->backend.is_host && ddprt_tensor_is_contiguous(tensor))
         return visit(context, &(ddprt_piece){.host = tensor->data, .nbytes = nbytes, .shape = &tensor->shape});
     void *host = malloc(nbytes < LARGEST_PIECE_NBYTES ? nbytes : LARGEST_PIECE_NBYTES);
-    if (!host)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(host));
     ddprt_status status = visit_part(&(walk){filling, visit, context}, *tensor, (ddprt_piece){.host = host});
     free(host);
     return status;

@@ -29,8 +29,7 @@ ddprt_status ddprt_sink_open(ddprt_sink **sink, const char *path, uint64_t nbyte
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && nbytes > limit.rlim_cur)
         return cannot_write(path, EFBIG);
     ddprt_sink *opened = malloc(sizeof *opened + chunk_nbytes + strlen(path) + 1);
-    if (!opened)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(opened));
     *opened = (ddprt_sink){.nbytes = nbytes, .chunk_nbytes = chunk_nbytes};
     opened->checksums = checksums;
     opened->path = memcpy(opened->chunk + chunk_nbytes, path, strlen(path) + 1);

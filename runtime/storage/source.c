@@ -42,8 +42,7 @@ static ddprt_status expect_size(int descriptor, const char *path, uint64_t nbyte
 ddprt_status ddprt_source_open(ddprt_source **source, const char *path, uint64_t nbytes, size_t chunk_nbytes,
                                const char *checksums) {
     ddprt_source *opened = malloc(sizeof *opened + chunk_nbytes + strlen(path) + 1);
-    if (!opened)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(opened));
     *opened = (ddprt_source){.checksums = checksums, .nbytes = nbytes, .kept = NO_CHUNK, .chunk_nbytes = chunk_nbytes};
     opened->path = memcpy(opened->chunk + chunk_nbytes, path, strlen(path) + 1);
     opened->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe of that name must not hang it */

@@ -48,8 +48,7 @@ static ddprt_status fill_bucket(ddprt_bucket *bucket, ddprt_device *device, cons
 ddprt_status ddprt_bucket_new(ddprt_bucket **bucket, ddprt_device *device, const ddprt_shape *shapes,
                               size_t parameter_count) {
     ddprt_bucket *made = calloc(1, sizeof *made + parameter_count * sizeof *made->parameters);
-    if (!made)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(made));
     made->parameter_count = parameter_count;
     ddprt_status status = fill_bucket(made, device, shapes);
     if (status == DDPRT_OK)

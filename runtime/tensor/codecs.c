@@ -9,19 +9,16 @@ enum { LARGEST_BLOCK = 1 << 24 };
 
 static ddprt_status expect_buffer(const ddprt_tensor *buffer, const ddprt_tensor *residual) {
     DDPRT_TRY(ddprt_tensor_expect_float(buffer, "the buffer"));
-    if (!residual)
-        return DDPRT_OK;
-    DDPRT_TRY(ddprt_tensor_expect_float(residual, "the residual"));
-    return ddprt_tensor_match(buffer, residual, "the residual");
+    return ddprt_tensor_expect_floats(buffer, residual, "the residual");
 }
 
 static ddprt_status copy_parts(const ddprt_tensor *all, const ddprt_tensor *const *parts, size_t count) {
-    ddprt_tensor place = *all;
+    ddprt_tensor part_of_all = *all;
     for (size_t i = 0; i < count; i++) {
-        place.count = parts[i]->count;
-        ddprt_tensor_lay_out(&place, &parts[i]->shape);
-        DDPRT_TRY(ddprt_tensor_copy(&place, parts[i]));
-        place.data += place.count * ddprt_dtype_nbytes(place.dtype);
+        part_of_all.count = parts[i]->count;
+        ddprt_tensor_lay_out(&part_of_all, &parts[i]->shape);
+        DDPRT_TRY(ddprt_tensor_copy(&part_of_all, parts[i]));
+        part_of_all.data += part_of_all.count * ddprt_dtype_nbytes(part_of_all.dtype);
     }
     return DDPRT_OK;
 }
@@ -66,10 +63,7 @@ static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, ddp
     const float *before;
     float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, values->count))
-        op.kernels->topk_encode((float *)values->data, (int32_t *)positions->data, kept, before, x, buffer->count,
-                                values->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, values->count, topk_encode, (float *)values->data, (int32_t *)positions->data, kept, before, x, buffer->count, values->count);
 }
 
 ddprt_status ddprt_topk_encode(ddprt_tensor **values, ddprt_tensor **positions, ddprt_tensor *residual,
@@ -92,9 +86,9 @@ static ddprt_status decode_entries(ddprt_tensor *buffer, const ddprt_tensor *val
     ddprt_operation op = ddprt_operation_begin(buffer);
     float *mean = ddprt_operation_write(&op, buffer, DDPRT_F32);
     const float *sent = ddprt_operation_read(&op, values, DDPRT_F32);
-    const int32_t *places = ddprt_operation_read(&op, positions, DDPRT_I32);
+    const int32_t *indices = ddprt_operation_read(&op, positions, DDPRT_I32);
     if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->topk_decode(mean, buffer->count, sent, places, lengths, senders, op.stream);
+        op.kernels->topk_decode(mean, buffer->count, sent, indices, lengths, senders, op.stream);
     return ddprt_operation_end_finite(&op, buffer, ddprt_operation_is_bounded(&op, sent, values->count));
 }
 
@@ -106,8 +100,7 @@ ddprt_status ddprt_topk_decode(ddprt_tensor *buffer, const ddprt_tensor *const *
             return ddprt_fail(DDPRT_EINVAL, "%zu values at %zu positions do not fit a buffer of %zu", values[i]->count,
                               positions[i]->count, buffer->count);
     size_t *lengths = malloc((senders + 1) * sizeof *lengths);
-    if (!lengths)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(lengths));
     for (size_t i = 0; i < senders; i++)
         lengths[i] = values[i]->count;
     ddprt_tensor *all_values = NULL, *all_positions = NULL;
@@ -133,8 +126,7 @@ typedef struct {
 /* The plan needs free_plan, even after a failure. */
 static ddprt_status plan_signs(sign_plan *plan, const ddprt_tensor *buffer, const size_t *counts, size_t part_count) {
     *plan = (sign_plan){.on_host = malloc((part_count + 1) * sizeof *plan->on_host)};
-    if (!plan->on_host)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(plan->on_host));
     ddprt_sign_parts *parts = &plan->parts;
     size_t offset = 0;
     for (size_t i = 0; i < part_count; offset += counts[i++]) {
@@ -167,9 +159,7 @@ static ddprt_status encode_signs(ddprt_tensor **payload, ddprt_tensor *residual,
     const float *before;
     float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->sign_encode((uint32_t *)(*payload)->data, kept, before, x, parts, op.stream);
-    return ddprt_tensor_deliver(payload, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(payload, DDPRT_RUN(&op, buffer->count, sign_encode, (uint32_t *)(*payload)->data, kept, before, x, parts));
 }
 
 ddprt_status ddprt_sign_encode(ddprt_tensor **payload, ddprt_tensor *residual, const ddprt_tensor *buffer,
@@ -229,9 +219,7 @@ ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *b
         ddprt_tensor_new_flat(payload, buffer->device, DDPRT_I32, ddprt_quantized_words(buffer->count, *quantizer)));
     ddprt_operation op = ddprt_operation_begin(buffer);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->quantize_encode((uint32_t *)(*payload)->data, x, buffer->count, *quantizer, op.stream);
-    return ddprt_tensor_deliver(payload, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(payload, DDPRT_RUN(&op, buffer->count, quantize_encode, (uint32_t *)(*payload)->data, x, buffer->count, *quantizer));
 }
 
 ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,

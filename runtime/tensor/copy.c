@@ -71,9 +71,8 @@ static ddprt_status copy_between_devices(ddprt_tensor *dst, const ddprt_tensor *
 
 ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
     ddprt_tensor from = *src;
-    if (src->count == 1) {
+    if (src->count == 1)
         from = (ddprt_tensor){src->storage, src->device, src->data, src->dtype, dst->count, dst->shape, {0}, 0};
-    }
     DDPRT_TRY(ddprt_tensor_match(dst, &from, "the source"));
     if (dst->device != src->device)
         return copy_between_devices(dst, &from);

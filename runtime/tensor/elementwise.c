@@ -28,11 +28,6 @@ static ddprt_operand read_operand(ddprt_operation *op, const ddprt_tensor *other
     return (ddprt_operand){ddprt_operation_read(op, other, dtype), other && other->count != 1, number};
 }
 
-static ddprt_status expect_mask(const ddprt_tensor *x, const ddprt_tensor *mask) {
-    DDPRT_TRY(ddprt_tensor_expect_dtype(mask, DDPRT_U8, "the mask"));
-    return ddprt_tensor_match(x, mask, "the mask");
-}
-
 ddprt_status ddprt_tensor_unary(ddprt_tensor *x, ddprt_unary unary) {
     ddprt_dtype dtype;
     DDPRT_TRY(ddprt_arithmetic_dtype(&dtype, x));
@@ -42,9 +37,7 @@ ddprt_status ddprt_tensor_unary(ddprt_tensor *x, ddprt_unary unary) {
         DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
     ddprt_operation op = ddprt_operation_begin(x);
     void *values = ddprt_operation_update(&op, x, dtype);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->unary(values, dtype, unary, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, unary, values, dtype, unary, x->count);
 }
 
 ddprt_status ddprt_tensor_binary(ddprt_tensor *x, ddprt_binary binary, const ddprt_tensor *other, double number) {
@@ -57,36 +50,30 @@ ddprt_status ddprt_tensor_binary(ddprt_tensor *x, ddprt_binary binary, const ddp
     void *values =
         binary == DDPRT_ASSIGN ? ddprt_operation_write(&op, x, dtype) : ddprt_operation_update(&op, x, dtype);
     ddprt_operand operand = read_operand(&op, other, dtype, other && !added ? 1 : number);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->binary(values, dtype, added ? DDPRT_ADD : binary, operand, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, binary, values, dtype, added ? DDPRT_ADD : binary, operand, x->count);
 }
 
 ddprt_status ddprt_tensor_compare(ddprt_tensor *mask, const ddprt_tensor *x, ddprt_comparison comparison,
                                   const ddprt_tensor *other, double number) {
     ddprt_dtype dtype;
     DDPRT_TRY(expect_operand(&dtype, x, other, number, false));
-    DDPRT_TRY(expect_mask(x, mask));
+    DDPRT_TRY(ddprt_tensor_expect_operand(x, mask, DDPRT_U8, "the mask"));
     ddprt_operation op = ddprt_operation_begin(x);
     uint8_t *results = ddprt_operation_write(&op, mask, DDPRT_U8);
     const void *values = ddprt_operation_read(&op, x, dtype);
     ddprt_operand operand = read_operand(&op, other, dtype, other ? 1 : number);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->compare(results, values, dtype, comparison, operand, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, compare, results, values, dtype, comparison, operand, x->count);
 }
 
 ddprt_status ddprt_tensor_where(ddprt_tensor *x, const ddprt_tensor *mask, const ddprt_tensor *other, double number) {
     ddprt_dtype dtype;
     DDPRT_TRY(expect_operand(&dtype, x, other, number, false));
-    DDPRT_TRY(expect_mask(x, mask));
+    DDPRT_TRY(ddprt_tensor_expect_operand(x, mask, DDPRT_U8, "the mask"));
     ddprt_operation op = ddprt_operation_begin(x);
     void *values = ddprt_operation_update(&op, x, dtype);
     const uint8_t *kept = ddprt_operation_read(&op, mask, DDPRT_U8);
     ddprt_operand operand = read_operand(&op, other, dtype, other ? 1 : number);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->where(values, dtype, kept, operand, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, where, values, dtype, kept, operand, x->count);
 }
 
 ddprt_status ddprt_tensor_random(ddprt_tensor *x, ddprt_distribution distribution, double a, double b, uint64_t key,
@@ -98,9 +85,7 @@ ddprt_status ddprt_tensor_random(ddprt_tensor *x, ddprt_distribution distributio
                           distribution == DDPRT_UNIFORM ? "a lower and an upper bound" : "a mean and a deviation");
     ddprt_operation op = ddprt_operation_begin(x);
     float *values = ddprt_operation_write(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->random(values, distribution, (float)a, (float)b, key, draw, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, random, values, distribution, (float)a, (float)b, key, draw, x->count);
 }
 
 /* A shuffle is sequential, so the host makes it for every device. */

@@ -6,16 +6,14 @@ static ddprt_status expect_selection(const ddprt_tensor *x, const ddprt_tensor *
     DDPRT_TRY(ddprt_tensor_expect_float(change, "the change"));
     if (!active)
         return ddprt_tensor_match(x, change, "the change");
-    DDPRT_TRY(ddprt_tensor_expect_dtype(active, DDPRT_U8, "the mask"));
     if (change->count > x->count)
         return ddprt_fail(DDPRT_EINVAL, "%zu packed elements do not fit into %zu", change->count, x->count);
-    return ddprt_tensor_match(x, active, "the mask");
+    return ddprt_tensor_expect_operand(x, active, DDPRT_U8, "the mask");
 }
 
 static ddprt_status expect_anchored(const ddprt_tensor *weights, const ddprt_tensor *anchor) {
     DDPRT_TRY(ddprt_tensor_expect_float(weights, "the weights"));
-    DDPRT_TRY(ddprt_tensor_expect_float(anchor, "the anchor"));
-    return ddprt_tensor_match(weights, anchor, "the anchor");
+    return ddprt_tensor_expect_floats(weights, anchor, "the anchor");
 }
 
 ddprt_status ddprt_pack_change(ddprt_tensor *change, const ddprt_tensor *weights, const ddprt_tensor *anchor,
@@ -27,9 +25,7 @@ ddprt_status ddprt_pack_change(ddprt_tensor *change, const ddprt_tensor *weights
     const float *now = ddprt_operation_read(&op, weights, DDPRT_F32);
     const float *then = ddprt_operation_read(&op, anchor, DDPRT_F32);
     const uint8_t *chosen = ddprt_operation_read(&op, active, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->pack_change(packed, now, then, chosen, weights->count, change->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, weights->count, pack_change, packed, now, then, chosen, weights->count, change->count);
 }
 
 ddprt_status ddprt_apply_change(ddprt_tensor *weights, ddprt_tensor *anchor, const ddprt_tensor *change,
@@ -41,23 +37,15 @@ ddprt_status ddprt_apply_change(ddprt_tensor *weights, ddprt_tensor *anchor, con
     float *then = ddprt_operation_update(&op, anchor, DDPRT_F32);
     const float *packed = ddprt_operation_read(&op, change, DDPRT_F32);
     const uint8_t *chosen = ddprt_operation_read(&op, active, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->apply_change(now, then, packed, chosen, weights->count, change->count, op.stream);
-    return ddprt_operation_end(&op);
-}
-
-static ddprt_status expect_statistic(const ddprt_tensor *active, const ddprt_tensor *x, ddprt_dtype dtype,
-                                     const char *name) {
-    DDPRT_TRY(ddprt_tensor_expect_dtype(x, dtype, name));
-    return ddprt_tensor_match(active, x, name);
+    return DDPRT_RUN(&op, weights->count, apply_change, now, then, packed, chosen, weights->count, change->count);
 }
 
 ddprt_status ddprt_check_stability(ddprt_tensor *active, ddprt_tensor *mean, ddprt_tensor *magnitude,
                                    ddprt_tensor *counters, const ddprt_tensor *change, double ema, double threshold) {
     DDPRT_TRY(expect_selection(active, active, change));
-    DDPRT_TRY(expect_statistic(active, mean, DDPRT_F32, "the mean"));
-    DDPRT_TRY(expect_statistic(active, magnitude, DDPRT_F32, "the magnitude"));
-    DDPRT_TRY(expect_statistic(active, counters, DDPRT_I32, "the counters"));
+    DDPRT_TRY(ddprt_tensor_expect_operand(active, mean, DDPRT_F32, "the mean"));
+    DDPRT_TRY(ddprt_tensor_expect_operand(active, magnitude, DDPRT_F32, "the magnitude"));
+    DDPRT_TRY(ddprt_tensor_expect_operand(active, counters, DDPRT_I32, "the counters"));
     ddprt_operation op = ddprt_operation_begin(active);
     ddprt_stability stability = {.ema = (float)ema, .threshold = (float)threshold};
     stability.mean = ddprt_operation_update(&op, mean, DDPRT_F32);
@@ -65,9 +53,7 @@ ddprt_status ddprt_check_stability(ddprt_tensor *active, ddprt_tensor *mean, ddp
     stability.counters = ddprt_operation_update(&op, counters, DDPRT_I32);
     uint8_t *chosen = ddprt_operation_update(&op, active, DDPRT_U8);
     const float *packed = ddprt_operation_read(&op, change, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, active->count))
-        op.kernels->check_stability(stability, chosen, packed, active->count, change->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, active->count, check_stability, stability, chosen, packed, active->count, change->count);
 }
 
 ddprt_status ddprt_digest_mask(ddprt_tensor *digest, const ddprt_tensor *mask) {
@@ -80,7 +66,5 @@ ddprt_status ddprt_digest_mask(ddprt_tensor *digest, const ddprt_tensor *mask) {
     ddprt_operation op = ddprt_operation_begin(mask);
     uint64_t *sum = ddprt_operation_write(&op, digest, DDPRT_I64);
     const uint8_t *truths = ddprt_operation_read(&op, mask, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, mask->count))
-        op.kernels->digest_mask(sum, truths, mask->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, mask->count, digest_mask, sum, truths, mask->count);
 }

@@ -21,7 +21,7 @@ static bool wants_recording;
 
 ddprt_status ddprt_journal_new(ddprt_journal **journal) {
     *journal = calloc(1, sizeof **journal);
-    return *journal ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    return ddprt_expect_memory(*journal);
 }
 
 void ddprt_journal_free(ddprt_journal *journal) {
@@ -75,8 +75,7 @@ static ddprt_tensor whole_of(const ddprt_tensor *tensor) {
 
 static ddprt_status add_entry(const ddprt_tensor *tensor, ddprt_tensor *before, ddprt_tensor *closed) {
     entry *added = malloc(sizeof *added);
-    if (!added)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(added));
     *added = (entry){whole_of(tensor), before, closed, current->entries};
     current->entries = added;
     tensor->storage->references++;

@@ -32,7 +32,7 @@ static ddprt_status add_part(ddprt_lowrank *plan, ddprt_lowrank_part part) {
 ddprt_status ddprt_lowrank_new(ddprt_lowrank **plan, ddprt_device *device, const ddprt_lowrank_part *parts,
                                size_t part_count) {
     ddprt_lowrank *made = calloc(1, sizeof *made + part_count * sizeof(ddprt_matrix));
-    ddprt_status status = made ? DDPRT_OK : ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    ddprt_status status = ddprt_expect_memory(made);
     for (size_t i = 0; i < part_count && status == DDPRT_OK; i++)
         status = add_part(made, parts[i]);
     if (status == DDPRT_OK)
@@ -84,9 +84,7 @@ ddprt_status ddprt_lowrank_orthonormalize(ddprt_tensor *factor, const ddprt_lowr
     ddprt_operation op = ddprt_operation_begin(factor);
     float *columns = ddprt_operation_update(&op, factor, DDPRT_F32);
     ddprt_matrices matrices = read_matrices(&op, plan);
-    if (ddprt_operation_is_due(&op, plan->factor_counts[DDPRT_FACTOR_Q]))
-        op.kernels->orthonormalize(columns, which, matrices, seed, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, plan->factor_counts[DDPRT_FACTOR_Q], orthonormalize, columns, which, matrices, seed);
 }
 
 ddprt_status ddprt_lowrank_project(ddprt_tensor *p, ddprt_tensor *buffer, const ddprt_lowrank *plan,
@@ -99,9 +97,7 @@ ddprt_status ddprt_lowrank_project(ddprt_tensor *p, ddprt_tensor *buffer, const 
                         : (float *)ddprt_operation_read(&op, buffer, DDPRT_F32);
     const float *owed = ddprt_operation_read(&op, residual, DDPRT_F32), *in = ddprt_operation_read(&op, q, DDPRT_F32);
     ddprt_matrices matrices = read_matrices(&op, plan);
-    if (ddprt_operation_is_due(&op, p->count))
-        op.kernels->project(out, m, owed, in, matrices, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, p->count, project, out, m, owed, in, matrices);
 }
 
 ddprt_status ddprt_lowrank_backproject(ddprt_tensor *q, const ddprt_lowrank *plan, const ddprt_tensor *buffer,
@@ -111,9 +107,7 @@ ddprt_status ddprt_lowrank_backproject(ddprt_tensor *q, const ddprt_lowrank *pla
     float *out = ddprt_operation_write(&op, q, DDPRT_F32);
     const float *m = ddprt_operation_read(&op, buffer, DDPRT_F32), *in = ddprt_operation_read(&op, p, DDPRT_F32);
     ddprt_matrices matrices = read_matrices(&op, plan);
-    if (ddprt_operation_is_due(&op, q->count))
-        op.kernels->backproject(out, m, in, matrices, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, q->count, backproject, out, m, in, matrices);
 }
 
 ddprt_status ddprt_lowrank_reconstruct(ddprt_tensor *buffer, ddprt_tensor *residual, const ddprt_lowrank *plan,
@@ -141,8 +135,7 @@ static ddprt_status orthonormalize_transposed(const ddprt_tensor *transposed, in
                                               uint64_t seed) {
     size_t batch = transposed->count / (rows * columns);
     ddprt_lowrank_part *parts = malloc(batch * sizeof *parts);
-    if (!parts)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(parts));
     for (size_t i = 0; i < batch; i++)
         parts[i] = (ddprt_lowrank_part){rows * columns, rows, columns, columns};
     ddprt_lowrank *plan;
@@ -152,9 +145,7 @@ static ddprt_status orthonormalize_transposed(const ddprt_tensor *transposed, in
     ddprt_operation op = ddprt_operation_begin(transposed);
     float *factor = ddprt_operation_update(&op, transposed, DDPRT_F32);
     ddprt_matrices matrices = read_matrices(&op, plan);
-    if (ddprt_operation_is_due(&op, batch))
-        op.kernels->orthonormalize(factor, DDPRT_FACTOR_P, matrices, seed, op.stream);
-    status = ddprt_operation_end(&op);
+    status = DDPRT_RUN(&op, batch, orthonormalize, factor, DDPRT_FACTOR_P, matrices, seed);
     ddprt_lowrank_free(plan);
     return status;
 }

@@ -4,9 +4,7 @@
  *     ddprt_operation op = ddprt_operation_begin(x);
  *     float *values = ddprt_operation_update(&op, x, DDPRT_F32);         outputs come first
  *     const float *added = ddprt_operation_read(&op, y, DDPRT_F32);
- *     if (ddprt_operation_is_due(&op, x->count))
- *         op.kernels->something(values, added, x->count, op.stream);
- *     return ddprt_operation_end(&op);
+ *     return DDPRT_RUN(&op, x->count, some_kernel, values, added, x->count);
  */
 #pragma once
 
@@ -45,6 +43,9 @@ static inline bool ddprt_operation_is_due(const ddprt_operation *op, size_t coun
 }
 
 ddprt_status ddprt_operation_end(ddprt_operation *op);
+
+/* Calls the kernel with the arguments and the stream, unless `count` is 0 or an operand failed. Then it ends `op`. */
+#define DDPRT_RUN(op, count, kernel, ...) (ddprt_operation_is_due(op, count) ? (op)->kernels->kernel(__VA_ARGS__, (op)->stream) : (void)0, ddprt_operation_end(op))
 
 /* For a decoder's inputs, after it has run: whether all are so small that sums of their products are finite. It is
  * false on a device, whose memory the host cannot read. */

@@ -22,17 +22,12 @@ static ddprt_adam_factors factors_of(const ddprt_adam *adam) {
                                 .eps = (float)adam->eps};
 }
 
-static ddprt_status expect_floats_like(const ddprt_tensor *weights, const ddprt_tensor *other, const char *name) {
-    DDPRT_TRY(ddprt_tensor_expect_float(other, name));
-    return ddprt_tensor_match(weights, other, name);
-}
-
 ddprt_status ddprt_adam_step(ddprt_tensor *weights, ddprt_tensor *mean, ddprt_tensor *square,
                              const ddprt_tensor *gradients, const ddprt_adam *settings) {
     DDPRT_TRY(ddprt_tensor_expect_float(weights, "the weights"));
-    DDPRT_TRY(expect_floats_like(weights, gradients, "the gradient"));
-    DDPRT_TRY(expect_floats_like(weights, mean, "the first moment"));
-    DDPRT_TRY(expect_floats_like(weights, square, "the second moment"));
+    DDPRT_TRY(ddprt_tensor_expect_floats(weights, gradients, "the gradient"));
+    DDPRT_TRY(ddprt_tensor_expect_floats(weights, mean, "the first moment"));
+    DDPRT_TRY(ddprt_tensor_expect_floats(weights, square, "the second moment"));
     if (settings->step < 1)
         return ddprt_fail(DDPRT_EINVAL, "Adam's steps count from 1");
     ddprt_operation op = ddprt_operation_begin(weights);
@@ -40,9 +35,7 @@ ddprt_status ddprt_adam_step(ddprt_tensor *weights, ddprt_tensor *mean, ddprt_te
     float *means = ddprt_operation_update(&op, mean, DDPRT_F32);
     float *squares = ddprt_operation_update(&op, square, DDPRT_F32);
     const float *grads = ddprt_operation_read(&op, gradients, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->adam(values, means, squares, grads, factors_of(settings), weights->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, weights->count, adam, values, means, squares, grads, factors_of(settings), weights->count);
 }
 
 void ddprt_tensor_trade_places(ddprt_tensor *a, ddprt_tensor *b) {

@@ -23,9 +23,7 @@ ddprt_status ddprt_tensor_statistic(ddprt_tensor *out, ddprt_statistic statistic
     ddprt_operation op = ddprt_operation_begin(x);
     double *result = ddprt_operation_write(&op, out, DDPRT_F64);
     const void *first = ddprt_operation_read(&op, x, dtype), *second = ddprt_operation_read(&op, y, dtype);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->statistic(result, statistic, first, second, dtype, p, x->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, statistic, result, statistic, first, second, dtype, p, x->count);
 }
 
 ddprt_status ddprt_tensor_sum_along(ddprt_tensor *out, const ddprt_tensor *x, int dim, bool accumulate) {
@@ -41,9 +39,7 @@ ddprt_status ddprt_tensor_sum_along(ddprt_tensor *out, const ddprt_tensor *x, in
     ddprt_operation op = ddprt_operation_begin(x);
     float *sums = accumulate ? ddprt_operation_update(&op, out, DDPRT_F32) : ddprt_operation_write(&op, out, DDPRT_F32);
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->sum_along(sums, values, axis, accumulate, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, sum_along, sums, values, axis, accumulate);
 }
 
 static ddprt_status expect_product(const ddprt_tensor *c, const ddprt_tensor *a, const ddprt_tensor *b) {
@@ -90,7 +86,5 @@ ddprt_status ddprt_tensor_matmul(ddprt_tensor *c, const ddprt_tensor *a, const d
     product.factor_dtype = op.device->backend.is_host ? DDPRT_F32 : op.stream->precision;
     product.a = read_matrices(&product.a_transposed, &op, a, product.factor_dtype);
     product.b = read_matrices(&product.b_transposed, &op, b, product.factor_dtype);
-    if (ddprt_operation_is_due(&op, c->count))
-        op.kernels->matmul(&product, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, c->count, matmul, &product);
 }

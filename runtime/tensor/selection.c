@@ -13,9 +13,7 @@ static ddprt_status pack(ddprt_tensor **packed, ddprt_dtype dtype, const ddprt_t
     ddprt_operation op = ddprt_operation_begin(mask);
     const void *values = ddprt_operation_read(&op, x, dtype);
     const uint8_t *chosen = ddprt_operation_read(&op, mask, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, mask->count))
-        op.kernels->pack((*packed)->data, values, chosen, ddprt_dtype_nbytes(dtype), mask->count, selected, op.stream);
-    return ddprt_tensor_deliver(packed, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(packed, DDPRT_RUN(&op, mask->count, pack, (*packed)->data, values, chosen, ddprt_dtype_nbytes(dtype), mask->count, selected));
 }
 
 ddprt_status ddprt_tensor_pack(ddprt_tensor **packed, const ddprt_tensor *x, const ddprt_tensor *mask,
@@ -29,8 +27,7 @@ ddprt_status ddprt_tensor_nonzero(ddprt_tensor **positions, const ddprt_tensor *
 }
 
 ddprt_status ddprt_tensor_unpack(ddprt_tensor *x, const ddprt_tensor *mask, const ddprt_tensor *packed) {
-    DDPRT_TRY(ddprt_tensor_expect_dtype(mask, DDPRT_U8, "the mask"));
-    DDPRT_TRY(ddprt_tensor_match(x, mask, "the mask"));
+    DDPRT_TRY(ddprt_tensor_expect_operand(x, mask, DDPRT_U8, "the mask"));
     DDPRT_TRY(ddprt_expect_operand_dtype(x, packed));
     if (packed->count > x->count)
         return ddprt_fail(DDPRT_EINVAL, "%zu packed elements do not fit into %zu", packed->count, x->count);
@@ -38,9 +35,7 @@ ddprt_status ddprt_tensor_unpack(ddprt_tensor *x, const ddprt_tensor *mask, cons
     void *values = ddprt_operation_update(&op, x, x->dtype);
     const void *source = ddprt_operation_read(&op, packed, x->dtype);
     const uint8_t *chosen = ddprt_operation_read(&op, mask, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->unpack(values, source, chosen, ddprt_dtype_nbytes(x->dtype), x->count, packed->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, x->count, unpack, values, source, chosen, ddprt_dtype_nbytes(x->dtype), x->count, packed->count);
 }
 
 /* Fills in all of the lookup but its positions, and gives the shape of what it picks. */
@@ -71,9 +66,7 @@ ddprt_status ddprt_tensor_gather(ddprt_tensor **values, const ddprt_tensor *x, c
     ddprt_operation op = ddprt_operation_begin(x);
     const void *source = ddprt_operation_read(&op, x, x->dtype);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
-    if (ddprt_operation_is_due(&op, (*values)->count))
-        op.kernels->gather((*values)->data, source, ddprt_dtype_nbytes(x->dtype), &lookup, op.stream);
-    return ddprt_tensor_deliver(values, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(values, DDPRT_RUN(&op, (*values)->count, gather, (*values)->data, source, ddprt_dtype_nbytes(x->dtype), &lookup));
 }
 
 ddprt_status ddprt_tensor_scatter(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values, int dim,
@@ -94,9 +87,7 @@ ddprt_status ddprt_tensor_scatter(ddprt_tensor *x, const ddprt_tensor *positions
     /* With strides of 0, `picked` repeats a single value. */
     const void *source = ddprt_operation_read(&op, values->count == 1 ? &picked : values, dtype);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
-    if (ddprt_operation_is_due(&op, picked.count))
-        op.kernels->scatter(target, source, dtype, add, &lookup, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, picked.count, scatter, target, source, dtype, add, &lookup);
 }
 
 static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, const ddprt_tensor *x, ddprt_axis axis,
@@ -106,11 +97,9 @@ static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, con
     ddprt_tensor rows = ddprt_tensor_with_dim_last(x, dim);
     ddprt_operation op = ddprt_operation_begin(x);
     float *largest = ddprt_operation_write(&op, &value_rows, DDPRT_F32);
-    int32_t *places = ddprt_operation_write(&op, &position_rows, DDPRT_I32);
+    int32_t *indices = ddprt_operation_write(&op, &position_rows, DDPRT_I32);
     const float *source = ddprt_operation_read(&op, &rows, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, values->count))
-        op.kernels->topk(largest, places, source, axis.outer * axis.inner, axis.length, k, by_magnitude, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, values->count, topk, largest, indices, source, axis.outer * axis.inner, axis.length, k, by_magnitude);
 }
 
 ddprt_status ddprt_tensor_topk(ddprt_tensor **values, ddprt_tensor **positions, const ddprt_tensor *x, int64_t k,
@@ -146,9 +135,7 @@ ddprt_status ddprt_tensor_pack_bits(ddprt_tensor **packed, const ddprt_tensor *x
     DDPRT_TRY(ddprt_tensor_new_flat(packed, x->device, DDPRT_U8, nbytes));
     ddprt_operation op = ddprt_operation_begin(x);
     const uint8_t *values = ddprt_operation_read(&op, x, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, x->count))
-        op.kernels->pack_bits((uint8_t *)(*packed)->data, values, bits, x->count, op.stream);
-    return ddprt_tensor_deliver(packed, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(packed, DDPRT_RUN(&op, x->count, pack_bits, (uint8_t *)(*packed)->data, values, bits, x->count));
 }
 
 ddprt_status ddprt_tensor_unpack_bits(ddprt_tensor **x, const ddprt_tensor *packed, int bits, size_t count) {
@@ -160,7 +147,5 @@ ddprt_status ddprt_tensor_unpack_bits(ddprt_tensor **x, const ddprt_tensor *pack
     DDPRT_TRY(ddprt_tensor_new_flat(x, packed->device, DDPRT_U8, count));
     ddprt_operation op = ddprt_operation_begin(packed);
     const uint8_t *bytes = ddprt_operation_read(&op, packed, DDPRT_U8);
-    if (ddprt_operation_is_due(&op, count))
-        op.kernels->unpack_bits((uint8_t *)(*x)->data, bytes, bits, count, op.stream);
-    return ddprt_tensor_deliver(x, ddprt_operation_end(&op));
+    return ddprt_tensor_deliver(x, DDPRT_RUN(&op, count, unpack_bits, (uint8_t *)(*x)->data, bytes, bits, count));
 }

@@ -52,8 +52,7 @@ ddprt_status ddprt_tensor_wrap(ddprt_tensor **tensor, ddprt_device *device, ddpr
 ddprt_status ddprt_tensor_share(ddprt_tensor **view, const ddprt_tensor *layout) {
     DDPRT_TRY(ddprt_tensor_expect_open(layout));
     *view = malloc(sizeof **view);
-    if (!*view)
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
+    DDPRT_TRY(ddprt_expect_memory(*view));
     **view = *layout;
     (*view)->journal_number = 0;
     layout->storage->references++;

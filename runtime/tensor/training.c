@@ -6,19 +6,13 @@
 ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
                             const ddprt_sgd *settings) {
     DDPRT_TRY(ddprt_tensor_expect_float(weights, "the weights"));
-    DDPRT_TRY(ddprt_tensor_expect_float(gradients, "the gradients"));
-    DDPRT_TRY(ddprt_tensor_match(weights, gradients, "its gradient"));
-    if (velocity) {
-        DDPRT_TRY(ddprt_tensor_expect_float(velocity, "the velocity"));
-        DDPRT_TRY(ddprt_tensor_match(weights, velocity, "its velocity"));
-    }
+    DDPRT_TRY(ddprt_tensor_expect_floats(weights, gradients, "its gradient"));
+    DDPRT_TRY(ddprt_tensor_expect_floats(weights, velocity, "its velocity"));
     ddprt_operation op = ddprt_operation_begin(weights);
     float *values = ddprt_operation_update(&op, weights, DDPRT_F32);
     float *moving = ddprt_operation_update(&op, velocity, DDPRT_F32);
     const float *grads = ddprt_operation_read(&op, gradients, DDPRT_F32);
-    if (ddprt_operation_is_due(&op, weights->count))
-        op.kernels->sgd(values, moving, grads, *settings, weights->count, op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, weights->count, sgd, values, moving, grads, *settings, weights->count);
 }
 
 ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
@@ -42,10 +36,7 @@ ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, d
     float *count = ddprt_operation_write(&op, counted, DDPRT_F32);
     const float *scores = ddprt_operation_read(&op, logits, DDPRT_F32);
     const int32_t *wanted = ddprt_operation_read(&op, labels, DDPRT_I32);
-    if (ddprt_operation_is_due(&op, counted->count))
-        op.kernels->cross_entropy(each, grads, right, count, scores, wanted, *options, rows, logits->shape.sizes[1],
-                                  op.stream);
-    return ddprt_operation_end(&op);
+    return DDPRT_RUN(&op, counted->count, cross_entropy, each, grads, right, count, scores, wanted, *options, rows, logits->shape.sizes[1]);
 }
 
 ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale) {

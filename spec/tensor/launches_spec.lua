@@ -50,7 +50,7 @@ end
 describe("training with PowerSGD on emulated CUDA #emulated", function()
   for _, matrices in ipairs { 1, 200 } do
     it(
-      ("screens and compresses a bucket of %d matrices in at most 10 launches, with no wait"):format(matrices),
+      ("checks and compresses a bucket of %d matrices in at most 10 launches, with no wait"):format(matrices),
       function()
         local step = steps_of(matrices, 2)[2]
         assert.are.equal(matrices * 12 * 2, step.q_count)

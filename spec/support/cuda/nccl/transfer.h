@@ -1,4 +1,4 @@
-// One call in flight. In a collective every rank hears from every other, and then works out its own result.
+// One unfinished call. In a collective every rank hears from every other, and then works out its own result.
 #ifndef EMULATED_TRANSFER_H
 #define EMULATED_TRANSFER_H
 
