@@ -207,4 +207,3 @@ typedef struct {
     X(topk_encode) X(topk_decode) X(sign_encode) X(sign_decode) X(quantize_encode) X(quantize_decode) \
     X(check_finite) X(sgd) X(adam) X(cross_entropy) X(pack_change) X(apply_change) X(check_stability) X(digest_mask)
 /* clang-format on */
-#define DDPRT_FOR_EACH_FAMILY(X) X(vision) X(sequence) X(augment)

@@ -137,8 +137,7 @@ DDPRT_INLINE void where_loop(void *x, ddprt_dtype dtype, const uint8_t *restrict
                              size_t first, size_t end) {
     for (size_t i = first; i < end; i++)
         if (dtype == DDPRT_F32) {
-            /* This selects by bit mask: the compiler turns `?:` into a conditional store, which it does not vectorise.
-             */
+            /* The compiler would turn `?:` into a conditional store, which it does not vectorise. */
             uint32_t keep = mask[i] ? UINT32_MAX : 0;
             ((float *)x)[i] =
                 ddprt_float_of((ddprt_bits_of(((float *)x)[i]) & keep) | (ddprt_bits_of(float_at(y, each, i)) & ~keep));

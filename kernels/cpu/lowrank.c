@@ -49,8 +49,7 @@ void ON_PATH(orthonormalize)(float *factor, ddprt_factor which, ddprt_matrices m
     }
 }
 
-/* A block of the matrix's full rows, from row `top` and column `left`. In a padded matrix, a partial row follows those.
- */
+/* A block of the matrix's full rows, from row `top` and column `left`. A padded matrix also has a partial row. */
 static panel block_of(const ddprt_matrix *matrix, size_t top, size_t rows, size_t left, size_t columns) {
     return (panel){least(rows, matrix->count / matrix->columns - top), least(columns, matrix->columns - left),
                    matrix->rank, matrix->columns, matrix->rows};

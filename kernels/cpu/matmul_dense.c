@@ -1,5 +1,5 @@
 /* Matrix products through oneDNN. */
-#include "matmul_sparse.h"
+#include "path.h"
 #include "signals.h"
 
 #include <dnnl.h>

@@ -1,7 +1,5 @@
 /* After a ReLU, half or more of the activations are zero, and so are their gradients. Here each value of `a` that is
  * not zero adds its row of a panel of b, which stays in the first-level cache, to a row of c held in registers. */
-#include "matmul_sparse.h"
-
 #include "bitset.h"
 #include "transpose.h"
 #include "vector.h"

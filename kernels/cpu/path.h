@@ -66,6 +66,9 @@ DDPRT_FOR_EACH_KERNEL(DECLARE_KERNEL)
 #define DECLARE_COLLECTIVE_KERNEL(name) __typeof__(*ddprt_cpu.name) ON_PATH(name);
 FOR_EACH_COLLECTIVE_KERNEL(DECLARE_COLLECTIVE_KERNEL)
 
+/* Computes one product of the batch, if `a` has so many zeros that skipping them is faster. Returns whether it did. */
+bool ON_PATH(multiply_if_sparse)(const ddprt_product *product, ddprt_stream *stream);
+
 /* These two run on the calling thread alone. */
 double ON_PATH(dot)(const float *x, const float *y, size_t count);
 /* dst = scale * a + scale * b, computed in f32. dst may be a or b. */

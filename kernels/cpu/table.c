@@ -1,10 +1,14 @@
-#include "path.h"
+#include "sequence/entries.h"
+#include "vision/entries.h"
 
 #define ENTRY(name) .name = ON_PATH(name),
-#define DECLARE_FAMILY(name) extern const struct ddprt_##name##_kernels ON_PATH(name##_table);
-#define FAMILY(name) .name = &ON_PATH(name##_table),
 
-DDPRT_FOR_EACH_FAMILY(DECLARE_FAMILY)
+extern const struct ddprt_augment_kernels ON_PATH(augment_table);
+static const ddprt_vision_kernels vision = {DDPRT_FOR_EACH_VISION_KERNEL(ENTRY)};
+static const ddprt_sequence_kernels sequence = {DDPRT_FOR_EACH_SEQUENCE_KERNEL(ENTRY)};
 
-const ddprt_cpu_table ON_PATH(table) = {.kernels = {DDPRT_FOR_EACH_KERNEL(ENTRY) DDPRT_FOR_EACH_FAMILY(FAMILY)},
+const ddprt_cpu_table ON_PATH(table) = {.kernels = {.vision = &vision,
+                                                    .sequence = &sequence,
+                                                    .augment = &ON_PATH(augment_table),
+                                                    DDPRT_FOR_EACH_KERNEL(ENTRY)},
                                         FOR_EACH_COLLECTIVE_KERNEL(ENTRY)};

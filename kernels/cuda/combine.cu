@@ -22,64 +22,33 @@ DDPRT_DEVICE int64_t combined(ddprt_reduction op, int64_t x, int64_t y) {
     return ddprt_binary_integer(binary, x, y, 1);
 }
 
-// `Bits` is an unsigned integer of the dtype's size.
-template <ddprt_dtype Dtype, class Bits> struct Format {
-    static constexpr bool IS_INTEGER = Dtype == DDPRT_I32 || Dtype == DDPRT_I64 || Dtype == DDPRT_U8;
-    using Stored = Bits;
-    using Wide = std::conditional_t<IS_INTEGER, int64_t, double>;
-
-    static DDPRT_DEVICE Wide widen(Bits bits) {
-        if constexpr (IS_INTEGER)
-            return Dtype == DDPRT_I32 ? (int32_t)bits : (int64_t)bits;
-        else if constexpr (Dtype == DDPRT_F64)
-            return put_together<double>(&bits);
-        else
-            return Dtype == DDPRT_F32   ? ddprt_float_of(bits)
-                   : Dtype == DDPRT_F16 ? ddprt_from_f16((uint16_t)bits)
-                                        : ddprt_from_bf16((uint16_t)bits);
-    }
-
-    static DDPRT_DEVICE Bits narrow(Wide value) {
-        if constexpr (IS_INTEGER)
-            return (Bits)value;
-        else if constexpr (Dtype == DDPRT_F64)
-            return put_together<Bits>(&value);
-        else
-            return (Bits)(Dtype == DDPRT_F32   ? ddprt_bits_of((float)value)
-                          : Dtype == DDPRT_F16 ? ddprt_to_f16((float)value)
-                                               : ddprt_to_bf16((float)value));
-    }
-};
-
 constexpr int GROUP = 4;
 
-template <class F>
-__global__ void combine_kernel(typename F::Stored *result, ddprt_contributions from, ddprt_reduction op,
-                               Span<GROUP> span) {
-    using Stored = typename F::Stored;
+template <ddprt_dtype Dtype, class T>
+__global__ void combine_kernel(T *result, ddprt_contributions from, ddprt_reduction op, Span<GROUP> span) {
+    constexpr bool IS_INTEGER = Dtype == DDPRT_I32 || Dtype == DDPRT_I64 || Dtype == DDPRT_U8;
+    using Wide = std::conditional_t<IS_INTEGER, int64_t, double>;
     for_each(span, [&](size_t i, auto width) {
         constexpr int N = decltype(width)::value;
-        Values<typename F::Wide, N> running = {};
+        Values<Wide, N> running = {};
         for (int rank = 0; rank < from.size; rank++) {
             const void *source = rank == from.rank ? from.own : from.inbox + rank * from.stride_nbytes;
-            Values<Stored, N> next = load<N>((const Stored *)source + i);
+            Values<T, N> next = load<N>((const T *)source + i);
 #pragma unroll
-            for (int e = 0; e < N; e++)
-                running.at[e] = rank ? combined(op, running.at[e], F::widen(next.at[e])) : F::widen(next.at[e]);
+            for (int e = 0; e < N; e++) {
+                Wide value = IS_INTEGER ? (Wide)next.at[e] : (Wide)ddprt_load_number(next.at, Dtype, e);
+                running.at[e] = rank ? combined(op, running.at[e], value) : value;
+            }
         }
-        Values<Stored, N> rounded;
+        Values<T, N> rounded;
 #pragma unroll
         for (int e = 0; e < N; e++)
-            rounded.at[e] = F::narrow(!F::IS_INTEGER && op == DDPRT_MEAN ? running.at[e] / from.size : running.at[e]);
+            if constexpr (IS_INTEGER)
+                rounded.at[e] = (T)running.at[e];
+            else
+                ddprt_store_number(rounded.at, Dtype, e, op == DDPRT_MEAN ? running.at[e] / from.size : running.at[e]);
         store(result + i, rounded);
     });
-}
-
-template <ddprt_dtype Dtype, class Bits>
-void combine(void *result, ddprt_contributions from, ddprt_reduction op, ddprt_stream *stream) {
-    auto span = span_of<GROUP>(from.count, (Bits *)result, (const Bits *)from.own, (const Bits *)from.inbox,
-                               (const Bits *)(from.inbox + from.stride_nbytes));
-    launch(combine_kernel<Format<Dtype, Bits>>, span.grid(stream), stream, result, from, op, span);
 }
 
 __global__ void raise_if_kernel(int32_t *flag, const int32_t *condition) {
@@ -91,16 +60,13 @@ __global__ void raise_if_kernel(int32_t *flag, const int32_t *condition) {
 } // namespace ddprt
 
 void ddprt_cuda_combine(void *result, ddprt_contributions from, ddprt_reduction op, ddprt_stream *stream) {
-    using ddprt::combine;
-    switch (from.dtype) {
-    case DDPRT_F32: return combine<DDPRT_F32, uint32_t>(result, from, op, stream);
-    case DDPRT_F16: return combine<DDPRT_F16, uint16_t>(result, from, op, stream);
-    case DDPRT_BF16: return combine<DDPRT_BF16, uint16_t>(result, from, op, stream);
-    case DDPRT_I32: return combine<DDPRT_I32, uint32_t>(result, from, op, stream);
-    case DDPRT_I64: return combine<DDPRT_I64, uint64_t>(result, from, op, stream);
-    case DDPRT_U8: return combine<DDPRT_U8, uint8_t>(result, from, op, stream);
-    case DDPRT_F64: return combine<DDPRT_F64, uint64_t>(result, from, op, stream);
-    }
+    ddprt::with_stored_type(from.dtype, [&](auto stored) {
+        using T = typename decltype(stored)::type;
+        auto span = ddprt::span_of<ddprt::GROUP>(from.count, (T *)result, (const T *)from.own, (const T *)from.inbox,
+                                                 (const T *)(from.inbox + from.stride_nbytes));
+        ddprt::launch(ddprt::combine_kernel<decltype(stored)::dtype, T>, span.grid(stream), stream, result, from, op,
+                      span);
+    });
 }
 
 void ddprt_cuda_raise_if(int32_t *flag, const int32_t *condition, ddprt_stream *stream) {

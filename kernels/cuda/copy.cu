@@ -102,23 +102,6 @@ bool pair_up(ddprt_strided &layout, const void *dst, const void *src, size_t pai
     return true;
 }
 
-template <ddprt_dtype Dtype, class T> struct Stored {
-    static constexpr ddprt_dtype dtype = Dtype;
-    using type = T;
-};
-
-template <class Use> void with_stored_type(ddprt_dtype dtype, Use use) {
-    switch (dtype) {
-    case DDPRT_F32: return use(Stored<DDPRT_F32, float>());
-    case DDPRT_F16: return use(Stored<DDPRT_F16, uint16_t>());
-    case DDPRT_BF16: return use(Stored<DDPRT_BF16, uint16_t>());
-    case DDPRT_I32: return use(Stored<DDPRT_I32, int32_t>());
-    case DDPRT_I64: return use(Stored<DDPRT_I64, int64_t>());
-    case DDPRT_U8: return use(Stored<DDPRT_U8, uint8_t>());
-    case DDPRT_F64: return use(Stored<DDPRT_F64, double>());
-    }
-}
-
 constexpr int CONVERTED_AT_ONCE = 4;
 
 template <class To, class From>

@@ -11,4 +11,7 @@ namespace ddprt {
 DDPRT_FOR_EACH_KERNEL(DDPRT_DECLARE)
 #undef DDPRT_DECLARE
 
+// Takes the scratch memory that topk needs for these sizes. If this succeeds, topk cannot run out.
+bool reserve_for_topk(size_t rows, size_t length, ddprt_stream *stream);
+
 } // namespace ddprt

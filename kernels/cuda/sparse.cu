@@ -2,21 +2,10 @@
 // atomics.
 #include "access.cuh"
 #include "entries.cuh"
-#include "topk.cuh"
+#include "sequence/entries.cuh"
 
 namespace ddprt {
 namespace {
-
-__global__ void add_feedback_kernel(float *residual, const float *before, const float *buffer, Span<4> span) {
-    for_each(span, [&](size_t i, auto width) {
-        constexpr int N = decltype(width)::value;
-        Values<float, N> sums = load<N>(before + i), added = load<N>(buffer + i);
-#pragma unroll
-        for (int e = 0; e < N; e++)
-            sums.at[e] += added.at[e];
-        store(residual + i, sums);
-    });
-}
 
 __global__ void clear_sent_kernel(float *residual, const int32_t *positions, size_t k) {
     for (size_t i = thread_index(); i < k; i += thread_count())
@@ -45,8 +34,7 @@ void topk_encode(float *values, int32_t *positions, float *residual, const float
     // Scratch is reserved before the residual changes, because a call that runs out of memory is retried.
     if (!reserve_for_topk(1, count, stream))
         return;
-    auto span = span_of<4>(count, residual, before, buffer);
-    launch(add_feedback_kernel, span.grid(stream), stream, residual, before, buffer, span);
+    sequence::add(residual, before, buffer, 1, count, stream); // on CUDA, its sum may be an operand
     topk(values, positions, residual, 1, count, k, true, stream);
     launch(clear_sent_kernel, thread_each(k, stream), stream, residual, positions, k);
 }

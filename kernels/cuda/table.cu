@@ -1,22 +1,29 @@
 #include "entries.cuh"
-#include "launch.cuh"
+#include "sequence/entries.cuh"
+#include "vision/entries.cuh"
 
-#define DECLARE_FAMILY(name) extern "C" const ddprt_##name##_kernels ddprt_cuda_##name##_table;
 #define ENTRY(name) table.name = name;
-#define FAMILY(name) table.name = &ddprt_cuda_##name##_table;
+#define VISION_ENTRY(name) vision::name,
+#define SEQUENCE_ENTRY(name) sequence::name,
 
-DDPRT_FOR_EACH_FAMILY(DECLARE_FAMILY)
+extern "C" const ddprt_augment_kernels ddprt_cuda_augment_table;
 
 namespace ddprt {
 namespace {
 
 __global__ void probe_kernel() {}
 
+// These two lists are in their tables' order.
+constexpr ddprt_vision_kernels vision_table = {DDPRT_FOR_EACH_VISION_KERNEL(VISION_ENTRY)};
+constexpr ddprt_sequence_kernels sequence_table = {DDPRT_FOR_EACH_SEQUENCE_KERNEL(SEQUENCE_ENTRY)};
+
 // C++17 cannot name the members in an initialiser.
 constexpr ddprt_kernels all_entries() {
     ddprt_kernels table = {};
     DDPRT_FOR_EACH_KERNEL(ENTRY)
-    DDPRT_FOR_EACH_FAMILY(FAMILY)
+    table.vision = &vision_table;
+    table.sequence = &sequence_table;
+    table.augment = &ddprt_cuda_augment_table;
     return table;
 }
 

@@ -2,7 +2,6 @@
 // position keeps the keys above it and the first of those equal to it. Counting is the only use of atomics.
 #include "block.cuh"
 #include "entries.cuh"
-#include "topk.cuh"
 
 namespace ddprt {
 namespace {

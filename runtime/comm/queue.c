@@ -7,7 +7,6 @@
 #include <time.h>
 
 #include "comm/pending.h"
-#include "device/threads.h"
 #include "internal/comm.h"
 #include "internal/timeline.h"
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "data/mapping.h"
 #include "data/reader.h"
 #include "data/rounding.h"
 

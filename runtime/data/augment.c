@@ -1,5 +1,5 @@
 #include "augment.h"
-#include "internal/augment.h"
+#include "internal/data.h"
 #include "tensor/operation.h"
 
 ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *images, const ddprt_tensor *positions,
@@ -18,5 +18,6 @@ ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *imag
     ddprt_operation op = ddprt_operation_begin(images);
     const void *pixels = ddprt_operation_read(&op, images, images->dtype);
     const int32_t *which = ddprt_operation_read(&op, positions, DDPRT_I32);
-    return ddprt_tensor_deliver(result, DDPRT_RUN(&op, images->count, augment->crop_and_flip, (*result)->data, pixels, which, batch, *augmentation));
+    return ddprt_tensor_deliver(result, DDPRT_RUN(&op, images->count, augment->crop_and_flip, (*result)->data, pixels,
+                                                  which, batch, *augmentation));
 }

@@ -1,7 +1,5 @@
 /* Tensors over mapped files, which the ranks of a machine share and the kernel pages in and out. Reading a file
  * that has been cut short raises SIGBUS, which the ddprt command explains (launcher/main.c). */
-#include "data/mapping.h"
-
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "internal/data.h"
+#include "data/reader.h"
 
 typedef struct {
     char *start;

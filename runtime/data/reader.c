@@ -7,8 +7,6 @@
 #include <sys/stat.h>
 #include <zlib.h>
 
-#include "error.h"
-
 enum { LARGEST_DEFLATE_RATIO = 1032, LARGEST_READ = 1 << 30, SKIPPED_AT_ONCE = 1 << 16 };
 
 struct ddprt_reader {

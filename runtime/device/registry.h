@@ -23,3 +23,8 @@ ddprt_status ddprt_device_check(ddprt_device *device);
 
 /* Which of this host's ranks this is, for picking a GPU. */
 DDPRT_EXPORT void ddprt_device_set_local_rank(int local_rank);
+/* For the MPI job. Unless the user has chosen a thread count, it takes this rank's share of the cores that it has in
+ * common with `ranks_on_my_cores` ranks, itself included, and of the container's CPU quota. */
+DDPRT_EXPORT void ddprt_threads_share(int ranks_on_my_cores, int ranks_on_host);
+/* Whether this rank has a core that no compute thread uses. */
+bool ddprt_threads_leave_a_core(void);

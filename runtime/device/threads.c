@@ -1,11 +1,10 @@
 /* How many compute threads a rank has. They are OpenMP's, which oneDNN uses too. */
-#include "device/threads.h"
-
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "cpu/cpu.h"
+#include "device/registry.h"
 
 enum { MOST_THREADS = 1024 };
 

@@ -1,7 +1,7 @@
-/* For the bindings: arrays and CSV from files, gzipped or not. Every tensor here is on the CPU. */
+/* For the bindings: arrays and CSV from files, gzipped or not, which become tensors on the CPU; and augmentation. */
 #pragma once
 
-#include <ddprt.h>
+#include "options.h"
 
 #pragma GCC visibility push(default)
 
@@ -112,5 +112,12 @@ ddprt_status ddprt_csv_numbers(ddprt_tensor *numbers, ddprt_csv_pick *picks, ddp
  * as many entries. */
 ddprt_status ddprt_csv_codes(ddprt_tensor *codes, ddprt_csv_cell *distinct, size_t *distinct_count,
                              ddprt_csv_cursor *cursor, size_t width, size_t column);
+
+/* ---- Augmentation ---- */
+
+/* Makes new images of the same shape, [samples, height, width] or [samples, channels, height, width], and any dtype.
+ * An image's crop and flip depend only on the key, the draw and its entry of `positions`. */
+ddprt_status ddprt_crop_and_flip(ddprt_tensor **result, const ddprt_tensor *images, const ddprt_tensor *positions,
+                                 const ddprt_augmentation *augmentation);
 
 #pragma GCC visibility pop

@@ -63,6 +63,11 @@ void ddprt_source_free(ddprt_source *source);
 /* sum = (sum + x) / divisor, for contiguous f64 tensors on the CPU. */
 ddprt_status ddprt_accumulate_mean(ddprt_tensor *sum, const ddprt_tensor *x, double divisor);
 
+/* ---- TensorBoard's files ---- */
+
+/* Writes `data` as a TFRecord, which is 16 bytes longer. */
+void ddprt_tfrecord_frame(void *record, const void *data, size_t nbytes);
+
 /* ---- Folders ---- */
 
 typedef enum { DDPRT_ABSENT, DDPRT_FILE, DDPRT_FOLDER, DDPRT_SPECIAL } ddprt_file_type;

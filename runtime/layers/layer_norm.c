@@ -38,7 +38,8 @@ ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddpr
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
     const float *shifts = ddprt_operation_read(&op, bias, DDPRT_F32);
-    return DDPRT_RUN(&op, x->count, sequence->layer_norm, results, found, values, gains, shifts, eps, x->shape.sizes[0], x->shape.sizes[1]);
+    return DDPRT_RUN(&op, x->count, sequence->layer_norm, results, found, values, gains, shifts, eps, x->shape.sizes[0],
+                     x->shape.sizes[1]);
 }
 
 ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,

@@ -103,7 +103,7 @@ static ddprt_status find_pooling(ddprt_conv_geometry *geometry, const ddprt_tens
 }
 
 ddprt_status ddprt_max_pool(ddprt_tensor *y, ddprt_tensor *indices, const ddprt_tensor *x, const ddprt_window *window,
-                         bool rectified) {
+                            bool rectified) {
     ddprt_conv_geometry geometry;
     DDPRT_TRY(find_pooling(&geometry, y, indices, x, window));
     ddprt_operation op = ddprt_operation_begin(x);

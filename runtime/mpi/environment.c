@@ -6,8 +6,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "mpi/remove_tree.h"
 #include "mpi/job.h"
+#include "mpi/remove_tree.h"
 
 static const struct {
     const char *size, *rank, *name;

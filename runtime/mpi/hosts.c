@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "mpi/transport.h"
 #include "mpi/job.h"
+#include "mpi/transport.h"
 
 static char (*names)[HOST_NAME_MAX + 1];
 static int first_elsewhere;

@@ -10,7 +10,6 @@
 #include "comm/pending.h"
 #include "comm/queue.h"
 #include "cpu/cpu.h"
-#include "device/threads.h"
 #include "internal/comm.h"
 #include "mpi/job.h"
 #include "mpi/transport.h"

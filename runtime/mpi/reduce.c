@@ -53,7 +53,7 @@ static ddprt_status combine_slices(const reduction *of, char *result) {
     }
     DDPRT_TRY(ddprt_mpi_exchange(of->call, of->received, of->slices));
     ddprt_cpu.combine(result, of->sources, group->size, of->call->dtype, of->call->op,
-                                 mine.nbytes / of->element_nbytes);
+                      mine.nbytes / of->element_nbytes);
     return DDPRT_OK;
 }
 

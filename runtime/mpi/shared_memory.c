@@ -134,8 +134,7 @@ static void put(char *shared, const char *own, size_t count, const reduction_rou
 
 static void take(char *own, const char *shared, size_t count, const reduction_round *round) {
     if (round->is_narrowed)
-        ddprt_cpu.from_halves((float *)own, (const uint16_t *)shared, round->call->wire, 1 / round->scale,
-                                         count);
+        ddprt_cpu.from_halves((float *)own, (const uint16_t *)shared, round->call->wire, 1 / round->scale, count);
     else
         memcpy(own, shared, count * round->own_nbytes);
     ddprt_call_note_result(round->call, own, count);
@@ -157,8 +156,7 @@ static void combine_own_slice(const reduction_round *round) {
             put(result, own, count, round);
         else
             sources[group->rank] = own;
-        ddprt_cpu.combine(result, sources, group->size, round->is_narrowed ? call->wire : call->dtype,
-                                     call->op, count);
+        ddprt_cpu.combine(result, sources, group->size, round->is_narrowed ? call->wire : call->dtype, call->op, count);
         take(own, result, count, round);
     }
 }

@@ -4,8 +4,8 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 
-#include "mpi/transport.h"
 #include "mpi/job.h"
+#include "mpi/transport.h"
 
 /* Returns how many there are. HTB sends a packet to the class that its socket's priority names. Reno keeps the link
  * busy, where BBR is misled by acknowledgements that queue behind data. */

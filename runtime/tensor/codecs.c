@@ -63,7 +63,8 @@ static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, ddp
     const float *before;
     float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    return DDPRT_RUN(&op, values->count, topk_encode, (float *)values->data, (int32_t *)positions->data, kept, before, x, buffer->count, values->count);
+    return DDPRT_RUN(&op, values->count, topk_encode, (float *)values->data, (int32_t *)positions->data, kept, before,
+                     x, buffer->count, values->count);
 }
 
 ddprt_status ddprt_topk_encode(ddprt_tensor **values, ddprt_tensor **positions, ddprt_tensor *residual,
@@ -159,7 +160,8 @@ static ddprt_status encode_signs(ddprt_tensor **payload, ddprt_tensor *residual,
     const float *before;
     float *kept = ddprt_operation_rewrite(&op, residual, &before);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    return ddprt_tensor_deliver(payload, DDPRT_RUN(&op, buffer->count, sign_encode, (uint32_t *)(*payload)->data, kept, before, x, parts));
+    return ddprt_tensor_deliver(
+        payload, DDPRT_RUN(&op, buffer->count, sign_encode, (uint32_t *)(*payload)->data, kept, before, x, parts));
 }
 
 ddprt_status ddprt_sign_encode(ddprt_tensor **payload, ddprt_tensor *residual, const ddprt_tensor *buffer,
@@ -219,7 +221,8 @@ ddprt_status ddprt_quantize_encode(ddprt_tensor **payload, const ddprt_tensor *b
         ddprt_tensor_new_flat(payload, buffer->device, DDPRT_I32, ddprt_quantized_words(buffer->count, *quantizer)));
     ddprt_operation op = ddprt_operation_begin(buffer);
     const float *x = ddprt_operation_read(&op, buffer, DDPRT_F32);
-    return ddprt_tensor_deliver(payload, DDPRT_RUN(&op, buffer->count, quantize_encode, (uint32_t *)(*payload)->data, x, buffer->count, *quantizer));
+    return ddprt_tensor_deliver(payload, DDPRT_RUN(&op, buffer->count, quantize_encode, (uint32_t *)(*payload)->data, x,
+                                                   buffer->count, *quantizer));
 }
 
 ddprt_status ddprt_quantize_decode(ddprt_tensor *buffer, const ddprt_tensor *const *payloads, size_t senders,

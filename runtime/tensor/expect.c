@@ -59,7 +59,8 @@ ddprt_status ddprt_tensor_expect_float(const ddprt_tensor *x, const char *name) 
     return ddprt_fail(DDPRT_EINVAL, "%s must be f32, f16 or bf16, not %s", name, ddprt_dtype_name(x->dtype));
 }
 
-ddprt_status ddprt_tensor_expect_operand(const ddprt_tensor *x, const ddprt_tensor *other, ddprt_dtype dtype, const char *name) {
+ddprt_status ddprt_tensor_expect_operand(const ddprt_tensor *x, const ddprt_tensor *other, ddprt_dtype dtype,
+                                         const char *name) {
     if (!other)
         return DDPRT_OK;
     DDPRT_TRY(ddprt_tensor_expect_dtype(other, dtype, name));

@@ -45,7 +45,9 @@ static inline bool ddprt_operation_is_due(const ddprt_operation *op, size_t coun
 ddprt_status ddprt_operation_end(ddprt_operation *op);
 
 /* Calls the kernel with the arguments and the stream, unless `count` is 0 or an operand failed. Then it ends `op`. */
-#define DDPRT_RUN(op, count, kernel, ...) (ddprt_operation_is_due(op, count) ? (op)->kernels->kernel(__VA_ARGS__, (op)->stream) : (void)0, ddprt_operation_end(op))
+#define DDPRT_RUN(op, count, kernel, ...)                                                                              \
+    (ddprt_operation_is_due(op, count) ? (op)->kernels->kernel(__VA_ARGS__, (op)->stream) : (void)0,                   \
+     ddprt_operation_end(op))
 
 /* For a decoder's inputs, after it has run: whether all are so small that sums of their products are finite. It is
  * false on a device, whose memory the host cannot read. */

@@ -13,7 +13,8 @@ static ddprt_status pack(ddprt_tensor **packed, ddprt_dtype dtype, const ddprt_t
     ddprt_operation op = ddprt_operation_begin(mask);
     const void *values = ddprt_operation_read(&op, x, dtype);
     const uint8_t *chosen = ddprt_operation_read(&op, mask, DDPRT_U8);
-    return ddprt_tensor_deliver(packed, DDPRT_RUN(&op, mask->count, pack, (*packed)->data, values, chosen, ddprt_dtype_nbytes(dtype), mask->count, selected));
+    return ddprt_tensor_deliver(packed, DDPRT_RUN(&op, mask->count, pack, (*packed)->data, values, chosen,
+                                                  ddprt_dtype_nbytes(dtype), mask->count, selected));
 }
 
 ddprt_status ddprt_tensor_pack(ddprt_tensor **packed, const ddprt_tensor *x, const ddprt_tensor *mask,
@@ -35,7 +36,8 @@ ddprt_status ddprt_tensor_unpack(ddprt_tensor *x, const ddprt_tensor *mask, cons
     void *values = ddprt_operation_update(&op, x, x->dtype);
     const void *source = ddprt_operation_read(&op, packed, x->dtype);
     const uint8_t *chosen = ddprt_operation_read(&op, mask, DDPRT_U8);
-    return DDPRT_RUN(&op, x->count, unpack, values, source, chosen, ddprt_dtype_nbytes(x->dtype), x->count, packed->count);
+    return DDPRT_RUN(&op, x->count, unpack, values, source, chosen, ddprt_dtype_nbytes(x->dtype), x->count,
+                     packed->count);
 }
 
 /* Fills in all of the lookup but its positions, and gives the shape of what it picks. */
@@ -66,7 +68,8 @@ ddprt_status ddprt_tensor_gather(ddprt_tensor **values, const ddprt_tensor *x, c
     ddprt_operation op = ddprt_operation_begin(x);
     const void *source = ddprt_operation_read(&op, x, x->dtype);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
-    return ddprt_tensor_deliver(values, DDPRT_RUN(&op, (*values)->count, gather, (*values)->data, source, ddprt_dtype_nbytes(x->dtype), &lookup));
+    return ddprt_tensor_deliver(values, DDPRT_RUN(&op, (*values)->count, gather, (*values)->data, source,
+                                                  ddprt_dtype_nbytes(x->dtype), &lookup));
 }
 
 ddprt_status ddprt_tensor_scatter(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values, int dim,
@@ -99,7 +102,8 @@ static ddprt_status fill_topk(ddprt_tensor *values, ddprt_tensor *positions, con
     float *largest = ddprt_operation_write(&op, &value_rows, DDPRT_F32);
     int32_t *indices = ddprt_operation_write(&op, &position_rows, DDPRT_I32);
     const float *source = ddprt_operation_read(&op, &rows, DDPRT_F32);
-    return DDPRT_RUN(&op, values->count, topk, largest, indices, source, axis.outer * axis.inner, axis.length, k, by_magnitude);
+    return DDPRT_RUN(&op, values->count, topk, largest, indices, source, axis.outer * axis.inner, axis.length, k,
+                     by_magnitude);
 }
 
 ddprt_status ddprt_tensor_topk(ddprt_tensor **values, ddprt_tensor **positions, const ddprt_tensor *x, int64_t k,
@@ -135,7 +139,8 @@ ddprt_status ddprt_tensor_pack_bits(ddprt_tensor **packed, const ddprt_tensor *x
     DDPRT_TRY(ddprt_tensor_new_flat(packed, x->device, DDPRT_U8, nbytes));
     ddprt_operation op = ddprt_operation_begin(x);
     const uint8_t *values = ddprt_operation_read(&op, x, DDPRT_U8);
-    return ddprt_tensor_deliver(packed, DDPRT_RUN(&op, x->count, pack_bits, (uint8_t *)(*packed)->data, values, bits, x->count));
+    return ddprt_tensor_deliver(
+        packed, DDPRT_RUN(&op, x->count, pack_bits, (uint8_t *)(*packed)->data, values, bits, x->count));
 }
 
 ddprt_status ddprt_tensor_unpack_bits(ddprt_tensor **x, const ddprt_tensor *packed, int bits, size_t count) {

@@ -60,7 +60,8 @@ ddprt_status ddprt_tensor_match(const ddprt_tensor *x, const ddprt_tensor *other
 ddprt_status ddprt_tensor_expect_dtype(const ddprt_tensor *x, ddprt_dtype dtype, const char *name);
 ddprt_status ddprt_tensor_expect_float(const ddprt_tensor *x, const char *name);
 /* That `other` matches x, and has this dtype, or any float's. They accept a NULL `other`. */
-ddprt_status ddprt_tensor_expect_operand(const ddprt_tensor *x, const ddprt_tensor *other, ddprt_dtype dtype, const char *name);
+ddprt_status ddprt_tensor_expect_operand(const ddprt_tensor *x, const ddprt_tensor *other, ddprt_dtype dtype,
+                                         const char *name);
 ddprt_status ddprt_tensor_expect_floats(const ddprt_tensor *x, const ddprt_tensor *other, const char *name);
 ddprt_status ddprt_tensor_expect_open(const ddprt_tensor *x);
 ddprt_status ddprt_tensor_expect_flag(const ddprt_tensor *x);

@@ -36,7 +36,8 @@ ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, d
     float *count = ddprt_operation_write(&op, counted, DDPRT_F32);
     const float *scores = ddprt_operation_read(&op, logits, DDPRT_F32);
     const int32_t *wanted = ddprt_operation_read(&op, labels, DDPRT_I32);
-    return DDPRT_RUN(&op, counted->count, cross_entropy, each, grads, right, count, scores, wanted, *options, rows, logits->shape.sizes[1]);
+    return DDPRT_RUN(&op, counted->count, cross_entropy, each, grads, right, count, scores, wanted, *options, rows,
+                     logits->shape.sizes[1]);
 }
 
 ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale) {

@@ -4,7 +4,5 @@
 #include "../path.h"
 #include "sequence.h"
 
-extern const ddprt_sequence_kernels ON_PATH(sequence_table);
-
-#define DECLARE_SEQUENCE_KERNEL(name) __typeof__(*ON_PATH(sequence_table).name) ON_PATH(name);
+#define DECLARE_SEQUENCE_KERNEL(name) __typeof__(*((ddprt_sequence_kernels *)0)->name) ON_PATH(name);
 DDPRT_FOR_EACH_SEQUENCE_KERNEL(DECLARE_SEQUENCE_KERNEL)

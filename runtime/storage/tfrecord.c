@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "internal/tfrecord.h"
+#include "internal/storage.h"
 
 static const uint32_t CASTAGNOLI = 0x82f63b78, MASK = 0xa282ead8;
 
