@@ -77,6 +77,7 @@ static inline ddprt_call ddprt_call_narrowed(const ddprt_call *call, uint16_t *h
     narrowed.received = halves + ddprt_call_narrowed_offset(call);
     narrowed.dtype = call->wire;
     narrowed.wire = DDPRT_F32;
+    narrowed.finite_count = NULL; /* the values are counted once they are f32 again */
     return narrowed;
 }
 

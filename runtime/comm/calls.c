@@ -177,6 +177,8 @@ static ddprt_status prepare(ddprt_work *work, const ddprt_call_info *info, ddprt
 /* `to` and `from` are those of a sendrecv. */
 static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *info, ddprt_call call,
                                    ddprt_tensor *received, int from, const ddprt_tensor *sent, int to) {
+    static const ddprt_call_info none;
+    info = info ? info : &none;
     ddprt_root *root = call.comm->root;
     if (root->status != DDPRT_OK)
         return ddprt_fail(root->status, "an earlier collective failed: %s", root->failure);

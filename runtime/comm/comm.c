@@ -31,7 +31,7 @@ void ddprt_root_release(ddprt_root *root) {
 }
 
 void ddprt_comm_free(ddprt_comm *comm) {
-    if (!comm)
+    if (!comm || comm != &comm->root->comm)
         return;
     ddprt_root *root = comm->root;
     ddprt_queue_close(root);

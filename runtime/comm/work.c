@@ -1,5 +1,6 @@
 /* The stages of a collective, in order: the cross-rank check with the flag, the copy to the host, the transport's call,
  * and the copy back. */
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,6 +35,9 @@ ddprt_status ddprt_work_advance(bool *done, ddprt_work *work) {
 }
 
 void ddprt_work_clean_up(ddprt_work *work) {
+    /* Failed work may still have copies queued, which must not reach memory that is then reused. */
+    for (bool reached = !work->event; !reached && work->stream->query_event(&reached, work->event) == DDPRT_OK;)
+        sched_yield();
     ddprt_block *blocks[] = {work->pinned.sent, work->pinned.received, work->pinned.flag};
     for (int i = 0; i < 3; i++)
         if (blocks[i])

@@ -16,7 +16,7 @@ extern "C" {
 
 /* ---- The collectives of ddprt.h, with a ddprt_call_info ---- */
 
-/* What goes with a collective. Zeros and NULL mean "none". It is copied. */
+/* What goes with a collective. Zeros and NULL, also for the whole of it, mean "none". It is copied. */
 typedef struct {
     const char *site;    /* the caller's "file:line", for messages */
     const char *subject; /* names the call in messages; the ranks must agree on it, and on the step and the bucket */
@@ -117,7 +117,8 @@ typedef struct {
 
     /* The rest is optional. */
 
-    /* Called once, when the root fails. After it returns, the transport must not touch any call or its memory. */
+    /* Called once, when the root fails. After it returns, the transport must not touch any call or its memory. So a
+     * transport that moves data outside `start` and `poll` needs this entry. */
     void (*fail)(void *context, const char *message);
     /* Called by ddprt_comm_free, for each split and then for the root. */
     void (*free)(void *context);
@@ -131,7 +132,7 @@ typedef struct {
 
 /* Makes a root communicator, with a queue of its own. It copies the table, and does not communicate. */
 ddprt_status ddprt_comm_new(ddprt_comm **root, const ddprt_transport *transport, void *context, int rank, int size);
-/* Frees a root and its splits. Their unfinished work fails, and still needs ddprt_work_free. */
+/* Frees a root and its splits, and ignores any other communicator. Unfinished work fails, and still needs freeing. */
 void ddprt_comm_free(ddprt_comm *root);
 /* The root fails when its unfinished work has made no progress for this long. The default is 300 seconds. */
 ddprt_status ddprt_comm_set_timeout(ddprt_comm *comm, double seconds);

@@ -159,9 +159,10 @@ double ddprt_tensor_version(const ddprt_tensor *tensor) {
     return tensor->storage ? (double)tensor->storage->version : 0;
 }
 
-/* Where a dense f32 tensor ends in its storage; 0 for any other, and for one that may be written with no claim. */
+/* Where a dense f32 tensor ends in its storage. 0 for any other, and for wrapped or pinned memory, which may be
+ * written with no claim. */
 static size_t end_of_floats(const ddprt_tensor *tensor) {
-    if (!tensor->storage || tensor->storage->is_pinned || tensor->dtype != DDPRT_F32 ||
+    if (!tensor->storage || !tensor->storage->block || tensor->storage->is_pinned || tensor->dtype != DDPRT_F32 ||
         !ddprt_tensor_is_contiguous(tensor))
         return 0;
     return tensor->data - tensor->storage->data + tensor->count * sizeof(float);

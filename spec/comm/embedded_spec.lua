@@ -82,6 +82,48 @@ describe("roots over a host's transport #cpu", function()
     assert.are.same({ { 131072, 131072, 512, 1 }, { 131072, 131072, 768, false }, { 131072, 131072, 256, 0 } }, result)
   end)
 
+  it("count each finite element of a 16-bit all-reduce once, when the transport counts them too", function()
+    local result = hosted [[
+      local result, round = {}, 2 ^ 18
+      for case, late_value in ipairs { 1, 0 / 0 } do
+        local job, works = ranks(2), {}
+        for i = 1, 2 do
+          local x, flag = ddprt.zeros { 2 * round }, ddprt.zeros({ 1 }, { dtype = "i32" })
+          x:narrow(1, round, round):fill(late_value)
+          works[i] = start("allreduce", with_wire(job[i], C.DDPRT_BF16), { flag = flag }, x, C.DDPRT_SUM)
+        end
+        assert(not wait(works[1]))
+        result[case] = C.ddprt_work_is_known_finite(works[1])
+      end
+      return result]]
+    assert.are.same({ true, false }, result)
+  end)
+
+  it("take a NULL info, and leave a call of a negative bucket out of the timeline", function()
+    local result = hosted [[
+      local job, work = ranks(2), ffi.new "ddprt_work *[1]"
+      assert(C.ddprt_timeline_open(0, 0, 2 ^ 16) == 0)
+      local works = { start("barrier", job[1], { bucket = -1 }), (start("barrier", job[2], { bucket = -1 })) }
+      local before = C.ddprt_timeline_nbytes()
+      assert(not wait(works[1]) and not wait(works[2]))
+      local is_left_out = C.ddprt_timeline_nbytes() == before
+      assert(C.ddprt_comm_barrier_with(work, job[1], nil) == 0)
+      start("barrier", job[2], {})
+      return { is_left_out, wait(work[0]) or "done" }]]
+    assert.are.same({ true, "done" }, result)
+  end)
+
+  it("live on when one of their other communicators is given to ddprt_comm_free", function()
+    local result = hosted [[
+      local job, x = ranks(2), { ddprt.tensor { 1 }, ddprt.tensor { 2 } }
+      for i = 1, 2 do
+        start("allreduce", job[i], {}, x[i], C.DDPRT_SUM)
+      end
+      C.ddprt_comm_free(with_wire(job[1], C.DDPRT_BF16))
+      return { x[1]:item() }]]
+    assert.are.same({ 3 }, result)
+  end)
+
   it("name both calls of a mismatch on every rank, and fail their later calls", function()
     local result = hosted [[
       local job, works, result = ranks(3), {}, {}
@@ -193,5 +235,28 @@ describe("roots over a host's transport #emulated", function()
       return result]]
     local result = hosted(text, { DDPRT_CUDA_MODULE = devices.emulated.env.DDPRT_CUDA_MODULE })
     assert.are.same({ { { 3, 30 }, 1 }, { { 3, 30 }, 1 } }, result)
+  end)
+
+  it("finish a failed call's copies before they release its tensor", function()
+    local text = [[
+      local function reduce(comm)
+        local x = ddprt.zeros({ 1000 }, { device = "cuda" })
+        return x, start("allreduce", comm, { is_unchecked = true }, x, C.DDPRT_SUM)
+      end
+      local job, other = ranks(2), ranks(2)
+      start("sendrecv", job[2], {}, nil, 0, ddprt.zeros { 1 }, 0)
+      local _, early = reduce(job[2])
+      for _ = 1, 10 do
+        C.ddprt_work_poll(early)
+      end
+      local x, work = reduce(job[1])
+      -- This receive fails at once, while the result of the all-reduce is on its way back to the device.
+      start("sendrecv", job[1], {}, ddprt.zeros { 2 }, 1, nil, 0)
+      assert(wait(work):find "does not match")
+      x:fill(1):sum()
+      reduce(other[2])
+      reduce(other[1]):sum() -- runs whatever is left on the communication stream
+      return { x:sum() }]]
+    assert.are.same({ 1000 }, hosted(text, { DDPRT_CUDA_MODULE = devices.emulated.env.DDPRT_CUDA_MODULE }))
   end)
 end)

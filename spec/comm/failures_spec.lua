@@ -186,7 +186,9 @@ world:barrier()]]):format(notice))
   it("and with Open MPI's own words, when MPI cannot start", function()
     local result = process.ddprt({ "run", "-n", 2, failing.script "" }, { env = { OMPI_MCA_pml = "nonesuch" } })
     assert.are_not.equal(0, result.code)
-    expect.mentions(result.stderr, "nonesuch", "ddprt: error: ")
+    -- Open MPI 4 now and then garbles a rank's notice on its way to mpirun, which then complains of show_help.c.
+    local notices = assert(result.stderr:match "^(.*)ddprt: error: ", result.stderr)
+    assert(notices:find "nonesuch" or notices:find "show_help%.c", result.stderr)
   end)
 
   it("when all ranks raise the same error", function()

@@ -124,6 +124,8 @@ static ddprt_status reduce(const ddprt_call *call, message *const *all) {
     }
     for (size_t i = 0; call->op == DDPRT_MEAN && i < count; i++)
         result[i].real /= call->group.size;
+    for (size_t i = 0; call->finite_count && i < count; i++)
+        *call->finite_count += is_integer || isfinite((float)result[i].real);
     if (status == DDPRT_OK)
         status = convert(call->received, call->dtype, result, wide, count);
     free(result);
