@@ -16,6 +16,18 @@ local function run(source)
   return process.expect_success(process.ddprt { "run", process.file("script.lua", source) }).stdout
 end
 
+describe("a script's encoding", function()
+  it("may be UTF-8 with a byte order mark, and is named if it is UTF-16", function()
+    local text = 'print "hi"\r\n'
+    assert.are.equal("hi\n", run("\239\187\191" .. text))
+    for _, wide in ipairs { "\255\254" .. text:gsub(".", "%0\0"), (text:gsub(".", "\0%0")) } do
+      local path = process.file("wide.lua", wide)
+      expect.failure(process.ddprt { "run", path }, "wide.lua", "UTF-16", "save it as UTF-8")
+      expect.failure(process.ddprt { "run", process.file("main.lua", ("dofile %q"):format(path)) }, "UTF-16")
+    end
+  end)
+end)
+
 describe("an error in a tail call", function()
   it("names the line of the call, however the function is written", function()
     local calls = {

@@ -105,6 +105,8 @@ describe("ddprt.data.csv", function()
     { "a missing label", changed("café", ""), { "line 3 has nothing in column 'kind'" } },
     { "NA as a label", changed("café", "NA"), { "line 3 has 'NA'", "classes" } },
     { "labels in two cases", changed("café", "Fig"), { "line 3 has 'Fig'", "line 2 has 'fig'" } },
+    { "a label with a full stop", changed("café", "fig."), { "line 3 has 'fig.'", "line 2 has 'fig'" } },
+    { "a label in wide letters", changed("café", "Ｆig"), { "line 3 has 'Ｆig'", "line 2 has 'fig'" } },
     { "an accent in two encodings", CLEAN .. "1,2,cafe\u{301}\n", { "line 5 has", "line 3 has 'café'" } },
     { "a word among numeric labels", "a,b\n1,0\n2,1\n3,l\n4,1\n", { "line 4 has 'l'", "line 2 has '0'" } },
     { "a row of totals", CLEAN .. "1,2,Total\n", { "line 5 has 'Total'", "skip_last" } },

@@ -227,7 +227,6 @@ local BATCH = { epoch = { kind = check.count } }
 ---@return ddprt.Tensor inputs
 ---@return ddprt.Tensor labels
 function Dataset:batch(positions, options)
-  check.self(self, Dataset, "batch")
   if #check.value("batch: the positions", positions, tensor.kind):shape() ~= 1 then
     blame.raise("batch: the positions must be a vector, not of shape %s", tensor.show_shape(positions:shape()))
   end

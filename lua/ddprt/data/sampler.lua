@@ -17,7 +17,6 @@ Sampler.__index = check.strict("a sampler", Sampler)
 ---@return ddprt.Tensor
 ---@return integer epoch
 function Sampler:positions(step)
-  check.self(self, Sampler, "positions")
   local before = check.value("positions: the step", step, check.count) - 1
   local epoch, world = math.floor(before / self.steps_per_epoch) + 1, comm.world()
   local first = (before % self.steps_per_epoch * world.size + world.rank) * self._batch_size

@@ -7,9 +7,7 @@ local pairs = require "ddprt.base.pairs"
 
 local split = {}
 
-split.fraction = check.finite("a fraction from 0 to under 1", function(value)
-  return value >= 0 and value < 1
-end)
+split.fraction = check.kind("a fraction from 0 to under 1", check.under_one.test)
 
 --- A fraction over 0 leaves neither side empty.
 ---@param count integer

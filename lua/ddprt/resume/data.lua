@@ -1,6 +1,7 @@
 --- What a checkpoint says of a job's data, and how another job's differs from that.
 local check = require "ddprt.base.check"
 local data_identity = require "ddprt.data.identity"
+local pairs = require "ddprt.base.pairs"
 
 local data = {}
 
@@ -20,33 +21,28 @@ local NAMES = { train = "training", test = "test" }
 --- Statistics are sums, whose last bits depend on the device.
 local TOLERANCE = 1e-5
 
---- Describes all that training can change at once. Returns a function that adds the rest, since reading a large file
---- takes a while, and is needed only for a save or a resume.
----@param set any
----@param upvalues ddprt.Upvalues
----@return fun(): ddprt.SetRecord
-local function describing(set, upvalues)
-  local record = { source = not set and "not given" or type(set) == "function" and "a function" or "a data set" }
-  local finish = type(set) == "table" and data_identity.begin(set)
-  if finish then
-    record.transform = upvalues:identify(set._transform or nil)
-    record.statistics = set.mean and { set.deviation:norm(), set.mean:norm(), set.mean:sum() / set.mean:numel() } or nil
-  end
-  return function()
-    record.aspects = record.aspects or finish and finish() or nil
-    return record
-  end
-end
-
---- Call it before the first step. The function that it returns gives the record.
+--- Call it before the first step: it describes all that training can change. The function that it returns adds the
+--- rest, since reading a large file takes a while, and is needed only for a save or a resume.
 ---@param job ddprt.Job in full
 ---@param upvalues ddprt.Upvalues
 ---@return fun(): ddprt.DataRecord
 function data.describing(job, upvalues)
-  local sets = job.data or {}
-  local train, test = describing(sets.train, upvalues), describing(sets.test, upvalues)
+  local record, finishers = {}, {}
+  for name in pairs(NAMES) do
+    local set = job.data and job.data[name] ---@type any
+    record[name] = { source = not set and "not given" or type(set) == "function" and "a function" or "a data set" }
+    if type(set) == "table" then
+      finishers[name], record[name].transform = data_identity.begin(set), upvalues:identify(set._transform or nil)
+      local mean = set.mean
+      record[name].statistics = mean and { set.deviation:norm(), mean:norm(), mean:sum() / mean:numel() } or nil
+    end
+  end
   return function()
-    return { train = train(), test = test(), tensors = upvalues:first_checksums "data" }
+    for name, finish in pairs(finishers) do
+      record[name].aspects = record[name].aspects or finish()
+    end
+    record.tensors = upvalues:first_checksums "data"
+    return record
   end
 end
 

@@ -177,7 +177,6 @@ end
 ---@param last integer? by default the job's `steps`, or else no end
 ---@return fun(): integer?
 function Trainer:steps(last)
-  check.self(self, Trainer, "steps")
   last = last and check.value("steps: the last step", last, check.whole) or self._job.steps
   if not last and self._job.epochs then
     blame.raise "steps: only ddprt.train counts the job's epochs: give the last step here, or as the job's steps"
@@ -201,7 +200,6 @@ local STEP = { epoch = { kind = check.count } }
 ---@param options? { epoch: integer? }
 ---@return number loss this rank's
 function Trainer:step(forward, options)
-  check.self(self, Trainer, "step")
   check.value("step: the forward function", forward, check.callable)
   if (self._job.checkpoint_every or self._job.resume) and not self._flags.is_counting then
     blame.raise "a loop that saves or resumes must be `for step in trainer:steps() do`, which knows where it is"
@@ -219,7 +217,6 @@ end
 --- Whether a policy has stopped the run. It turns true after the same step on every rank.
 ---@return boolean
 function Trainer:is_stopped()
-  check.self(self, Trainer, "is_stopped")
   return self._stepper.is_stopped
 end
 
@@ -227,7 +224,6 @@ end
 ---@param test ddprt.Dataset|function
 ---@return { test_accuracy: number?, test_loss: number }
 function Trainer:evaluate(test)
-  check.self(self, Trainer, "evaluate")
   check.value("evaluate: the argument", test, dataset.or_function)
   identity.expect_same("test", test)
   return trainer.evaluating(self, evaluate.all, self._job, test)
@@ -249,7 +245,6 @@ end
 --- Ends the run: the policy's `on_finish`, the evaluation, the files in `out`, and the job's `after`.
 ---@return ddprt.Summary
 function Trainer:finish()
-  check.self(self, Trainer, "finish")
   expect_unfinished(self)
   self._flags.is_finished = true
   local job = self._job
