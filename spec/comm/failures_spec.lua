@@ -1,4 +1,3 @@
-local expect = require "spec.support.expect"
 local failing = require "spec.comm.failing"
 local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
