@@ -23,10 +23,10 @@ local function together(size, body, after_turn)
 end
 
 -- Two buckets of one 4 x 4 matrix each, in memory of the host's. Returns a function that takes a step of plain SGD.
-local function trainer(world, hook, policy)
+local function trainer(world, hook, policy, new_buffer)
   local buckets = {}
   for index = 1, 2 do
-    local buffer, weights = ddprt.zeros(16), ddprt.zeros(16)
+    local buffer, weights = (new_buffer or ddprt.zeros)(16), ddprt.zeros(16)
     buckets[index] = { names = { "w" .. index }, buffer = buffer, weights = weights }
     buckets[index].gradients, buckets[index].parameters = { buffer:view { 4, 4 } }, { weights:view { 4, 4 } }
   end
@@ -131,16 +131,43 @@ describe("engines in one process #cpu", function()
   it("take a sound step after one whose backward raised while a hook was suspended", function()
     local results = hosted [[
       return together(2, function(world)
+        local function mean_of_copy(bucket)
+          bucket:set_buffer(bucket:comm():allreduce(bucket:buffer():clone(), "mean"))
+        end
         local found = {}
         for index, policy in ipairs { {}, { on_gradients = function(bucket) bucket:reduce { async = true } end } } do
-          local step = trainer(world, ddprt.hooks.powersgd { error_feedback = false, min_compression_rate = 1 }, policy)
+          local step = trainer(world, mean_of_copy, policy)
           assert(not pcall(step, function(buffer, bucket) buffer:fill(assert(bucket == 1) and 100) end))
           found[index] = step(function(buffer) buffer:fill(1 + 2 * world.rank) end)[1]
         end
         return found
       end)
     ]]
-    expect.near({ { -2, -2 }, { -2, -2 } }, results, 1e-5)
+    assert.are.same({ { -2, -2 }, { -2, -2 } }, results)
+  end)
+
+  it("find a NaN that the host writes to its own memory after a sound step", function()
+    local results = hosted [[
+      local ffi, tensor, C = require "ffi", require "ddprt.ffi.tensor", require("ddprt.ffi.library").C
+      return together(2, function(world)
+        local function hook(bucket)
+          assert(bucket:buffer():sum() < math.huge, "the hook got a NaN")
+          bucket:comm():allreduce(bucket:buffer(), "mean")
+        end
+        local memory = {}
+        local step = trainer(world, hook, nil, function(count)
+          table.insert(memory, ffi.new("float[?]", count))
+          local cpu, shape = require("ddprt.ffi.device").open "cpu", tensor.c_shape("wrap", count)
+          return tensor.make("wrap", C.ddprt_tensor_wrap, cpu, C.DDPRT_F32, shape, memory[#memory], nil, nil)
+        end)
+        local skipped = {}
+        for number = 1, 2 do
+          skipped[number] = select(3, step(function(_, index) memory[index][0] = number == 2 and 0 / 0 or 1 end))
+        end
+        return skipped
+      end)
+    ]]
+    assert.are.same({ { false, true }, { false, true } }, results)
   end)
 
   it("raise a mismatch on each rank, with both calls, and the process lives on", function()

@@ -17,7 +17,7 @@ selector.kind = check.kind("a name pattern, a list of them, or a function(name, 
 end)
 
 ---@param what string
----@param test string|function
+---@param test any a pattern or a function
 ---@param name string
 ---@param shape integer[]
 ---@return boolean

@@ -126,6 +126,7 @@ end
 ---@param engine { log: fun(name: string, value: any), stop: fun(), average: fun(with_optimizer: boolean) }
 ---@return ddprt.Run
 return function(world, engine)
+  ---@type table<string, any>
   local run = {
     step = 0,
     epoch = 0,
