@@ -58,7 +58,7 @@ describe("the communication stream #emulated", function()
       local ffi = require "ffi"
       ffi.cdef "int ddprt_emulation_count(const char *name);"
       local count, values = ffi.load(library).ddprt_emulation_count, ddprt.zeros({ 30000 }):fill(1)
-      require("ddprt.ffi.job").carry_flag(ddprt.zeros({}, { dtype = "i32" }))
+      require("ddprt.ffi.task").current.flag = ddprt.zeros({}, { dtype = "i32" })
       local function step()
         world:allreduce(values, "sum"):div(3)
         world:allreduce(values, "mean"):add(1)
