@@ -28,6 +28,8 @@ void ddprt_journal_end(ddprt_journal *journal);
 
 /* It rises whenever the tensor's storage is written. */
 double ddprt_tensor_version(const ddprt_tensor *tensor);
+/* It rises whenever the storage is read. */
+double ddprt_tensor_reads(const ddprt_tensor *tensor);
 /* Says that an f32 tensor holds no inf or NaN. That is remembered until it is written, if it is remembered of all the
  * storage before it. */
 void ddprt_tensor_note_finite(const ddprt_tensor *tensor);

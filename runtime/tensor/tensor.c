@@ -147,12 +147,17 @@ ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
     DDPRT_TRY(wait_for_holds(tensor, writing));
     if (storage->block)
         storage->block->streams |= 1U << tensor->device->current;
+    storage->reads += !writing;
     if (!writing)
         return DDPRT_OK;
     size_t offset = tensor->data - storage->data;
     storage->finite_nbytes = offset < storage->finite_nbytes ? offset : storage->finite_nbytes;
     storage->version++;
     return ddprt_journal_save(tensor);
+}
+
+double ddprt_tensor_reads(const ddprt_tensor *tensor) {
+    return tensor->storage ? (double)tensor->storage->reads : 0;
 }
 
 double ddprt_tensor_version(const ddprt_tensor *tensor) {

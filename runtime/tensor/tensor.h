@@ -13,7 +13,7 @@ typedef struct {
     struct ddprt_hold *holds;
     char *data;
     size_t nbytes, finite_nbytes; /* finite_nbytes from the start are known to be finite f32 */
-    uint64_t version;
+    uint64_t version, reads;
     uint64_t journal_number; /* of the journal under which it was made, or last saved */
     ddprt_journaling journaling;
     bool is_pinned; /* its address was given out, so it may be written with no claim */

@@ -106,15 +106,14 @@ describe("the job's seed #cpu", function()
     for _, early in ipairs {
       "model.weight:tensor():mul(0.5)",
       "model.weight:tensor():fill(math.random())",
+      "local average = model.weight:tensor():clone():mul(0.5)",
     } do
       local script = text:format(early)
       expect.failure(process.ddprt { "run", process.file("s.lua", script) }, "seed is 2", "call ddprt.seed(2) before")
       assert.are.equal(output(script, "--set", "first=2"), output(script, "--set", "early=true"))
     end
-    local copying = text:format "model.weight:tensor():clone()"
-    local result = process.expect_success(process.ddprt { "run", process.file("s.lua", copying) })
-    expect.mentions(result.stderr, "are drawn again", "call ddprt.seed(2) before")
-    assert.are.equal(output(text:format "", "--set", "first=2"), result.stdout)
+    local counting = text:format "model.weight:tensor():numel()"
+    assert.are.equal(output(text:format "", "--set", "first=2"), output(counting))
   end)
 end)
 

@@ -59,4 +59,8 @@ end
 ---@type fun(t: ddprt.Tensor): number
 journal.version = C.ddprt_tensor_version
 
+--- A number that rises whenever it is read.
+---@type fun(t: ddprt.Tensor): number
+journal.reads = C.ddprt_tensor_reads
+
 return journal

@@ -3,6 +3,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local generators = require "ddprt.ffi.generator"
 local is_contiguous = require("ddprt.ffi.storage").is_contiguous
+local journal = require "ddprt.ffi.journal"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -15,7 +16,7 @@ value.early_draws = 0
 ---@field shape integer[]
 ---@field initialize fun(weights: ddprt.Tensor, generator: ddprt.Generator)
 ---@field site string?
----@field early? { seed: integer, key: integer } if it was drawn before a trainer had it
+---@field early? { seed: integer, key: integer, reads: number } if it was drawn before a trainer had it
 ---@field views? table<ddprt.Tensor, boolean> those that `tensor()` gave out
 ---@field neighbours? ddprt.Value[] the parameters that share its memory in a bucket, itself included
 
@@ -97,7 +98,8 @@ function value.data(self)
   elseif origin then
     local key = generators.next_stream "shared"(generators.seed)
     local weights, is_random = draw(origin, key)
-    self._data, origin.early = weights, is_random and { seed = generators.seed, key = key } or nil
+    self._data = weights
+    origin.early = is_random and { seed = generators.seed, key = key, reads = journal.reads(weights) } or nil
     value.early_draws = value.early_draws + (is_random and 1 or 0)
   else
     blame.raise(FREED)
@@ -137,11 +139,11 @@ function value.mark_loaded(self)
   end
 end
 
-local CHANGED = "the job's seed is %d, but the script changed '%s' after it was drawn under the seed %d: call "
+local USED = "the job's seed is %d, but the script %s '%s' after it was drawn under the seed %d: call "
   .. "ddprt.seed(%d) before making the model"
 
 --- Whether weights were computed from the initial ones, as by scaling, and did not replace them: they keep some values,
---- or are correlated with it beyond chance.
+--- or are correlated with them beyond chance.
 ---@param weights ddprt.Tensor
 ---@param drawn ddprt.Tensor
 ---@return boolean
@@ -152,28 +154,25 @@ local function is_made_from(weights, drawn)
   return count >= 4 and math.abs(a:dot(b)) > math.min(6 / math.sqrt(count), 0.9999) * a:norm() * b:norm()
 end
 
---- The seed that a parameter was drawn under, if that was before a trainer had it.
----@param self ddprt.Value
----@return integer?
-function value.early_seed(self)
-  local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
-  return origin.early and origin.early.seed
-end
-
---- Whether a parameter's weights were drawn under another seed than the job's, and are still as they were drawn. It
---- raises if the script has computed them from that draw. A script's first job never gets here: see train/seed.lua.
+--- Whether a parameter must be drawn again, because it was drawn under another seed than the job's and is untouched.
+--- It raises if the script has used that draw, since whatever it made would keep the old values. A script's first job
+--- never gets here: see train/seed.lua.
 ---@param self ddprt.Value
 ---@param name string
 ---@param seed integer
 ---@return boolean
-function value.has_missed_seed(self, name, seed)
+local function has_missed_seed(self, name, seed)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local early = origin.early
   if not early or early.seed == seed then return false end
   local weights, drawn = value.data(self), draw(origin, early.key)
-  if weights:ne(drawn):norm(0) == 0 then return true end
-  if is_made_from(weights, drawn) then blame.raise(CHANGED, seed, name, early.seed, seed) end
-  return false
+  local was_read = journal.reads(weights) > early.reads
+  local is_as_drawn = weights:ne(drawn):norm(0) == 0
+  if is_as_drawn and was_read then blame.raise(USED, seed, "read", name, early.seed, seed) end
+  if not is_as_drawn and is_made_from(weights, drawn) then
+    blame.raise(USED, seed, "changed", name, early.seed, seed)
+  end
+  return is_as_drawn
 end
 
 local MOVED = "a trainer has moved this parameter; take its tensor() again"
@@ -196,7 +195,7 @@ end
 function value.move(self, weights, name, seed, neighbours)
   local origin = self._parameter --[[@as ddprt.ParameterOrigin]]
   local old = self._data
-  if old and not value.has_missed_seed(self, name, seed) then
+  if old and not has_missed_seed(self, name, seed) then
     weights:copy(old)
   else
     origin.initialize(weights, generators.with_key("shared", generators.key_of(seed, "weights", name)))

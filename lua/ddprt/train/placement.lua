@@ -2,7 +2,6 @@
 local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local module = require "ddprt.nn.module"
-local say = require "ddprt.say"
 local selector = require "ddprt.declare.selector"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
@@ -10,8 +9,6 @@ local value = require "ddprt.nn.value"
 local placement = {}
 
 local BROADCAST = "the broadcast of the first weights"
-local REDRAWN = "warning: the job's seed is %d, so weights such as '%s', which the script read under the seed %d, are "
-  .. "drawn again, and any copy keeps the old values: call ddprt.seed(%d) before making the model"
 
 ---@class ddprt.Placement
 ---@field all ddprt.NamedParameter[] each list is in model order
@@ -31,9 +28,7 @@ local owners = setmetatable({}, { __mode = "kv" })
 function placement.plan(job, facts)
   local self = { all = module.parameters(job.model), trained = {}, frozen = {}, values = {}, bucket_of = {} }
   if #self.all == 0 then blame.raise "the model has no parameters" end
-  local redrawn
   for index, parameter in ipairs(self.all) do
-    redrawn = value.has_missed_seed(parameter.value, parameter.name, job.seed) and parameter or redrawn
     local is_frozen = selector.picks("frozen", job.frozen, parameter.name, parameter.shape)
     table.insert(is_frozen and self.frozen or self.trained, parameter)
     self.values[index] = parameter.value
@@ -41,7 +36,6 @@ function placement.plan(job, facts)
       facts[#facts + 1] = ("the frozen '%s' of shape %s"):format(parameter.name, tensor.show_shape(parameter.shape))
     end
   end
-  if redrawn then say(REDRAWN, job.seed, redrawn.name, value.early_seed(redrawn.value), job.seed) end
   if #self.trained == 0 then blame.raise "frozen: it picks every parameter, so there is nothing to train" end
   return self
 end
