@@ -1,5 +1,8 @@
 """Hooks and whole steps, beside PyTorch and beside the floor."""
 
+import statistics
+import tempfile
+
 from harness import MLP, POWERSGD, UNTESTED, Summary, compared, ddprt, in_turns, pytorch, script, table
 
 # Each example with the steps to time, and whether it takes images.
@@ -9,6 +12,8 @@ MODELS = [("cnn", 120, True), ("resnet18", 5, True), ("gpt", 30, False)]
 # PowerSGD reads its matrix once more, after the ranks have met.
 PASSES = {"allreduce": 2, "fp16": 2, "bf16": 2, "quantize": 2, "topk": 4, "sign": 4}
 LOW_RANK_PASSES = 5
+# A round trip, with the interpreter's time, is well under this within one L3 cache of an EPYC, and over it between two.
+NEAR_NS = 350
 VALUES = {"resnet18": 11_173_962, "gpt2": 124_439_808}
 # Three products a layer, but the first layer's input needs no gradient.
 MLP_OPERATIONS = 2 * 64 * (2 * 784 * 1024 + 3 * 1024 * 1024 + 3 * 1024 * 10)
@@ -39,6 +44,25 @@ def hooks(rounds: int) -> None:
     table("ResNet-18's gradients", HOOK_HEADS, (hook_row(rounds, name) for name in names))
     rows = (hook_row(rounds, name, "allreduce") for name in ("topk", "sign", "quantize"))
     table("The same, for hooks that PyTorch lacks, beside its all-reduce", HOOK_HEADS, rows)
+
+
+def core_latency(rounds: int) -> None:
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(4096)
+        samples = script("tools/benchmarks/core_latency.lua", file.name)["samples"]
+
+    def row(name: str, group: list[Summary]) -> list[str]:
+        low, middle, high = statistics.quantiles(sample["allreduce_ms"] for sample in group)
+        trip = statistics.median(sample["trips_ns"][0] for sample in group)
+        copy = statistics.median(sample["copy_ms"] for sample in group)
+        return [name, str(len(group)), f"{trip:.0f} ns", f"{middle:.1f} ms ({low:.1f} to {high:.1f})", f"{copy:.1f} ms"]
+
+    groups = {
+        "near": [sample for sample in samples if max(sample["trips_ns"]) < NEAR_NS],
+        "far": [sample for sample in samples if min(sample["trips_ns"]) >= NEAR_NS],
+    }
+    heads = ["Cores", "Samples", "Round trip", "All-reduce, with quartiles", "A private copy"]
+    table("The distance between the cores", heads, (row(*group) for group in groups.items() if len(group[1]) > 1))
 
 
 def rollback(rounds: int) -> None:

@@ -166,7 +166,7 @@ local function has_missed_seed(self, name, seed)
   local early = origin.early
   if not early or early.seed == seed then return false end
   local weights, drawn = value.data(self), draw(origin, early.key)
-  local was_read = journal.reads(weights) > early.reads
+  local was_read = origin.views and journal.reads(weights) > early.reads -- through `tensor()`, not by a dry forward
   local is_as_drawn = weights:ne(drawn):norm(0) == 0
   if is_as_drawn and was_read then blame.raise(USED, seed, "read", name, early.seed, seed) end
   if not is_as_drawn and is_made_from(weights, drawn) then
