@@ -7,7 +7,8 @@ local ffi = require "ffi"
 local SAMPLES, TRIPS, REPEATS, COUNT = 400, 2000, 9, 11173962
 local O_RDWR, READ_AND_WRITE, MAP_SHARED = 2, 3, 1
 
-ffi.cdef "int open(const char *path, int flags); void *mmap(void *at, size_t size, int use, int flags, int file, long from);"
+ffi.cdef "int open(const char *path, int flags);"
+ffi.cdef "void *mmap(void *at, size_t size, int use, int flags, int file, long from);"
 local mapped = ffi.C.mmap(nil, 4096, READ_AND_WRITE, MAP_SHARED, ffi.C.open(..., O_RDWR), 0)
 local counter, turn, world = ffi.cast("volatile int *", mapped), 0, ddprt.world()
 

@@ -12,7 +12,7 @@ MODELS = [("cnn", 120, True), ("resnet18", 5, True), ("gpt", 30, False)]
 # PowerSGD reads its matrix once more, after the ranks have met.
 PASSES = {"allreduce": 2, "fp16": 2, "bf16": 2, "quantize": 2, "topk": 4, "sign": 4}
 LOW_RANK_PASSES = 5
-# A round trip, with the interpreter's time, is well under this within one L3 cache of an EPYC, and over it between two.
+# On an EPYC, round trips fall into two groups, on either side of this.
 NEAR_NS = 350
 VALUES = {"resnet18": 11_173_962, "gpt2": 124_439_808}
 # Three products a layer, but the first layer's input needs no gradient.
