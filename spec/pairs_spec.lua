@@ -47,4 +47,11 @@ describe("pairs #cpu", function()
     local script = process.file("main.lua", COUNT_LAYERS)
     assert.are.equal("0\n", process.expect_success(process.ddprt { "run", script }).stdout)
   end)
+
+  it("visits every key in the command's scripts with next too", function()
+    local with_next = COUNT_LAYERS:gsub("pairs%((%w+)%)", "next, %1")
+    if luajit(with_next) == "0\n" then return pending "this LuaJIT does not have the fault" end
+    local script = process.file("main.lua", with_next)
+    assert.are.equal("0\n", process.expect_success(process.ddprt { "run", script }).stdout)
+  end)
 end)

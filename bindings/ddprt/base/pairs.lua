@@ -1,5 +1,6 @@
 --- `pairs`, with every step taken in LuaJIT's interpreter. The compiler in Debian 12's LuaJIT can end a hot loop over
---- the standard `pairs` early, with no error; spec/pairs_spec.lua shows it. `for key in next, map` has the same fault.
+--- the standard `pairs` early, with no error; spec/pairs_spec.lua shows it. It can also cut an entry's address to 32
+--- bits, and crash (LuaJIT's issue 829). `for key in next, map` has the same faults.
 local blame = require "ddprt.base.blame"
 
 local standard_pairs = _G.pairs
