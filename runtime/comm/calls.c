@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "comm/queue.h"
+#include "comm/traffic.h"
 #include "element.h"
 #include "internal/training.h"
 
@@ -139,28 +140,6 @@ static void label_work(ddprt_work *work, const ddprt_call_info *info, int to, in
         label->details = ddprt_hash_in(label->details + 1, agreed[rank]);
 }
 
-static uint64_t nbytes_on_link(const ddprt_call *call, uint64_t payload) {
-    uint64_t size = call->group.size;
-    switch (call->kind) {
-    case DDPRT_CALL_ALLREDUCE: return 2 * payload * (size - 1) / size;
-    case DDPRT_CALL_ALLGATHER: return payload * (size - 1);
-    case DDPRT_CALL_REDUCE_SCATTER:
-    case DDPRT_CALL_ALLTOALL: return payload * (size - 1) / size;
-    default: return size > 1 ? payload : 0;
-    }
-}
-
-static void count_traffic(const ddprt_work *work) {
-    const ddprt_call *call = &work->call;
-    ddprt_traffic *traffic = &work->root->traffic;
-    traffic->collectives++;
-    if (work->label.is_overhead)
-        return;
-    traffic->payload_nbytes += work->label.payload_nbytes;
-    traffic->link_nbytes += nbytes_on_link(call, work->label.payload_nbytes);
-    traffic->world_collectives += call->kind != DDPRT_CALL_SENDRECV && call->group.size == work->root->comm.group.size;
-}
-
 /* Moves the call to the plain communicator. A product cannot be scaled, so it needs bf16's range. */
 static void choose_wire(ddprt_call *call, const ddprt_tensor *received, const ddprt_tensor *sent) {
     if (!call->comm->plain)
@@ -210,7 +189,7 @@ static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *inf
         return status;
     }
     label_work(made, info, to, from);
-    count_traffic(made);
+    ddprt_traffic_add(made);
     ddprt_queue_add(made);
     *work = made;
     return DDPRT_OK;

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "comm/placement.h"
 #include "comm/work.h"
 #include "device/allocator.h"
 #include "error.h"
@@ -44,6 +45,7 @@ typedef struct ddprt_root {
     const ddprt_gpu_group *gpu_group; /* a host's NCCL communicator, if there is one */
     /* If set, it may make the check and the all-reduce at once, and block. It leaves the data alone on a mismatch. */
     ddprt_status (*check_and_allreduce)(bool *done, ddprt_work *work);
+    const ddprt_placement *(*placement_of)(const void *context); /* of a group of the transport; may be NULL */
     _Atomic double timeout, last_progress;
     _Atomic(ddprt_work *) awaited; /* what the program waits for */
     _Atomic ddprt_status status;   /* of the first failure, whose message is in `failure` */

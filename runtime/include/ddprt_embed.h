@@ -33,6 +33,9 @@ typedef struct {
     uint64_t collectives;       /* overhead included */
     uint64_t world_collectives; /* those of all the root's ranks, overhead left out */
     uint64_t link_nbytes;       /* what the payloads take on this rank's link, by each collective's pattern */
+    /* What they take out of a host. Its mean over the root's ranks is the mean over its hosts. It stays 0 under a
+     * transport of the program's own. */
+    uint64_t host_nbytes;
 } ddprt_traffic;
 
 const ddprt_traffic *ddprt_comm_traffic(const ddprt_comm *comm);

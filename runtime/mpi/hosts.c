@@ -10,6 +10,7 @@
 #include "mpi/transport.h"
 
 static char (*names)[HOST_NAME_MAX + 1];
+static int *first_on_host; /* for each rank, the first that shares its host */
 static int first_elsewhere;
 
 ddprt_status ddprt_hosts_learn(MPI_Comm comm, int rank, int size) {
@@ -17,10 +18,38 @@ ddprt_status ddprt_hosts_learn(MPI_Comm comm, int rank, int size) {
     DDPRT_TRY(ddprt_expect_memory(names));
     gethostname(names[rank], sizeof *names);
     DDPRT_MPI(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, names, sizeof *names, MPI_BYTE, comm));
-    for (int other = 1; other < size && !first_elsewhere; other++)
-        if (!ddprt_hosts_is_shared(0, other))
+    first_on_host = calloc(size, sizeof *first_on_host);
+    DDPRT_TRY(ddprt_expect_memory(first_on_host));
+    for (int other = 1; other < size; other++) {
+        while (!ddprt_hosts_is_shared(first_on_host[other], other))
+            first_on_host[other]++;
+        if (first_on_host[other] && !first_elsewhere)
             first_elsewhere = other;
+    }
     return DDPRT_OK;
+}
+
+static ddprt_status find_members(int *members, MPI_Comm comm, int size) {
+    MPI_Group group, world;
+    DDPRT_MPI(MPI_Comm_group(comm, &group));
+    DDPRT_MPI(MPI_Comm_group(MPI_COMM_WORLD, &world));
+    for (int rank = 0; rank < size; rank++)
+        DDPRT_MPI(MPI_Group_translate_ranks(group, 1, &rank, world, &members[rank]));
+    DDPRT_MPI(MPI_Group_free(&group));
+    DDPRT_MPI(MPI_Group_free(&world));
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_mpi_place(ddprt_mpi_context *context) {
+    int size;
+    DDPRT_MPI(MPI_Comm_size(context->comm, &size));
+    int *members = malloc(size * sizeof *members);
+    DDPRT_TRY(ddprt_expect_memory(members));
+    ddprt_status status = find_members(members, context->comm, size);
+    if (status == DDPRT_OK)
+        status = ddprt_placement_new(&context->placement, first_on_host, members, size);
+    free(members);
+    return status;
 }
 
 const char *ddprt_job_host_of(int rank) {

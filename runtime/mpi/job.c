@@ -181,6 +181,10 @@ static void end_on_mismatch(void) {
     ddprt_watchdog_end_job(DDPRT_TROUBLE_MISMATCH, "");
 }
 
+static const ddprt_placement *placement_of(const void *group) {
+    return ((const ddprt_mpi_context *)group)->placement;
+}
+
 static ddprt_status make_world(void) {
     const ddprt_transport transport = {.start = ddprt_mpi_start,
                                        .poll = ddprt_mpi_poll,
@@ -188,6 +192,7 @@ static ddprt_status make_world(void) {
                                        .allreduce_narrowed = ddprt_shared_allreduce_narrowed,
                                        .may_block = true};
     DDPRT_TRY(ddprt_comm_new(&everyone, &transport, &context, my_rank, rank_count));
+    everyone->root->placement_of = placement_of;
     everyone->root->job = (ddprt_job_options){.uses_nccl = true,
                                               .shares_memory = shares_memory,
                                               .last_site = ddprt_own_status()->site,
@@ -210,7 +215,8 @@ static ddprt_status join(void) {
     }
     DDPRT_TRY(make_world());
     joined_by = getpid();
-    return ddprt_watchdog_start(control, everyone);
+    DDPRT_TRY(ddprt_watchdog_start(control, everyone)); /* which learns the hosts */
+    return rank_count > 1 ? ddprt_mpi_place(&context) : DDPRT_OK;
 }
 
 static ddprt_status join_once(ddprt_comm **world) {

@@ -195,7 +195,7 @@ static ddprt_status split(ddprt_call *call) {
     context->comm = part;
     DDPRT_MPI(MPI_Comm_rank(part, &call->split.rank));
     DDPRT_MPI(MPI_Comm_size(part, &call->split.size));
-    return DDPRT_OK;
+    return ddprt_mpi_place(context);
 }
 
 ddprt_status ddprt_mpi_start(ddprt_call *call) {

@@ -4,11 +4,13 @@
 #include <mpi.h>
 
 #include "call.h"
+#include "comm/placement.h"
 #include "error.h"
 
 /* The context of a communicator. */
 typedef struct {
     MPI_Comm comm;
+    ddprt_placement *placement;
     /* The first large reduction sets these. */
     struct ddprt_shared *shared;
     int slots; /* ranks a host, if each of several hosts has that many in a row; otherwise 1 */
@@ -25,6 +27,9 @@ ddprt_status ddprt_mpi_failure(int code, const char *call);
         if (code != MPI_SUCCESS)                                                                                       \
             return ddprt_mpi_failure(code, #call);                                                                     \
     } while (0)
+
+/* Fills in a context from its `comm`. A collective. */
+ddprt_status ddprt_mpi_place(ddprt_mpi_context *context);
 
 /* The entries of the table. */
 ddprt_status ddprt_mpi_start(ddprt_call *call);
