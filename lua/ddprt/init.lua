@@ -33,6 +33,7 @@ local LAZY = {
   hook = { "ddprt.declare", "hook" },
   policy = { "ddprt.declare", "policy" },
   optimizer = { "ddprt.declare", "optimizer" },
+  method = { "ddprt.declare", "method" },
   schedule = { "ddprt.declare", "schedule" },
   check = { "ddprt.declare.check" },
   picks = { "ddprt.declare.selector", "public_picks" },
@@ -42,6 +43,7 @@ local LAZY = {
   compress = { "ddprt.compress" },
   nn = { "ddprt.nn" },
   optim = { "ddprt.optim" },
+  methods = { "ddprt.methods" },
   schedules = { "ddprt.optim.schedules" },
   data = { "ddprt.data" },
 
@@ -50,7 +52,7 @@ local LAZY = {
 }
 
 --- The built-ins' folders cannot reach `check`, so their tables are made strict here.
-local IS_BUILT_IN = { hooks = true, policies = true, optim = true, schedules = true }
+local IS_BUILT_IN = { hooks = true, policies = true, optim = true, methods = true, schedules = true }
 
 ---@param name string
 ---@return any

@@ -20,6 +20,7 @@ local function walk(ddprt, _, folder)
     ["either 1"] = true,
     ["either 2"] = true,
     ["value 3"] = true,
+    ["picks 3"] = true,
   }
 
   calls.each(function(name, called, with)

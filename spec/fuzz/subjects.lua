@@ -90,6 +90,7 @@ subjects.USES = {
   ["ddprt.hooks"] = as_key "hook",
   ["ddprt.policies"] = as_key "policy",
   ["ddprt.optim"] = as_key "optimizer",
+  ["ddprt.methods"] = as_key "method",
   ["ddprt.schedules"] = function(made)
     two_steps { lr = made, steps = 2 }
   end,
@@ -151,6 +152,12 @@ subjects.OBJECTS = {
       end,
     }):step(scope.forward)
   end,
+  optimizer_bucket = function(use)
+    local function optimizer(bucket)
+      use(bucket)
+    end
+    trainer({ optimizer = optimizer, lr = 0.1 }):step(scope.forward)
+  end,
   gradients_bucket = in_policy "on_gradients",
   weights_bucket = in_policy "on_weights",
   run = in_policy "on_step",
@@ -188,6 +195,12 @@ ddprt.check.either: ddprt.check.count | ddprt.check.string
 ddprt.check.value: "it" | 1 | ddprt.check.count
 ddprt.check.options: "it" | size = 2 | size = { default = 1 }
 ddprt.check.hook: "it" | nothing
+ddprt.check.optimizer: "it" | nothing
+ddprt.check.picks: "it" | "bias" | { { name = "bias", shape = { 4 } } }
+ddprt.method: name = "m"; make = function() return {} end
+ddprt.optim.groups: { { "bias", ddprt.optim.adam() }, ddprt.optim.sgd { lr = 0.1 } }
+update: ddprt.optim.adam() | {}
+bucket:split gradients_bucket:split weights_bucket:split optimizer_bucket:split: T(20)
 ddprt.check.policy: "it" | on_step = nothing
 ddprt.check.show ddprt.check.warn ddprt.check.fail: "x"
 ddprt.pairs: { 1 }
@@ -233,7 +246,7 @@ ddprt.tensor zeros: { 4, 4 } | {}
 call: "inner" | ddprt.hooks.allreduce() | {}
 defer set_buffer sent: T(20)
 take_residual positions: 1
-bucket:log gradients_bucket:log weights_bucket:log run.log expect_same: "x" | 1
+bucket:log gradients_bucket:log weights_bucket:log optimizer_bucket:log run.log expect_same: "x" | 1
 agree: 1 | "sum"
 batch: I("i32", 4) | {}
 normal uniform: T(4) | 0 | 1

@@ -18,7 +18,7 @@ local COMMANDS = {
   { "report", "Make a table and an HTML report of past runs." },
   { "inspect", "Describe and verify a checkpoint." },
   { "new", "Write a hook, a policy or a job to start from." },
-  { "list", "List the built-in hooks, policies and optimizers." },
+  { "list", "List the built-in hooks, policies, optimizers and methods." },
   { "doctor", "Say what this machine offers, and what to install." },
   { "completion", "Print a shell's completion script." },
 }
@@ -117,10 +117,12 @@ end
 
 local HOOK = "How a bucket is averaged: a .lua file that returns a hook, or an expression such as 'powersgd{rank=2}'."
 local POLICY = "When, and what, is averaged: a .lua file or an expression."
+local METHOD = "A hook, a policy and an optimizer under one name: a .lua file or an expression such as 'diloco'."
+local OPTIMIZER = "A .lua file or an expression such as 'adamw{lr=0.001}'."
 
 --- The flags of every command that runs on ranks.
 ---@param parser any
----@param several? { hooks: boolean?, policies: boolean? }
+---@param several? { hooks: boolean?, policies: boolean?, methods: boolean? }
 function shared.ranks(parser, several)
   local value = shared.value
   parser:group(
@@ -128,6 +130,8 @@ function shared.ranks(parser, several)
     script(parser, "--hook", HOOK, several and several.hooks and "hooks" or nil),
     value(parser, "--measure-error", "N", check.count, "Compare the hook's result with the exact mean every N steps."),
     script(parser, "--policy", POLICY, several and several.policies and "policies" or nil),
+    script(parser, "--method", METHOD, several and several.methods and "methods" or nil),
+    script(parser, "--optimizer", OPTIMIZER),
     value(parser, "--bucket-mb", "MB", check.positive, "A bucket's size in MiB (default 25).")
   )
   parser:group(
@@ -217,7 +221,7 @@ local function conflict_in(flags)
   for _, flag in ipairs(shared.typed) do
     local name, earlier = flag.name, values[flag.name]
     if earlier and earlier ~= flag.value and not flag.repeats then
-      local hint = (name == "--hook" or name == "--policy") and ", or use `ddprt compare`" or ""
+      local hint = (name == "--hook" or name == "--policy" or name == "--method") and ", or use `ddprt compare`" or ""
       return ("%s is given twice, as %s and %s: give one%s"):format(
         name,
         check.show(earlier),

@@ -2,8 +2,12 @@ local check = require "ddprt.base.check"
 local show = require "ddprt.show"
 
 --- By their name in `ddprt`, with how to pick one.
-local GROUPS =
-  { { "hooks", "Hooks (--hook)" }, { "policies", "Policies (--policy)" }, { "optim", "Optimizers (ddprt.optim)" } }
+local GROUPS = {
+  { "hooks", "Hooks (--hook)" },
+  { "policies", "Policies (--policy)" },
+  { "optim", "Optimizers (--optimizer)" },
+  { "methods", "Methods (--method)" },
+}
 
 --- The constructors that check the options also describe them, so the list cannot drift.
 ---@param constructors table<string, ddprt.Constructor>
@@ -41,7 +45,7 @@ end
 return {
   declare = function(parser, shared)
     parser:usage "Usage: ddprt list [--json]"
-    parser:description "Lists the built-in hooks, policies and optimizers, with their options and defaults."
+    parser:description "Lists the built-in hooks, policies, optimizers and methods, with their options and defaults."
     shared.json(parser)
   end,
   works_without_mpi = true,

@@ -75,8 +75,9 @@ return function(command, flags)
     conclude(summary, restore_stdout)
   end
   local result = seed.run_script(flags.seed or 0, function()
-    settings.overrides.hook = flags.hook and scripts.hook(flags.hook)
-    settings.overrides.policy = flags.policy and scripts.policy(flags.policy)
+    for _, role in ipairs { "method", "hook", "policy", "optimizer" } do
+      settings.overrides[role] = flags[role] and scripts[role](flags[role])
+    end
     return command.run(flags)
   end, ddprt)
   conclude(result, restore_stdout)

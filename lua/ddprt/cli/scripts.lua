@@ -28,25 +28,37 @@ function scripts.run_file(path, ...)
   return chunk(...)
 end
 
---- The value of `--hook` or `--policy`: a file, or an expression that sees the built-ins by their bare names.
+--- For each role, the tables of `ddprt` whose names an expression sees. The first that has a name wins.
+local SCOPES = {
+  hook = { "hooks", "policies", "optim", "methods" },
+  policy = { "policies", "hooks", "optim", "methods" },
+  optimizer = { "optim", "hooks", "policies", "methods" },
+  method = { "methods", "hooks", "policies", "optim" },
+}
+local IS_TABLE = { hooks = true, policies = true, optim = true, methods = true, schedules = true }
+
+--- The value of a flag: a file, or an expression that sees the built-ins by their bare names.
+---@param role ddprt.Role
 ---@param flag string
 ---@param text string
 ---@return any
-local function evaluate(flag, text)
+local function evaluate(role, flag, text)
   if text:lower():find "%.lua$" then return scripts.run_file(text) end
   local ddprt, names = require "ddprt", {}
-  for _, source in ipairs { ddprt.hooks, ddprt.policies } do
-    for name, constructor in pairs(source) do
-      names[name] = constructor
+  for _, source in ipairs(SCOPES[role]) do
+    for name, constructor in
+      pairs(ddprt[source] --[[@as table]])
+    do
+      names[name] = names[name] or constructor
     end
   end
   blame.fallback = ("%s '%s'"):format(flag, text)
-  local scope = setmetatable({ hooks = ddprt.hooks, policies = ddprt.policies }, {
+  local scope = setmetatable({}, {
     __index = function(_, name)
-      local found = names[name] or _G[name]
+      local found = IS_TABLE[name] and ddprt[name] or names[name] or _G[name]
       if found == nil then
         local hint = text:find "^[%w_./-]*/" and "a file's name must end in .lua"
-          or check.suggest(name, flag:find "hook" and ddprt.hooks or ddprt.policies)
+          or check.suggest(name, role == "method" and names or ddprt[SCOPES[role][1]] --[[@as table]])
         blame.raise("there is no built-in '%s'; %s", name, hint)
       end
       return found
@@ -71,26 +83,20 @@ local function evaluate(flag, text)
   return result
 end
 
----@param text string
----@param flag string? what the user gave it as
----@return ddprt.Hook
-function scripts.hook(text, flag)
-  local hook = loads.of_flag("hook", function()
-    return declare.as_hook("what it returns", evaluate(flag or "--hook", text))
-  end)
-  blame.fallback = nil
-  return hook
+---@param role ddprt.Role
+---@param what string
+---@return fun(text: string, flag: string?): any load `flag` is what the user gave it as
+local function loader(role, what)
+  return function(text, flag)
+    local loaded = loads.of_flag(role, function()
+      return declare["as_" .. role](what, evaluate(role, flag or "--" .. role, text))
+    end)
+    blame.fallback = nil
+    return loaded
+  end
 end
 
----@param text string
----@param flag string?
----@return ddprt.Policy
-function scripts.policy(text, flag)
-  local policy = loads.of_flag("policy", function()
-    return declare.as_policy("the policy", evaluate(flag or "--policy", text))
-  end)
-  blame.fallback = nil
-  return policy
-end
+scripts.hook, scripts.policy = loader("hook", "what it returns"), loader("policy", "the policy")
+scripts.optimizer, scripts.method = loader("optimizer", "the optimizer"), loader("method", "the method")
 
 return scripts

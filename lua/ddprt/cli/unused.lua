@@ -3,7 +3,7 @@ local blame = require "ddprt.base.blame"
 
 local unused = {}
 
-local NEED_JOB = { "hook", "policy", "bucket_mb", "measure_error", "watch" }
+local NEED_JOB = { "hook", "policy", "method", "optimizer", "bucket_mb", "measure_error", "watch" }
 local NEED_FOLDER = { "out", "overwrite", "resume", "reset_state", "checkpoint_every", "keep_checkpoints" }
 
 ---@param flags table

@@ -15,6 +15,7 @@ local KIND = options.KIND
 ---@field number fun(expected: string, test: fun(value: number): any): ddprt.Kind
 ---@field hook fun(what: string, value: any): ddprt.Hook
 ---@field policy fun(what: string, value: any): ddprt.Policy
+---@field optimizer fun(what: string, value: any): ddprt.Optimizer
 local public = {
   boolean = check.boolean,
   callable = declare.CALLABLE,
@@ -31,6 +32,13 @@ local public = {
 
 public.list = check.kind("a list", function(list)
   return type(list) == "table" and #check.sorted_keys(list) == #list
+end)
+
+local PARAMETERS = check.kind("a list of tables, each with a name and a shape", function(parameters)
+  for _, entry in ipairs(public.list.test(parameters) and parameters or { false }) do
+    if type(entry) ~= "table" or type(entry.name) ~= "string" or not public.list.test(entry.shape) then return false end
+  end
+  return true
 end)
 
 -- Each makes a kind from a description, such as "2, 4 or 8", and a test. `number` also needs a finite number.
@@ -70,11 +78,21 @@ function public.options(owner, given, declared)
   return (options.read(owner, given, options.declare(owner, declared, declare.CALLABLE)))
 end
 
--- For wrappers: each returns the value as a hook or a policy. A constructor stands for its defaults.
-for _, role in ipairs { "hook", "policy" } do
+-- For wrappers: each returns the value as a hook, a policy or an optimizer. A constructor stands for its defaults.
+for _, role in ipairs { "hook", "policy", "optimizer" } do
   public[role] = function(what, value)
     return (declare["as_" .. role](check.value("check." .. role .. ": the name", what, check.string), value))
   end
+end
+
+--- For an optimizer's `check_parameters`: raises if one of a selector's patterns matches no parameter.
+---@param what string
+---@param which ddprt.Selector?
+---@param parameters ddprt.NamedParameter[]
+function public.picks(what, which, parameters)
+  check.value("check.picks: the name", what, check.string)
+  if which ~= nil then check.value("check.picks: the selector", which, selector.kind) end
+  selector.expect_matches(what, which, check.value("check.picks: the parameters", parameters, PARAMETERS))
 end
 
 --- Raises at the user's line, or at the first line of `culprit`, a function whose result is wrong.

@@ -1,5 +1,6 @@
---- `ddprt.hook`, `ddprt.policy`, `ddprt.optimizer` and `ddprt.schedule`. Each returns a constructor, and calling that
---- makes the object. Both are tables that carry their own description. A plain function or table needs neither.
+--- `ddprt.hook`, `ddprt.policy`, `ddprt.optimizer`, `ddprt.method` and `ddprt.schedule`. Each returns a constructor,
+--- and calling that makes the object. Both are tables that carry their own description. A plain function or table needs
+--- neither.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local options = require "ddprt.declare.options"
@@ -24,14 +25,21 @@ local declare = {}
 --- Returns a step's learning rate.
 ---@alias ddprt.Schedule fun(step: integer, run: ddprt.Run): number
 
----@alias ddprt.Role "hook"|"policy"|"optimizer"|"schedule"
+--- What it has replaces the job's.
+---@class ddprt.Method
+---@field hook? ddprt.Hook
+---@field policy? ddprt.Policy
+---@field optimizer? ddprt.Optimizer
+---@field clip_norm? number|false
+
+---@alias ddprt.Role "hook"|"policy"|"optimizer"|"method"|"schedule"
 
 ---@class ddprt.Declaration
 ---@field name string
 ---@field help? string
 ---@field options? table<string, ddprt.DeclaredOption> `make` gets one table of their values
 ---@field arguments? string how positional arguments are written; `make` then gets them as they come
----@field make fun(...: any): any, table? a policy's may also return its `starts_apart` and `check_run`
+---@field make fun(...: any): any, table? a policy's or an optimizer's may also return a table of its properties
 ---@field error_feedback? boolean the hook keeps what it drops; by default, the value of its option of that name
 ---@field refuses_feedback? string any other reason why the hook cannot go inside `error_feedback`
 ---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
@@ -59,6 +67,10 @@ local Constructor = {}
 ---@field rollback boolean
 ---@field starts_apart boolean?
 ---@field check_run function? raises if the policy does not fit a run
+---@field given_lr any the option `lr`, unless it was left to its default
+---@field wraps ddprt.Optimizer[]? the optimizers that this one runs; the last one's `lr` is the job's
+---@field check_parameters function? raises if the optimizer does not fit a model
+---@field prepare ddprt.Optimizer? makes the optimizer's state without an update; it is safe to repeat
 
 ---@param value any
 ---@return boolean
@@ -77,7 +89,7 @@ end
 declare.CALLABLE = check.kind("a function", function(value)
   if type(value) == "function" or declare.is_constructor(value) then return true end
   local made = declare.made(value)
-  return made ~= nil and made.role ~= "policy"
+  return made ~= nil and made.role ~= "policy" and made.role ~= "method"
 end)
 
 declare.POLICY_FUNCTIONS =
@@ -90,12 +102,27 @@ end
 
 local OF_POLICY = { starts_apart = { kind = check.boolean }, check_run = { kind = check.callable } }
 
-local A_ROLE = { hook = "a hook", policy = "a policy", optimizer = "an optimizer", schedule = "a schedule" }
+local OF_OPTIMIZER =
+  { wraps = { kind = check.table }, check_parameters = { kind = check.callable }, prepare = { kind = check.callable } }
+
+local PART = {
+  kind = check.kind("a function or a table", function(value)
+    return type(value) == "function" or type(value) == "table"
+  end),
+}
+local CLIP_NORM = check.kind("a positive number, or false", function(value)
+  return value == false or check.positive.test(value)
+end)
+local METHOD = { hook = PART, policy = PART, optimizer = PART, clip_norm = { kind = CLIP_NORM } }
+
+local A_ROLE =
+  { hook = "a hook", policy = "a policy", optimizer = "an optimizer", method = "a method", schedule = "a schedule" }
 local OF_A_BUCKET = check.kind("a function(bucket, state)", declare.CALLABLE.test)
 local KINDS = {
   hook = OF_A_BUCKET,
   optimizer = OF_A_BUCKET,
   policy = check.kind("a table of functions", check.table.test),
+  method = check.kind("a table of a hook, a policy and an optimizer", PART.kind.test),
   schedule = check.kind("a function(step, run)", declare.CALLABLE.test),
 }
 
@@ -120,6 +147,34 @@ local function checker(role)
 end
 
 declare.as_hook, declare.as_policy, declare.as_optimizer = checker "hook", checker "policy", checker "optimizer"
+
+--- The part of a method that a value is, if it is not a whole one.
+---@param value any
+---@return ddprt.Role?
+local function part_of_method(value)
+  local known = declare.is_constructor(value) and value or declare.made(value)
+  if known then return METHOD[known.role] and known.role end
+  if type(value) ~= "table" then return type(value) == "function" and "hook" or nil end
+  for _, key in ipairs(check.sorted_keys(value)) do
+    if tostring(key):find "^on_" then return "policy" end
+  end
+end
+
+--- A hook, a policy or an optimizer stands for the method that has nothing else.
+---@param what string
+---@param value any
+---@return ddprt.Method
+function declare.as_method(what, value)
+  local part = part_of_method(value)
+  if part then return { [part] = checker(part)(what, value) } end
+  value = checker "method"(what, value)
+  if declare.made(value) then return value end
+  local method = check.options(what, value, METHOD)
+  for _, role in ipairs { "hook", "policy", "optimizer" } do
+    method[role] = method[role] and checker(role)(what .. ": the " .. role, method[role])
+  end
+  return method
+end
 
 --- The properties that a declaration gives a hook with these options.
 ---@param constructor ddprt.Constructor
@@ -180,7 +235,7 @@ local function describe(self)
 end
 Constructor.__tostring = describe
 
---- The fields hang on the object's own metatable, so that a policy's only keys are its functions.
+--- The fields hang on the object's own metatable, so that a policy's or a method's only keys are its parts.
 ---@param ... any
 ---@return any
 function Constructor:__call(...)
@@ -191,11 +246,12 @@ function Constructor:__call(...)
     blame.raise_at(blame.origin(self.make), format, self.name, KINDS[self.role].expected, check.show(body))
   end
   local what = self.name .. ": what make returns"
-  body = checker(self.role)(what, body)
+  body = (self.role == "method" and declare.as_method or checker(self.role))(what, body)
 
   local made = own_properties(self, chosen)
   made.role, made.name, made.constructor, made.origin = self.role, self.name, self, blame.site()
   made.options, made.arguments, made.body = chosen, arguments, body
+  if chosen.lr and (...) and (...).lr then made.given_lr = chosen.lr end
   made.rollback = self.rollback ~= false and (declare.made(body) or {}).rollback ~= false
   if self.role == "hook" then
     inherit(made, body, 0)
@@ -203,10 +259,15 @@ function Constructor:__call(...)
   elseif self.role == "policy" then
     local own = type(properties) == "table" and check.options(what, properties, OF_POLICY) or declare.made(body) or {}
     made.starts_apart, made.check_run = self.starts_apart or own.starts_apart, own.check_run
+  elseif self.role == "optimizer" then
+    local own = type(properties) == "table" and check.options(what, properties, OF_OPTIMIZER) or {}
+    made.wraps, made.check_parameters = own.wraps or declare.made(body) and { body }, own.check_parameters
+    made.prepare = own.prepare or (declare.made(body) or {}).prepare
   end
 
   local class = { _made = made, __index = made, __tostring = describe }
-  if self.role == "policy" then return (blame.note_origin(setmetatable(check.options(what, body, POLICY), class))) end
+  local parts = self.role == "policy" and POLICY or self.role == "method" and METHOD
+  if parts then return (blame.note_origin(setmetatable(check.options(what, body, parts), class))) end
   function class.__call(_, first, second)
     return body(first, second)
   end
@@ -243,5 +304,6 @@ end
 
 declare.hook, declare.policy = declarer("hook", HOOK_KEYS), declarer("policy", POLICY_KEYS)
 declare.optimizer, declare.schedule = declarer("optimizer", KEYS), declarer("schedule", KEYS)
+declare.method = declarer("method", KEYS)
 
 return declare

@@ -63,7 +63,7 @@ function selector.expect_matches(what, given, parameters)
   for _, test in ipairs(type(given) == "table" and given or { given }) do
     local names, has_matched = {}, false
     for index, parameter in ipairs(parameters) do
-      for _, name in ipairs(parameter.names) do
+      for _, name in ipairs(parameter.names or { parameter.name }) do
         local is_match = passes(what, test, name, parameter.shape)
         if is_match and not selector.picks(what, given, parameter.name, parameter.shape) then
           blame.raise(TIED, what, check.show(test), name, parameter.name)

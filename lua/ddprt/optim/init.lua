@@ -2,5 +2,6 @@
 return {
   adam = require "ddprt.optim.adam",
   adamw = require "ddprt.optim.adamw",
+  groups = require "ddprt.optim.groups",
   sgd = require "ddprt.optim.sgd",
 }

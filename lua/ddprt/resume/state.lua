@@ -45,6 +45,16 @@ local IS_FIRST_ENOUGH =
 --- Rank 0's value will also do for these counters in an optimizer's state.
 local IS_COUNTER = { steps = true, missed = true }
 
+---@param keys ddprt.Key[] that lead into an optimizer's state
+---@return boolean
+local function is_counter(keys)
+  local depth = 4
+  while keys[depth] == "parts" do -- see `bucket:update`
+    depth = depth + 2
+  end
+  return IS_COUNTER[keys[depth]] == true
+end
+
 --- The buckets' own tensors that `tree` has views of. They are saved too, so that a resume can make the same views.
 ---@param tree table
 ---@param buckets ddprt.BucketTensors[]
@@ -142,7 +152,7 @@ function state.load_tree(load, parts, saved, own)
   local function settle(keys, is_absent_on_first)
     local root, last, keep_first = keys[1], keys[#keys], is_absent_on_first and "drop" or "first"
     if IS_FIRST_ENOUGH[root] then return "first" end
-    if root == "optimizer" and keys[3] == "state" and IS_COUNTER[keys[4]] then return keep_first end
+    if root == "optimizer" and keys[3] == "state" and is_counter(keys) then return keep_first end
     if root == "buckets" and last == "round" and keys[#keys - 2] == "inner" then return "first" end
     if root == "upvalues" then
       local holder = { path = keys[3] }

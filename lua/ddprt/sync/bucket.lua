@@ -30,6 +30,7 @@ local values = require "ddprt.ffi.values"
 ---@field _node ddprt.StateNode
 ---@field _in_hook boolean
 ---@field _hook false|ddprt.Hook what `reduce` runs in place of the job's
+---@field _lr false|number the rate of a part that `update` has made; false for a whole bucket
 ---@field package _on_sent false|ddprt.OnSent
 ---@field package _sent_parts false|{ all: ddprt.Tensor, missing: integer, state: table }
 local Bucket = {}
@@ -51,6 +52,7 @@ function buckets.new(context, index, node)
     _node = node,
     _in_hook = false,
     _hook = false,
+    _lr = false,
     _on_sent = false,
     _sent_parts = false,
   }
@@ -87,7 +89,7 @@ end
 
 ---@return number
 function Bucket:lr()
-  local lr = self._context.run.lr
+  local lr = self._lr or self._context.run.lr
   if lr ~= lr then blame.raise "lr: the learning rate is not known: pass the optimizer to comm_hook as optimizer=" end
   return lr
 end
@@ -131,6 +133,23 @@ end
 ---@return ddprt.Tensor[]
 function Bucket:gradients()
   return copy_of(self._tensors.gradients)
+end
+
+--- Views of a flat tensor of the buffer's size, one in each parameter's shape.
+---@param t ddprt.Tensor of any dtype
+---@return ddprt.Tensor[]
+function Bucket:split(t)
+  local count, shapes = self._tensors.buffer:numel(), {}
+  if check.value("split: the tensor", t, tensor.kind):numel() ~= count then
+    blame.raise("split: the tensor has %d elements, but the bucket has %d", t:numel(), count)
+  end
+  for index, gradient in ipairs(self._tensors.gradients) do
+    shapes[index] = gradient:shape()
+  end
+  local flat = t:view(-1)
+  local views = comm.split_flat(flat, shapes)
+  flat:close()
+  return views
 end
 
 ---@return string[]

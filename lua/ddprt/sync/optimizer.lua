@@ -1,6 +1,7 @@
 --- Clips an engine's reduced gradients, and runs an optimizer that is written in Lua on its buckets.
 local callback = require "ddprt.sync.callback"
 local new_bucket = require "ddprt.sync.policy_bucket"
+local optimizer_bucket = require "ddprt.sync.optimizer_bucket"
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
@@ -80,5 +81,8 @@ return function(engine, optimizer, clip_norm)
     self.buckets[index], self.nodes[index] = new_bucket(engine.context, index)
   end
   engine.optimizer_nodes = self.nodes
+  function engine.context.optimizer_state(index)
+    return optimizer_bucket.tensors_of(self.optimizer, self.buckets[index])
+  end
   return setmetatable(self, Runner)
 end

@@ -5,11 +5,11 @@ local buckets = require "ddprt.sync.bucket"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
-local pairs = require "ddprt.base.pairs"
 local reduce = require "ddprt.sync.reduce"
 local residuals = require "ddprt.sync.residuals"
 local tensor = require "ddprt.ffi.tensor"
 local values = require "ddprt.ffi.values"
+require "ddprt.sync.optimizer_bucket"
 
 ---@class ddprt.Bucket
 local Bucket = buckets.methods
@@ -18,6 +18,16 @@ local Bucket = buckets.methods
 ---@param method string
 local function expect_outside_hook(self, method)
   if self._in_hook then blame.raise("%s is for policies, so a hook cannot call it", method) end
+end
+
+--- The runtime keeps channels, flags and deferred gradients for whole buckets.
+---@param self ddprt.Bucket
+---@param method string
+local function expect_whole(self, method)
+  expect_outside_hook(self, method)
+  if self._lr then
+    blame.raise("%s needs a whole bucket, but a group's optimizer has a part: use bucket:comm()", method)
+  end
 end
 
 local REDUCE = {
@@ -38,6 +48,7 @@ function Bucket:reduce(t, options)
   if self._in_hook then
     blame.raise "reduce runs the job's hook, so a hook cannot call it: use bucket:comm():allreduce, or bucket:call"
   end
+  expect_whole(self, "reduce")
   if type(t) == "table" and options == nil then
     t, options = nil, t
   end
@@ -57,7 +68,7 @@ end
 ---@param channel string|integer
 ---@return ddprt.Tensor?
 function Bucket:take_residual(channel)
-  expect_outside_hook(self, "take_residual")
+  expect_whole(self, "take_residual")
   check.value("take_residual: the channel", channel, buckets.KEY)
   self._context.background:complete_channel(self._node, channel)
   return residuals.take(self._node.inner[channel], self._tensors)
@@ -86,7 +97,7 @@ end
 --- Adds `t` to the next gradient that the optimizer gets, after its reduction.
 ---@param t ddprt.Tensor
 function Bucket:defer(t)
-  expect_outside_hook(self, "defer")
+  expect_whole(self, "defer")
   buckets.expect_floats("defer: the tensor", t, self._tensors.buffer:numel())
   self._node.deferred = (self._node.deferred or values.zeros_like(self._tensors.buffer)):add(t)
 end
@@ -102,16 +113,17 @@ end
 ---@return table<string, boolean>
 function Bucket:unused()
   expect_outside_hook(self, "unused")
-  local names = {}
-  for name in pairs(self._context.unused[self._index] or names) do
-    names[name] = true
+  local names, all = {}, self._context.unused[self._index]
+  if not all then return names end
+  for _, name in ipairs(self._tensors.names) do
+    names[name] = all[name] or nil
   end
   return names
 end
 
 --- Forgets the policy's state for this bucket, and that of the hooks on all channels.
 function Bucket:reset()
-  expect_outside_hook(self, "reset")
+  expect_whole(self, "reset")
   self._context.background:complete_channel(self._node)
   self._node.state, self._node.inner = {}, {}
 end
@@ -120,7 +132,7 @@ end
 ---@param hook ddprt.Hook
 ---@return ddprt.Bucket
 function Bucket:with_hook(hook)
-  expect_outside_hook(self, "with_hook")
+  expect_whole(self, "with_hook")
   local other = buckets.new(self._context, self._index, self._node)
   other._hook = declare.as_hook("with_hook: the hook", hook)
   return other

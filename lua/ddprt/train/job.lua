@@ -8,10 +8,13 @@ local expect_pair = require "ddprt.data.pair"
 local hooks = require "ddprt.hooks"
 local loss_scale = require "ddprt.train.loss_scale"
 local losses = require "ddprt.nn.losses"
+local method = require "ddprt.train.method"
 local module = require "ddprt.nn.module"
+local optimizers = require "ddprt.declare.optimizers"
 local pairs = require "ddprt.base.pairs"
 local policies = require "ddprt.policies"
 local precision = require "ddprt.nn.precision"
+local rate = require "ddprt.train.rate"
 local seed = require "ddprt.train.seed"
 local selector = require "ddprt.declare.selector"
 local settings = require "ddprt.settings"
@@ -35,6 +38,7 @@ local job = {}
 ---@field seed? integer
 ---@field hook? ddprt.Hook
 ---@field policy? ddprt.Policy
+---@field method? ddprt.Method
 ---@field bucket_mb? number
 ---@field bucket_of? fun(name: string): string|integer
 ---@field after? fun(summary: ddprt.Summary) called on every rank, once the run is over and its files are written
@@ -48,6 +52,7 @@ local job = {}
 ---@field state? table the script's own, which checkpoints hold
 ---@field record? integer steps of gradients to keep in `out`
 ---@field measure_error? integer
+---@field peak_lr? number no key: see `rate.peak`
 ---@field steps_per_epoch? integer no key: the loop works it out
 
 job.BUCKET_MB = 25
@@ -70,8 +75,9 @@ local KEYS = {
   clip_norm = { kind = check.positive },
   frozen = { kind = selector.kind },
   seed = { kind = check.whole },
-  hook = { kind = ANY, default = hooks.allreduce },
-  policy = { kind = ANY, default = policies.every_step },
+  hook = { kind = ANY },
+  policy = { kind = ANY },
+  method = { kind = ANY },
   bucket_mb = { kind = check.positive, default = job.BUCKET_MB },
   bucket_of = { kind = check.callable },
   after = { kind = check.callable },
@@ -86,6 +92,8 @@ local KEYS = {
   record = { kind = check.count },
   measure_error = { kind = check.count },
 }
+
+local IS_PART = { hook = true, policy = true, optimizer = true, method = true }
 
 local DATA = { train = { kind = dataset.or_function }, test = { kind = dataset.or_function } }
 local ANY_DATA = check.kind("a data set, a function or { train = ..., test = ... }", check.table.test)
@@ -131,6 +139,24 @@ function job.at_key(site, key, action, ...)
   return result
 end
 
+--- Gives the job its final hook, policy, optimizer and rate.
+---@param full ddprt.Job
+---@param site string?
+local function choose_parts(full, site)
+  local overrides = settings.overrides
+  for _, key in ipairs { "hook", "policy", "optimizer", "method" } do
+    if overrides[key] and key ~= "optimizer" then
+      full[key] = nil
+    elseif full[key] ~= nil then
+      full[key] = job.at_key(site, key, declare["as_" .. key], "the job's " .. key, full[key])
+    end
+  end
+  full.method = overrides.method or full.method
+  method.apply(full, overrides)
+  full.hook = full.hook or job.at_key(site, "hook", hooks.allreduce)
+  full.policy = full.policy or job.at_key(site, "policy", policies.every_step)
+end
+
 --- Returns the job in full, and makes its seed the run's. Every rank calls it.
 ---@param given any
 ---@param required string[]
@@ -143,33 +169,28 @@ function job.read(given, required)
     return site_of_key(site, key)
   end)
   for key, override in pairs(settings.overrides) do
-    full[key] = override
+    if not IS_PART[key] then full[key] = override end
   end
   -- A length on the command line replaces the job's, whichever way that was given.
   if settings.overrides.steps or settings.overrides.epochs then
     full.steps, full.epochs = settings.overrides.steps, settings.overrides.epochs
   end
+  choose_parts(full, site)
   for _, key in ipairs(required) do
     if full[key] == nil then blame.raise("the job needs the key '%s'", key) end
   end
-  full.hook = job.at_key(site, "hook", declare.as_hook, "the job's hook", full.hook)
-  full.policy = job.at_key(site, "policy", declare.as_policy, "the job's policy", full.policy)
-  full.optimizer = job.at_key(site, "optimizer", declare.as_optimizer, "the job's optimizer", full.optimizer)
   if full.data ~= nil then full.data = job.at_key(site, "data", read_data, full.data) end
   if full.frozen then
     job.at_key(site, "frozen", selector.expect_matches, "frozen", full.frozen, module.parameters(full.model))
   end
-  local made = declare.made(full.optimizer)
-  local chosen = made and made.options or {}
-  if chosen.no_decay then
-    job.at_key(site, "no_decay", selector.expect_matches, "no_decay", chosen.no_decay, module.parameters(full.model))
-  end
+  local culprit = optimizers.option(full.optimizer, "no_decay") and "no_decay" or "optimizer"
+  job.at_key(site, culprit, optimizers.check, full.optimizer, module.parameters(full.model))
   if full.precision == "fp16" then full.loss_scale = full.loss_scale or "dynamic" end
   full.loss_scale = full.loss_scale and job.at_key(site, "loss_scale", loss_scale.read, full.loss_scale)
-  full.lr = full.lr or chosen.lr
   if not full.lr then
     blame.raise_at(site_of_key(site, "optimizer"), "there is no learning rate: give lr to the optimizer, or to the job")
   end
+  full.peak_lr = rate.peak(full.lr, full.optimizer)
   if full.bucket_of and (given.bucket_mb or settings.overrides.bucket_mb) then
     local format = "bucket_of decides the buckets, so %s would do nothing: give only one of them"
     blame.raise_at(

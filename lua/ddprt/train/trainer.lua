@@ -18,6 +18,7 @@ local new_checkpoints = require "ddprt.resume"
 local new_out_folder = require "ddprt.train.out_folder"
 local new_recorder = require "ddprt.train.recorder"
 local new_stepper = require "ddprt.train.stepper"
+local optimizers = require "ddprt.declare.optimizers"
 local placement = require "ddprt.train.placement"
 local precision = require "ddprt.nn.precision"
 local read_job = require("ddprt.train.job").read
@@ -235,7 +236,8 @@ local function expect_hook_called(self)
   local run, hook, overrides = self.run, self._job.hook, settings.overrides
   local is_whole = run.step >= run.planned_steps or run.planned_steps == math.huge
   local is_default = declare.made(hook) and declare.made(hook).name == "allreduce"
-  if run.step == 0 or not overrides.hook and (is_default or overrides.policy or not is_whole) then return end
+  local is_left_out = overrides.policy or overrides.method and overrides.method.policy and not overrides.method.hook
+  if run.step == 0 or not overrides.hook and (is_default or is_left_out or not is_whole) then return end
   if run.agree(self._stepper.engine.context.has_called_hook and 1 or 0, "max") == 1 then return end
   local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
     .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
@@ -271,7 +273,7 @@ end
 ---@param job ddprt.Job
 ---@param facts string[] to add to
 local function describe_settings(job, facts)
-  local is_sharded = declare.made(job.optimizer) and declare.made(job.optimizer).options.sharded
+  local is_sharded = optimizers.option(job.optimizer, "sharded")
   facts[#facts + 1] = job.clip_norm and ("a clip_norm of %.17g"):format(job.clip_norm) or "no clip_norm"
   facts[#facts + 1] = job.checkpoint_every and ("a checkpoint every %d steps"):format(job.checkpoint_every)
     or "no checkpoint_every"
@@ -314,6 +316,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   }
   local engine = stepper.engine
   engine.run.steps_per_epoch = job.steps_per_epoch or math.huge
+  engine.context.peak_lr = job.peak_lr
   local fields = {
     run = engine.run,
     _job = job,

@@ -196,11 +196,11 @@ local function run_shared(load, known, check_result)
 end
 
 --- Returns the hook or the policy that `run` gives, for a flag. Every rank calls it.
----@param role "hook"|"policy"
+---@param role ddprt.Role
 ---@param run fun(): any
 ---@return any
 function loads.of_flag(role, run)
-  if not loads.are_tracked then return run() end
+  if not loads.are_tracked or role == "method" or role == "optimizer" then return run() end
   local load = { role = role, run = run, read = {}, is_of_flag = true }
   local is_sound, result, read = run_shared(load, {}, assert)
   if not is_sound then error(result, 0) end

@@ -80,9 +80,17 @@ end
 ---@param update fun(part: ddprt.Part, decay: number, lr: number, steps: integer)
 ---@param counts_steps boolean? whether `update` needs `steps`: the parameter's updates so far, this one included
 ---@return ddprt.Optimizer
+---@return table properties
 function elementwise.optimizer(options, kept, update, counts_steps)
   local ranges = setmetatable({}, { __mode = "k" })
-  return function(bucket, state)
+  local function prepare(bucket, state)
+    for _, name in ipairs(kept) do
+      state[name] = state[name]
+        or options.sharded and ddprt.sharded(bucket:buffer():numel(), { comm = bucket:comm() })
+        or ddprt.zeros_like(bucket:weights())
+    end
+  end
+  local function optimizer(bucket, state)
     local weights = bucket:weights()
     local is_sharded = options.sharded and bucket:comm().size > 1
     local own, first, count = { weights = weights, gradients = bucket:buffer() }, 0, weights:numel()
@@ -91,9 +99,8 @@ function elementwise.optimizer(options, kept, update, counts_steps)
     if is_sharded then
       first, count = shards.begin(bucket, own)
     end
+    prepare(bucket, state)
     for _, name in ipairs(kept) do
-      state[name] = state[name]
-        or (options.sharded and ddprt.sharded(weights:numel(), { comm = bucket:comm() }) or ddprt.zeros_like(weights))
       own[name] = options.sharded and state[name]:shards()[1].tensor or state[name]
     end
     local can_cache = not (state.missed or next(unused))
@@ -106,6 +113,7 @@ function elementwise.optimizer(options, kept, update, counts_steps)
     end
     if is_sharded then shards.finish(bucket, own) end
   end
+  return optimizer, { prepare = prepare }
 end
 
 return elementwise

@@ -1,0 +1,2 @@
+--- The built-in methods. Each name is a constructor.
+return {}
