@@ -23,6 +23,12 @@ DDPRT_INLINE ddprt_dtype ddprt_unpacked_dtype(int bits) {
     return bits <= 8 ? DDPRT_U8 : DDPRT_I32;
 }
 
+/* `count` values as `records` blocks, of which the last may be short or empty. scaled.h has the layout. */
+typedef struct {
+    int format;
+    size_t block, count, records;
+} ddprt_scaled_layout;
+
 typedef struct ddprt_code_kernels {
     /* `count` is the number of unpacked values, and `dtype` is u8 or i32. The spare bits of the last byte are 0. */
     void (*pack_bits)(uint8_t *packed, const void *x, ddprt_dtype dtype, int bits, size_t count, ddprt_stream *stream);
@@ -33,4 +39,11 @@ typedef struct ddprt_code_kernels {
                    ddprt_stream *stream);
     void (*decode)(float *x, const uint8_t *codes, int format, size_t count, ddprt_stream *stream);
     void (*round_at_random)(float *x, const ddprt_rounding *random, size_t count, ddprt_stream *stream);
+    /* Encodes x plus any old residual, which is at `before`. Both return whether the floats are known to be finite,
+     * which on a GPU they never are. */
+    bool (*scaled_encode)(uint8_t *payload, float *residual, const float *before, const float *x,
+                          ddprt_scaled_layout layout, ddprt_stream *stream);
+    /* The mean of the senders' payloads, which lie end to end, and are added in that order. */
+    bool (*scaled_decode)(float *x, const uint8_t *payloads, size_t senders, ddprt_scaled_layout layout,
+                          ddprt_stream *stream);
 } ddprt_code_kernels;

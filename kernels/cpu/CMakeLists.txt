@@ -9,7 +9,7 @@ set(vector_sources matmul_dense.c matmul_sparse.c panel_project.c panel_reconstr
 
 # These must round alike on every path, and in a vector as in a loop's tail. Every rank decodes a payload and computes
 # the freezing mask for itself, and a weight's position in a shard of Adam's state depends on the number of ranks.
-set(exact_sources quantize.c sign.c sparse.c freezing.c adam.c)
+set(exact_sources quantize.c scaled.c sign.c sparse.c freezing.c adam.c)
 set_source_files_properties(${exact_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 list(APPEND path_sources ${exact_sources})
 

@@ -250,4 +250,9 @@ static void round_at_random(float *x, const ddprt_rounding *random, size_t count
         ON_PATH(round_run)(x + first, x + first, random->seed, random->first + first, least(CHUNK, count - first));
 }
 
-const ddprt_code_kernels ON_PATH(code_table) = {pack_bits, unpack_bits, encode, decode, round_at_random};
+/* These are in scaled.c. */
+__typeof__(*ddprt_cpu.kernels.codes->scaled_encode) ON_PATH(scaled_encode);
+__typeof__(*ddprt_cpu.kernels.codes->scaled_decode) ON_PATH(scaled_decode);
+
+const ddprt_code_kernels ON_PATH(code_table) = {
+    pack_bits, unpack_bits, encode, decode, round_at_random, ON_PATH(scaled_encode), ON_PATH(scaled_decode)};

@@ -156,7 +156,13 @@ void round_at_random(float *x, const ddprt_rounding *random, size_t count, ddprt
 }
 
 } // namespace
+
+// These are in scaled.cu.
+std::remove_pointer_t<decltype(ddprt_code_kernels::scaled_encode)> scaled_encode;
+std::remove_pointer_t<decltype(ddprt_code_kernels::scaled_decode)> scaled_decode;
+
 } // namespace ddprt
 
-extern "C" const ddprt_code_kernels ddprt_cuda_code_table = {ddprt::pack_bits, ddprt::unpack_bits, ddprt::encode,
-                                                             ddprt::decode, ddprt::round_at_random};
+extern "C" const ddprt_code_kernels ddprt_cuda_code_table = {
+    ddprt::pack_bits,       ddprt::unpack_bits,   ddprt::encode,       ddprt::decode,
+    ddprt::round_at_random, ddprt::scaled_encode, ddprt::scaled_decode};

@@ -174,7 +174,8 @@ ddprt.checkpoint.load: "checkpoint" | {}
 apply_change: T(4) | T(4) | T(4) | {}
 pack_change: T(4) | T(4) | {}
 check_stability: I("u8", 4):fill(1) | {} | T(4) | {}
-quantize_encode sign_encode: T(16) | {}
+quantize_encode scaled_encode sign_encode: T(16) | {}
+scaled_decode: T(16) | { ddprt.compress.scaled_encode(T(16)) } | {}
 quantize_decode: T(16) | { ddprt.compress.quantize_encode(T(16)) } | {}
 sign_decode: T(16) | { ddprt.compress.sign_encode(T(16)) } | {}
 topk_encode: T(16) | 2 | {}
