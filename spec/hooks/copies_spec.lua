@@ -14,6 +14,7 @@ local BUILT_INS = {
     per_parameter = { bytes = ALL / 2, arguments = "{ { '0', bf16 } }" },
     powersgd = { bytes = 8 * 4 * (20 + 30) },
     quantize = { bytes = 8 * (600 + 2 * 8) },
+    quantized_allreduce = { bytes = 8 * (20 + 10) * (4 + 16) },
     sign = { bytes = 8 * 4 * (1 + 19) },
     topk = { bytes = 8 * 8 * 6 },
     warmup = { bytes = ALL / 4, arguments = "(2, noop)" },
@@ -74,7 +75,7 @@ describe("a copy of a built-in #cpu", function()
         end
       end
     end
-    assert.are.equal(22, #cases)
+    assert.are.equal(23, #cases)
     for _, results in ipairs(process.ranks(2, run_copies, { argument = cases })) do
       for index, case in ipairs(cases) do
         assert.are.same({ bytes = BUILT_INS[case.folder][case.name].bytes, is_same = true }, results[index], case.name)

@@ -9,6 +9,7 @@ return {
   per_parameter = require "ddprt.hooks.per_parameter",
   powersgd = require "ddprt.hooks.powersgd",
   quantize = require "ddprt.hooks.quantize",
+  quantized_allreduce = require "ddprt.hooks.quantized_allreduce",
   sign = require "ddprt.hooks.sign",
   topk = require "ddprt.hooks.topk",
   warmup = require "ddprt.hooks.warmup",
