@@ -21,6 +21,7 @@ for _, keys in ipairs {
   "hook = batched_powersgd { warmup = 3 }",
   "hook = warmup(3, topk { ratio = 0.1 })",
   "hook = error_feedback(quantize { bits = 2, stochastic = true })",
+  "hook = quantized_allreduce { format = 'mxfp4', error_feedback = true }",
   "hook = per_parameter { { 'weight', sign() } }",
   "policy = every_step(), hook = dofile 'examples/hooks/random_k.lua'",
   "hook = dofile 'examples/hooks/accordion.lua'",
@@ -34,6 +35,8 @@ for _, keys in ipairs {
   "policy = masked_accumulation { period = 3, ema = 0.5, threshold = 0.9, switch_below = 0.5 }, hook = sign()",
   "policy = phases { { steps = 4, hook = sign() }, { steps = 4, policy = local_sgd { period = 2 } }, {} }",
   "policy = dofile 'examples/policies/adacomm.lua'",
+  "policy = dofile 'examples/policies/exponential_gossip.lua'",
+  "policy = dofile 'examples/policies/gift.lua' { period = 2, window = 1 }, hook = sign()",
   "policy = dofile 'examples/policies/ring_gossip.lua'",
   "policy = dofile 'examples/policies/streaming_diloco.lua', hook = powersgd()",
 } do

@@ -28,6 +28,7 @@ LR = 0.25  # a product with it is exact, so torch's SGD and replay's round alike
 ARGUMENTS = {
     "error_feedback": "(quantize{bits=2, stochastic=true})",
     "per_parameter": '{ {"^h", powersgd{rank=2}}, {"conv", topk{ratio=0.1}} }',
+    "quantized_allreduce": "{error_feedback=true}",
     "warmup": "(3, fp16(powersgd{rank=3}))",
     "local_sgd": "{period=3, warmup=2, outer={}}",
     "freezing": "{period=2, threshold=0.6}",
@@ -115,7 +116,7 @@ def test_a_hook_gives_replays_bits_under_attach_and_in_ddp(hook, size, on_ranks,
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("policy", scripts("policies"))
 def test_a_policy_gives_replays_bits(policy, size, on_ranks, tmp_path):
-    hook = "allreduce" if policy.endswith("ring_gossip.lua") else "powersgd{rank=2}"  # gossip calls no hook
+    hook = "allreduce" if policy.endswith("_gossip.lua") else "powersgd{rank=2}"  # gossip calls no hook
     same_steps = 4 if policy.endswith("time_share.lua") else STEPS  # its later periods follow the clock
     summary = replay(tmp_path, size, "--hook", hook, "--policy", policy)
     assert summary["payload_bytes"] > 0
