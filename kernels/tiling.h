@@ -26,6 +26,13 @@ DDPRT_INLINE size_t ddprt_tile_start(ddprt_tiling of, size_t tile) {
     return tile / of.across * of.height * ddprt_tile_stride(of) + tile % of.across * of.width;
 }
 
+/* The axes along a tile's columns, and along its rows. */
+DDPRT_INLINE ddprt_axis ddprt_tile_axis(ddprt_tiling of, bool along_rows) {
+    ddprt_axis columns = {of.down, of.height, ddprt_tile_stride(of)};
+    ddprt_axis rows = {of.down * of.height * of.across, of.width, 1};
+    return along_rows ? rows : columns;
+}
+
 /* How far from a tile's start its element `position` lies. */
 DDPRT_INLINE size_t ddprt_tile_offset(ddprt_tiling of, size_t position) {
     if (of.height == 1)
@@ -119,10 +126,15 @@ typedef struct ddprt_tiling_kernels {
     /* Turns positions within the tiles into offsets in the array, [tile][picked]. A bad one faults, and becomes -1. The
      * lookup's axis is not read. */
     void (*locate)(int64_t *offsets, const ddprt_lookup *lookup, ddprt_tiling tiling, ddprt_stream *stream);
+    /* Each element that positions pick in a tile becomes the mean of the values for it, which are summed in f64. The
+     * lookup's axis is not read. */
+    void (*scatter_mean)(float *x, const float *values, const ddprt_lookup *lookup, ddprt_tiling tiling,
+                         ddprt_stream *stream);
     /* mask = !(|x| <= *bound) */
     void (*mask_above)(uint8_t *mask, const float *x, const float *bound, size_t count, ddprt_stream *stream);
-    /* Both are orthonormal. The length of a Hadamard transform is a power of two. */
+    /* These are orthonormal. The length of a Hadamard transform is a power of two. */
     void (*dct)(float *x, ddprt_axis axis, bool inverse, ddprt_stream *stream);
+    void (*dct_tiles)(float *x, ddprt_tiling tiling, bool inverse, ddprt_stream *stream); /* along both sides */
     void (*hadamard)(float *x, ddprt_axis axis, ddprt_stream *stream);
     /* The permutation's first `count` values, in ascending order. */
     void (*draw_positions)(int32_t *positions, const ddprt_permutation *by, size_t count, ddprt_stream *stream);
@@ -130,5 +142,6 @@ typedef struct ddprt_tiling_kernels {
 
 /* clang-format off */
 #define DDPRT_FOR_EACH_TILING_KERNEL(X) \
-    X(fold_tiles) X(broadcast) X(topk_tiles) X(locate) X(mask_above) X(dct) X(hadamard) X(draw_positions)
+    X(fold_tiles) X(broadcast) X(topk_tiles) X(locate) X(scatter_mean) X(mask_above) X(dct) X(dct_tiles) X(hadamard) \
+    X(draw_positions)
 /* clang-format on */

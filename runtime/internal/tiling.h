@@ -25,12 +25,18 @@ typedef enum {
 ddprt_status ddprt_tensor_reduce(ddprt_tensor *out, ddprt_reduce_op op, const ddprt_tensor *x, unsigned dims,
                                  double parameter);
 
-/* In these two the dimensions from `first` on count as one, in row-major order. */
+/* A view of a contiguous tensor's bytes as another dtype. The last dimension changes its size to fit. */
+ddprt_status ddprt_tensor_view_dtype(ddprt_tensor **view, const ddprt_tensor *x, ddprt_dtype dtype);
+
+/* In these three the dimensions from `first` on count as one, in row-major order. */
 ddprt_status ddprt_tensor_topk_tiles(ddprt_tensor **values, ddprt_tensor **positions, const ddprt_tensor *x, int64_t k,
                                      int first, bool by_magnitude);
 /* Gives a view of x's elements, and the flat positions in it that `positions` pick along those dimensions. */
 ddprt_status ddprt_tensor_locate(ddprt_tensor **offsets, ddprt_tensor **view, const ddprt_tensor *x,
                                  const ddprt_tensor *positions, int first);
+/* Each element that is picked becomes the mean of the values for it. */
+ddprt_status ddprt_tensor_scatter_mean(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
+                                       int first);
 
 /* A new mask of the elements whose magnitude is over the one element of `bound`, or is NaN. */
 ddprt_status ddprt_tensor_mask_above(ddprt_tensor **mask, const ddprt_tensor *x, const ddprt_tensor *bound);

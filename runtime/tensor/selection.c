@@ -1,7 +1,7 @@
 /* Picking values by mask, by position or by size. */
 #include <inttypes.h>
 
-#include "tensor/operation.h"
+#include "tensor/tiles.h"
 
 /* With a NULL x, packs the positions. */
 static ddprt_status pack(ddprt_tensor **packed, ddprt_dtype dtype, const ddprt_tensor *x, const ddprt_tensor *mask,
@@ -60,8 +60,7 @@ static ddprt_status plan_lookup(ddprt_lookup *lookup, ddprt_shape *shape, const 
     return DDPRT_OK;
 }
 
-/* The operation has counted all of x as moved, but the kernel touches only the elements that it picks. */
-static void count_only_picked(const ddprt_tensor *x, ddprt_dtype dtype, size_t picked, int times) {
+void ddprt_count_only_picked(const ddprt_tensor *x, ddprt_dtype dtype, size_t picked, int times) {
     ddprt_count_moved(x, dtype, -times);
     ddprt_count_moved(&(ddprt_tensor){.count = picked}, dtype, times);
 }
@@ -73,10 +72,18 @@ ddprt_status ddprt_tensor_gather(ddprt_tensor **values, const ddprt_tensor *x, c
     DDPRT_TRY(ddprt_tensor_new(values, x->device, x->dtype, &shape));
     ddprt_operation op = ddprt_operation_begin(x);
     const void *source = ddprt_operation_read(&op, x, x->dtype);
-    count_only_picked(x, x->dtype, (*values)->count, 1);
+    ddprt_count_only_picked(x, x->dtype, (*values)->count, 1);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
     return ddprt_tensor_deliver(values, DDPRT_RUN(&op, (*values)->count, gather, (*values)->data, source,
                                                   ddprt_dtype_nbytes(x->dtype), &lookup));
+}
+
+ddprt_status ddprt_expect_scattered(ddprt_tensor *picked, const ddprt_tensor *values) {
+    DDPRT_TRY(ddprt_shape_count(&picked->count, &picked->shape));
+    if (values->count != 1 && ddprt_tensor_match(picked, values, "") != DDPRT_OK)
+        return ddprt_fail(DDPRT_EINVAL, "the positions pick shape %s, but the values have shape %s",
+                          DDPRT_SHAPE_OF(picked), DDPRT_SHAPE_OF(values));
+    return DDPRT_OK;
 }
 
 ddprt_status ddprt_tensor_scatter(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values, int dim,
@@ -87,14 +94,11 @@ ddprt_status ddprt_tensor_scatter(ddprt_tensor *x, const ddprt_tensor *positions
     DDPRT_TRY(ddprt_arithmetic_dtype(&dtype, x));
     DDPRT_TRY(ddprt_expect_operand_dtype(x, values));
     DDPRT_TRY(plan_lookup(&lookup, &picked.shape, x, positions, dim));
-    DDPRT_TRY(ddprt_shape_count(&picked.count, &picked.shape));
-    if (values->count != 1 && ddprt_tensor_match(&picked, values, "") != DDPRT_OK)
-        return ddprt_fail(DDPRT_EINVAL, "the positions pick shape %s, but the values have shape %s",
-                          DDPRT_SHAPE_OF(&picked), DDPRT_SHAPE_OF(values));
+    DDPRT_TRY(ddprt_expect_scattered(&picked, values));
     ddprt_operation op = ddprt_operation_begin(x);
     void *target = ddprt_operation_update(&op, x, dtype);
     const void *source = ddprt_operation_read(&op, values, dtype);
-    count_only_picked(x, dtype, picked.count, 2);
+    ddprt_count_only_picked(x, dtype, picked.count, 2);
     lookup.one_value = values->count == 1;
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
     return DDPRT_RUN(&op, picked.count, scatter, target, source, dtype, add, &lookup);

@@ -127,24 +127,54 @@ ddprt_status ddprt_tensor_topk_tiles(ddprt_tensor **values, ddprt_tensor **posit
     return ddprt_tensor_deliver(values, ddprt_tensor_deliver(positions, status));
 }
 
-ddprt_status ddprt_tensor_locate(ddprt_tensor **offsets, ddprt_tensor **view, const ddprt_tensor *x,
-                                 const ddprt_tensor *positions, int first) {
+/* Fills in all of the lookup but its positions, and gives the shape of what it picks. */
+static ddprt_status plan_lookup(ddprt_lookup *lookup, ddprt_shape *shape, const ddprt_tensor *x,
+                                const ddprt_tensor *positions, int first) {
     if (positions->dtype != DDPRT_I32 && positions->dtype != DDPRT_I64)
         return ddprt_fail(DDPRT_EINVAL, "positions must be i32 or i64, not %s", ddprt_dtype_name(positions->dtype));
     int ndim = positions->shape.ndim;
-    ddprt_shape shape = picked_shape(x, first, ndim > 0 ? positions->shape.sizes[ndim - 1] : 1);
-    if (ndim != 1 && !ddprt_shape_equals(&shape, &positions->shape))
+    *shape = picked_shape(x, first, ndim > 0 ? positions->shape.sizes[ndim - 1] : 1);
+    if (ndim != 1 && !ddprt_shape_equals(shape, &positions->shape))
         return ddprt_fail(DDPRT_EINVAL, "positions of shape %s must be a vector, or have a shape like %s",
-                          DDPRT_SHAPE_OF(positions), ddprt_shape_describe(&shape).text);
+                          DDPRT_SHAPE_OF(positions), ddprt_shape_describe(shape).text);
+    *lookup = (ddprt_lookup){.picked = shape->sizes[first], .dtype = positions->dtype, .shared = ndim == 1};
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_tensor_locate(ddprt_tensor **offsets, ddprt_tensor **view, const ddprt_tensor *x,
+                                 const ddprt_tensor *positions, int first) {
+    ddprt_lookup lookup;
+    ddprt_shape shape;
+    DDPRT_TRY(plan_lookup(&lookup, &shape, x, positions, first));
     ddprt_tiling tiling;
     ddprt_tensor dense = ddprt_tensor_as_tiles(&tiling, x, dims_from(first));
     DDPRT_TRY(ddprt_tensor_new(offsets, x->device, DDPRT_I64, &shape));
-    ddprt_lookup lookup = {.picked = shape.sizes[first], .dtype = positions->dtype, .shared = ndim == 1};
     ddprt_operation op = ddprt_operation_begin(x);
     int64_t *located = ddprt_operation_write(&op, *offsets, DDPRT_I64);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
     ddprt_status status = DDPRT_RUN(&op, (*offsets)->count, tiling->locate, located, &lookup, tiling);
     return ddprt_tensor_deliver(offsets, status == DDPRT_OK ? ddprt_tensor_share(view, &dense) : status);
+}
+
+ddprt_status ddprt_tensor_scatter_mean(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
+                                       int first) {
+    ddprt_lookup lookup;
+    ddprt_tensor picked = {0};
+    DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
+    DDPRT_TRY(ddprt_expect_operand_dtype(x, values));
+    DDPRT_TRY(plan_lookup(&lookup, &picked.shape, x, positions, first));
+    DDPRT_TRY(ddprt_expect_scattered(&picked, values));
+    if (lookup.picked > INT32_MAX)
+        return ddprt_fail(DDPRT_EINVAL, "%zu positions are too many for one call", lookup.picked);
+    ddprt_tiling tiling;
+    ddprt_tensor dense = ddprt_tensor_as_tiles(&tiling, x, dims_from(first));
+    ddprt_operation op = ddprt_operation_begin(x);
+    float *target = ddprt_operation_update(&op, &dense, DDPRT_F32);
+    const float *source = ddprt_operation_read(&op, values, DDPRT_F32);
+    ddprt_count_only_picked(x, DDPRT_F32, picked.count, 2);
+    lookup.one_value = values->count == 1;
+    lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
+    return DDPRT_RUN(&op, picked.count, tiling->scatter_mean, target, source, &lookup, tiling);
 }
 
 static unsigned repeated_dims(const ddprt_tensor *x) {

@@ -16,6 +16,23 @@ static ddprt_status expect_length(ddprt_transform transform, const ddprt_tensor 
     return DDPRT_OK;
 }
 
+/* Whether exactly two dimensions that are longer than 1 are transformed, and the second is the last in memory. */
+static bool find_tiles(ddprt_tiling *tiling, const ddprt_tensor *dense, const int *order, unsigned dims) {
+    size_t sizes[4] = {1, 1, 1, 1};
+    int run = 0;
+    for (int slot = 0; slot < dense->shape.ndim; slot++) {
+        if (dense->shape.sizes[slot] == 1)
+            continue;
+        if (run == 4)
+            return false;
+        unsigned is_side = dims >> order[slot] & 1;
+        sizes[run + is_side] *= dense->shape.sizes[slot];
+        run += is_side ? 2 : 0;
+    }
+    *tiling = (ddprt_tiling){sizes[0], sizes[1], sizes[2], sizes[3]};
+    return run == 4;
+}
+
 ddprt_status ddprt_tensor_transform(ddprt_tensor *x, ddprt_transform transform, unsigned dims) {
     DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
     for (int dim = 0; dim < x->shape.ndim; dim++)
@@ -25,6 +42,9 @@ ddprt_status ddprt_tensor_transform(ddprt_tensor *x, ddprt_transform transform, 
     ddprt_tensor dense = ddprt_tensor_in_memory_order(order, x);
     ddprt_operation op = ddprt_operation_begin(x);
     float *values = ddprt_operation_update(&op, &dense, DDPRT_F32);
+    ddprt_tiling tiling;
+    if (transform != DDPRT_HADAMARD && find_tiles(&tiling, &dense, order, dims))
+        return DDPRT_RUN(&op, x->count, tiling->dct_tiles, values, tiling, transform == DDPRT_IDCT);
     for (int slot = 0; slot < x->shape.ndim && ddprt_operation_is_due(&op, x->count); slot++) {
         ddprt_axis axis;
         if (!(dims >> order[slot] & 1) || ddprt_tensor_axis(&axis, &dense, slot) != DDPRT_OK || axis.length == 1)

@@ -1,6 +1,7 @@
 /* Layouts, and views that change them. */
 #include <inttypes.h>
 
+#include "internal/tiling.h"
 #include "tensor/tensor.h"
 
 void ddprt_tensor_lay_out(ddprt_tensor *tensor, const ddprt_shape *shape) {
@@ -56,6 +57,27 @@ ddprt_status ddprt_tensor_view(ddprt_tensor **view, const ddprt_tensor *tensor, 
             return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
         ddprt_tensor_lay_out(&layout, shape);
     }
+    return ddprt_tensor_share(view, &layout);
+}
+
+ddprt_status ddprt_tensor_view_dtype(ddprt_tensor **view, const ddprt_tensor *x, ddprt_dtype dtype) {
+    size_t from = ddprt_dtype_nbytes(x->dtype), to = ddprt_dtype_nbytes(dtype);
+    ddprt_shape shape = x->shape.ndim > 0 || from == to ? x->shape : (ddprt_shape){1, {1}};
+    if (!ddprt_tensor_is_contiguous(x))
+        return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
+    if (from != to) {
+        size_t row_nbytes = shape.sizes[shape.ndim - 1] * from;
+        if (row_nbytes % to != 0)
+            return ddprt_fail(DDPRT_EINVAL, "the last dimension has %zu bytes, which is not a whole number of %s",
+                              row_nbytes, ddprt_dtype_name(dtype));
+        shape.sizes[shape.ndim - 1] = (int64_t)(row_nbytes / to);
+    }
+    if (x->count > 0 && (uintptr_t)x->data % to != 0)
+        return ddprt_fail(DDPRT_EINVAL, "the tensor does not start at a multiple of %zu bytes: clone it first", to);
+    ddprt_tensor layout = *x;
+    layout.dtype = dtype;
+    layout.count = x->count * from / to;
+    ddprt_tensor_lay_out(&layout, &shape);
     return ddprt_tensor_share(view, &layout);
 }
 

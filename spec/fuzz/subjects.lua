@@ -270,7 +270,7 @@ where: I("u8", 4, 4) | 1
 pack: I("u8", 4, 4)
 unpack: I("u8", 4, 4):fill(1) | T(16)
 tensor:gather: I("i32", 4) | {}
-scatter scatter_add: I("i32", 4) | 1 | {}
+scatter scatter_add scatter_mean: I("i32", 4) | 1 | {}
 tensor:topk repeat_interleave: 2 | {}
 tiles: 2 | 2
 unpack_bits: 128 | 1

@@ -8,6 +8,7 @@ local BUILT_INS = {
     allreduce = { bytes = ALL },
     batched_powersgd = { bytes = 8 * 8 * 25 },
     bf16 = { bytes = ALL / 2 },
+    demo = { bytes = 8 * 32 * 44 / 8 },
     error_feedback = { bytes = 8 * (600 + 2 * 8), arguments = "(quantize)" },
     fp16 = { bytes = ALL / 2 },
     noop = { bytes = 0 },
@@ -16,6 +17,7 @@ local BUILT_INS = {
     quantize = { bytes = 8 * (600 + 2 * 8) },
     quantized_allreduce = { bytes = 8 * (20 + 10) * (4 + 16) },
     sign = { bytes = 8 * 4 * (1 + 19) },
+    sparseloco = { bytes = 8 * (64 * 14 / 8 + 16) },
     topk = { bytes = 8 * 8 * 6 },
     warmup = { bytes = ALL / 4, arguments = "(2, noop)" },
   },
@@ -75,7 +77,7 @@ describe("a copy of a built-in #cpu", function()
         end
       end
     end
-    assert.are.equal(23, #cases)
+    assert.are.equal(25, #cases)
     for _, results in ipairs(process.ranks(2, run_copies, { argument = cases })) do
       for index, case in ipairs(cases) do
         assert.are.same({ bytes = BUILT_INS[case.folder][case.name].bytes, is_same = true }, results[index], case.name)

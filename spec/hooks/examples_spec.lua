@@ -111,6 +111,30 @@ local function cases(case)
     assert.equal(math.ceil(14 * (4 * 64 + 134 + 1) / 8) + 3 * 4 * 4, run.record.payload_bytes)
   end)
 
+  case("dgc.lua sends a thousandth of each matrix's momentum, and clears it there", function(_, world, kit)
+    local method, reference, kept = dofile "examples/methods/dgc.lua", kit.reference, {}
+    local run = kit.run(method.hook, { { "conv", { 25, 9, 3, 3 } }, { "bias", { 7 } }, { "empty", { 0, 2 } } })
+    for _ = 1, 3 do
+      local results, _, given = run:step()
+      for name, k in pairs { conv = 3, bias = 7 } do
+        local sent = reference.list(world.size, function(index)
+          local zeros = reference.zeros(#results[name])
+          local last = kept[name .. index] or { u = zeros, v = zeros }
+          local u = reference.add(given[name][index], last.u, 0.9)
+          local v = reference.add(last.v, u)
+          local top, positions = reference.topk(v, k)
+          for _, position in ipairs(positions) do
+            v[position + 1], u[position + 1] = 0, name == "bias" and u[position + 1] or 0
+          end
+          kept[name .. index] = { u = u, v = v }
+          return top
+        end)
+        kit.close(reference.mean(sent), results[name], 1e-6, name)
+      end
+    end
+    assert.same({ 8 * 3 + 4 * 7, 0 }, { run.record.payload_bytes, method.optimizer.options.momentum })
+  end)
+
   case("accordion.lua lowers the rank of the layer whose norm has settled", function(ddprt, _, kit)
     local run = kit.run(dofile "examples/hooks/accordion.lua", { { "steady", { 20, 20 } }, { "fading", { 20, 30 } } })
     local steady, fading = ddprt.tensor(kit.low_rank(20, 20, 1)), ddprt.tensor(kit.low_rank(20, 30, 1))

@@ -175,6 +175,8 @@ describe("the built-in hooks on emulated CUDA #emulated", function()
       local stochastic = hooks.quantize { stochastic = true }
       local wrapped = hooks.error_feedback(hooks.per_parameter { { "[ac]", stochastic } })
       local all = { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, stochastic, wrapped }
+      table.insert(all, hooks.demo { k = 5 })
+      table.insert(all, hooks.sparseloco { k = 5 })
       for index, hook in ipairs(all) do
         assert.same({ index, 0 }, { index, waits_of(hook) })
       end

@@ -9,6 +9,8 @@ local function cases(case)
     for index, hook in ipairs {
       "topk{ratio=0.1}",
       "sign",
+      "demo{k=2}",
+      "sparseloco{k=5}",
       "powersgd{rank=2}",
       "batched_powersgd{rank=2, warmup=1}",
       "fp16(powersgd)",

@@ -1,5 +1,6 @@
 --- Picking a tensor's elements by mask, position or size. Positions count from 0.
 local check = require "ddprt.base.check"
+local flat = require "ddprt.ffi.flat"
 local library = require "ddprt.ffi.library"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
@@ -112,6 +113,44 @@ for name, adds in pairs { scatter = false, scatter_add = true } do
     offsets:close()
     return self
   end
+end
+
+--- A view with dimension `dim` moved to the end.
+---@param t ddprt.Tensor
+---@param dim integer
+---@return ddprt.Tensor
+local function with_dim_last(t, dim)
+  local order = {}
+  for other = 1, #t:shape() do
+    order[other] = other
+  end
+  if dim < #order then table.insert(order, table.remove(order, dim)) end
+  return t:permute(order)
+end
+
+--- Each element that `positions` pick becomes the mean of the values for it. Its old value does not count.
+---@param positions ddprt.Tensor
+---@param values ddprt.Operand
+---@param options ddprt.Along?
+---@return ddprt.Tensor
+function Tensor:scatter_mean(positions, values, options)
+  check.value("scatter_mean: the positions", positions, tensor.kind)
+  values = as_tensor(self, check.value("scatter_mean: the values", values, OPERAND))
+  local dim, target, first = check.options("scatter_mean", options, ALONG).dim, self, 0
+  if type(dim) == "table" then
+    first = tiles.first_of_last("scatter_mean", self, dim)
+  elseif dim then
+    dim, first = tensor.c_dim("scatter_mean", self, dim) + 1, #self:shape() - 1
+    local picked = self:shape()
+    picked[dim] = positions:shape()[dim] or positions:numel()
+    if #values:shape() == 1 and values:numel() == tensor.count_of(picked) then values = values:clone():view(picked) end
+    target, positions, values = with_dim_last(self, dim), with_dim_last(positions, dim), with_dim_last(values, dim)
+  elseif #positions:shape() ~= 1 then
+    positions = flat.contiguous(positions):view(positions:numel())
+  end
+  try("scatter_mean", C.ddprt_tensor_scatter_mean(target, positions, values, first))
+  if not rawequal(target, self) then target:close() end
+  return self
 end
 
 local TOPK = { dim = ALONG.dim, magnitude = { kind = check.boolean, default = false } }

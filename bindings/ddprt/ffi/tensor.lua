@@ -262,13 +262,17 @@ local function as_one_list(what, ...)
   return list
 end
 
---- The same elements in another shape, of which one size may be -1. With no shape, in the same one.
----@param shape ddprt.Shape?
+--- The same elements in another shape, of which one size may be -1. With no shape, in the same one. With a dtype, the
+--- same bytes as that dtype.
+---@param shape ddprt.Shape|ddprt.Dtype|nil
 ---@param ... integer the rest of the sizes, if they are not given as a list
 ---@return ddprt.Tensor
 function Tensor:view(shape, ...)
   expect_self(self, Tensor, "view")
   shape = as_one_list("view", shape, ...)
+  if type(shape) == "string" then
+    return tensor.make("view", C.ddprt_tensor_view_dtype, self, DTYPES[check.value("view: the dtype", shape, DTYPE)])
+  end
   local c_shape = shape ~= nil and tensor.c_shape("view", shape, self:numel()) or nil
   return tensor.make("view", C.ddprt_tensor_view, self, c_shape)
 end

@@ -13,3 +13,35 @@ DDPRT_INLINE size_t divide_up(size_t count, size_t unit) {
 DDPRT_INLINE size_t round_up(size_t count, size_t unit) {
     return divide_up(count, unit) * unit;
 }
+
+/* A tile has more rows than the hardware follows, so kernels fetch the next one's themselves. Returns `end`. */
+DDPRT_INLINE size_t prefetch_rows(const float *tile, size_t stride, size_t width, size_t first, size_t end) {
+    for (size_t row = first; row < end; row++)
+        for (size_t i = 0; i < width; i += 64 / sizeof *tile)
+            __builtin_prefetch(tile + row * stride + i, 0, 2);
+    return end;
+}
+
+/* For ddprt_tile_offset with no division. A position's row is position * reciprocal >> 40, unless `reciprocal` is 0. */
+typedef struct {
+    size_t width, gap;
+    uint64_t reciprocal;
+} tile_layout;
+
+enum { RECIPROCAL_BITS = 40 };
+
+/* The product is exact while position * width is under 2^40, and fits while the position is under 2^24. */
+DDPRT_INLINE tile_layout layout_of(ddprt_tiling tiling) {
+    if (tiling.height <= 1 || tiling.width == 0 || tiling.across == 1)
+        return (tile_layout){1, 0, 1}; /* its elements have no gaps */
+    bool is_small = ddprt_tile_size(tiling) <= 1U << RECIPROCAL_BITS / 2;
+    return (tile_layout){tiling.width, ddprt_tile_stride(tiling) - tiling.width,
+                         is_small ? (1ULL << RECIPROCAL_BITS) / tiling.width + 1 : 0};
+}
+
+DDPRT_INLINE size_t offset_in(tile_layout of, size_t position) {
+    return position + (of.reciprocal ? position * of.reciprocal >> RECIPROCAL_BITS : position / of.width) * of.gap;
+}
+
+/* Whether all of the lookup's positions lie in a tile. It reports the first that does not. */
+bool ON_PATH(check_tile_positions)(const ddprt_lookup *lookup, ddprt_tiling tiling, ddprt_stream *stream);

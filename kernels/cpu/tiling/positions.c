@@ -5,19 +5,47 @@
 #include "../bitset.h"
 #include "entries.h"
 
-void ON_PATH(locate)(int64_t *offsets, const ddprt_lookup *lookup, ddprt_tiling tiling, ddprt_stream *stream) {
-    size_t picked = lookup->picked, size = ddprt_tile_size(tiling), first_bad = SIZE_MAX;
-#pragma omp parallel for reduction(min : first_bad) if (ddprt_tile_count(tiling) * picked >= THREADED_FROM)
-    for (size_t tile = 0; tile < ddprt_tile_count(tiling); tile++) {
-        size_t start = size ? ddprt_tile_start(tiling, tile) : 0, entries = lookup->shared ? 0 : tile * picked;
-        for (size_t i = 0; i < picked; i++) {
-            size_t position = (size_t)ddprt_load_integer(lookup->positions, lookup->dtype, entries + i);
-            offsets[tile * picked + i] = position < size ? (int64_t)(start + ddprt_tile_offset(tiling, position)) : -1;
-            first_bad = position < size ? first_bad : least(first_bad, entries + i);
-        }
+DDPRT_INLINE bool has_bad_position(const void *positions, ddprt_dtype dtype, size_t count, size_t size) {
+    int is_bad = 0;
+    for (size_t i = 0; i < count; i++)
+        is_bad |= (size_t)ddprt_load_integer(positions, dtype, i) >= size;
+    return is_bad;
+}
+
+bool ON_PATH(check_tile_positions)(const ddprt_lookup *lookup, ddprt_tiling tiling, ddprt_stream *stream) {
+    size_t count = lookup->picked * (lookup->shared ? 1 : ddprt_tile_count(tiling)), size = ddprt_tile_size(tiling);
+    if (lookup->dtype == DDPRT_I32 ? !has_bad_position(lookup->positions, DDPRT_I32, count, size)
+                                   : !has_bad_position(lookup->positions, DDPRT_I64, count, size))
+        return true;
+    size_t bad = 0;
+    while ((size_t)ddprt_load_integer(lookup->positions, lookup->dtype, bad) < size)
+        bad++;
+    note_fault(stream, DDPRT_FAULT_POSITION, ddprt_load_integer(lookup->positions, lookup->dtype, bad), size);
+    return false;
+}
+
+DDPRT_INLINE void locate_in_tile(int64_t *restrict offsets, ddprt_lookup lookup, ddprt_dtype dtype, size_t entries,
+                                 size_t start, tile_layout layout) {
+    for (size_t i = 0; i < lookup.picked; i++) {
+        size_t position = (size_t)ddprt_load_integer(lookup.positions, dtype, entries + i);
+        offsets[i] = (int64_t)(start + offset_in(layout, position));
     }
-    if (first_bad != SIZE_MAX)
-        note_fault(stream, DDPRT_FAULT_POSITION, ddprt_load_integer(lookup->positions, lookup->dtype, first_bad), size);
+}
+
+/* A fault on the CPU is an error at once, and so no offset is read after one. */
+void ON_PATH(locate)(int64_t *offsets, const ddprt_lookup *lookup, ddprt_tiling tiling, ddprt_stream *stream) {
+    if (!ON_PATH(check_tile_positions)(lookup, tiling, stream))
+        return;
+    size_t tiles = ddprt_tile_count(tiling), picked = lookup->picked;
+    tile_layout layout = layout_of(tiling);
+    THREADED(tiles * picked)
+    for (size_t tile = 0; tile < tiles; tile++) {
+        size_t start = ddprt_tile_start(tiling, tile), entries = lookup->shared ? 0 : tile * picked;
+        if (lookup->dtype == DDPRT_I32)
+            locate_in_tile(offsets + tile * picked, *lookup, DDPRT_I32, entries, start, layout);
+        else
+            locate_in_tile(offsets + tile * picked, *lookup, DDPRT_I64, entries, start, layout);
+    }
 }
 
 static void mask_chunk(uint8_t *restrict mask, const float *restrict x, float bound, size_t count) {

@@ -67,6 +67,11 @@ void dct(float *x, ddprt_axis axis, bool inverse, ddprt_stream *stream) {
     matmul(&product, &exact);
 }
 
+void dct_tiles(float *x, ddprt_tiling tiling, bool inverse, ddprt_stream *stream) {
+    dct(x, ddprt_tile_axis(tiling, false), inverse, stream);
+    dct(x, ddprt_tile_axis(tiling, true), inverse, stream);
+}
+
 void hadamard(float *x, ddprt_axis axis, ddprt_stream *stream) {
     size_t whole = axis.length * axis.inner, count = axis.outer * whole, span = axis.inner;
     float scale = (float)(1 / sqrt((double)axis.length));

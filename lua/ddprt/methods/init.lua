@@ -1,2 +1,5 @@
 --- The built-in methods. Each name is a constructor.
-return {}
+return {
+  demo = require "ddprt.methods.demo",
+  sparseloco = require "ddprt.methods.sparseloco",
+}

@@ -61,7 +61,7 @@ end
 local Run = {}
 Run.__index = Run
 
---- `shapes` is a list of {name, shape} in model order. `options` may have `bucket_mb`, `policy` and `optimizer`.
+--- `shapes` is a list of {name, shape} in model order. `options` may have `bucket_mb`, `policy`, `optimizer` and `lr`.
 function kit.run(hook, shapes, options)
   options = options or {}
   local self = setmetatable({ records = {}, views = {}, counts = {}, weights = {}, seeds = {} }, Run)
@@ -86,14 +86,15 @@ function kit.run(hook, shapes, options)
   for index, entry in ipairs(shapes) do
     self.counts[entry[1]], self.seeds[entry[1]] = tensor.count_of(entry[2]), index
   end
-  self.stepper:start(1)
+  self.lr = options.lr or 1
+  self.stepper:start(self.lr)
   return self
 end
 
 --- A step on the gradients that the buffers hold. Returns its record.
 function Run:reduce()
   local engine, stepper = self.engine, self.stepper
-  stepper:begin_step(1, 1)
+  stepper:begin_step(1, self.lr)
   for index = 1, #engine.tensors do
     engine:bucket_ready(index)
     engine:advance()

@@ -32,6 +32,23 @@ local function check_lookup(dtype, is_vector, is_copied, down, height, across, w
   end
 end
 
+--- The values are large enough that a sum in f32 would overflow.
+local function check_mean(is_vector, down, height, across, width, picked)
+  local expected, shape = inputs.whole(down * height * across * width, 0, 50), { down, across, picked }
+  local x = place(expected, "f32", "unaligned", { down * height, across * width })
+  local given, sums, counts = inputs.whole(down * across * picked, -3, 15), {}, {}
+  local positions = inputs.whole(is_vector and picked or #given, 0, height * width - 1)
+  for entry = 0, #given - 1 do
+    local at = index_of(math.floor(entry / picked), positions[entry % #positions + 1], height, across, width)
+    given[entry + 1] = given[entry + 1] * 2 ^ 124
+    sums[at], counts[at] = (sums[at] or 0) + given[entry + 1], (counts[at] or 0) + 1
+    expected[at] = compare.stored("f32", sums[at] / counts[at])
+  end
+  local at = place(positions, is_vector and "i64" or "i32", "unaligned", not is_vector and shape or nil)
+  x:tiles(height, width):scatter_mean(at, place(given, "f32", "unaligned", shape), { dim = { 3, 4 } })
+  same(x, expected, ("%d of %d x %d"):format(picked, height, width))
+end
+
 local OPERATIONS = {
   add = function(a, b)
     return a + 2 * b
@@ -101,6 +118,40 @@ return function(case)
       check_lookup(inputs.DTYPES[index], true, index % 2 == 0, unpack(sizes))
       check_lookup("f32", false, index % 2 == 1, unpack(sizes))
     end
+  end)
+
+  case("scatters the mean of the values that share a position", function()
+    for _, sizes in ipairs {
+      { 1, 1, 1, 1, 1 },
+      { 2, 3, 2, 5, 0 },
+      { 3, 1, 2, 7, 4 },
+      { 2, 5, 3, 1, 9 },
+      { 2, 2, 3, 2, 300 },
+      { 2, 17, 3, 31, 265 },
+    } do
+      check_mean(true, unpack(sizes))
+      check_mean(false, unpack(sizes))
+    end
+    local x, at = ddprt.zeros { 3, 2 }, inputs.tensor({ 0, 2, 0, 1 }, "i32", { 2, 2 })
+    local values = ddprt.tensor { { 1, 2 }, { 5, 4 } }
+    same(x:fill(9):scatter_mean(at, values), { 3, 4, 2, 9, 9, 9 }, "with no dimension")
+    same(x:fill(9):scatter_mean(at, values, { dim = 1 }), { 3, 9, 9, 4, 9, 2 }, "down the columns")
+    local twice = inputs.tensor({ 1, 1 }, "i64")
+    same(x:fill(9):scatter_mean(twice, values:view(4), { dim = 1 }), { 9, 9, 3, 3, 9, 9 }, "whole rows")
+    same(x:fill(9):to("bf16"):scatter_mean(twice, 2, { dim = -1 }), { 9, 2, 9, 2, 9, 2 }, "a number")
+  end)
+
+  case("views bytes as another dtype", function()
+    local x = ddprt.tensor { { 1, -2 } }
+    compare.form(x:view "u8", "u8", { 1, 8 })
+    same(x:view "u8", { 0, 0, 128, 63, 0, 0, 0, 192 }, "the bytes")
+    compare.form(ddprt.tensor(1):view "bf16", "bf16", { 2 })
+    compare.form(ddprt.zeros(0):view "i64", "i64", { 0 })
+    ddprt.fuse(function(floats)
+      floats:mul(2):view("i32"):add(2 ^ 23)
+      floats:add(1)
+    end)(x)
+    same(x:view("u8"):clone():view "f32", { 5, -7 }, "writes through both")
   end)
 
   case("applies an expanded operand, whichever dimensions it repeats", function()

@@ -49,7 +49,7 @@ end
 return function(case)
   for _, name in ipairs { "dct", "idct" } do
     case(("takes the %s along a dimension"):format(name), function()
-      for _, length in ipairs { 0, 1, 2, 7, 8, 12, 31, 48, 64 } do
+      for _, length in ipairs { 0, 1, 2, 7, 8, 12, 16, 31, 32, 48, 64, 128 } do
         check(name, 33, length, 1, 1)
         check(name, 2, length, length % 2 == 0 and 33 or 15, 1)
       end
@@ -83,6 +83,19 @@ return function(case)
       compare.near(x, expected, bound, "the coefficients")
       x:tiles(8, 10):idct()
       compare.near(x, values, bound, "the values")
+    end
+  end)
+
+  case("transforms tiles whose sides are powers of two", function()
+    for index, sides in ipairs { { 8, 8 }, { 16, 64 }, { 64, 32 }, { 64, 64 }, { 8, 16 }, { 4, 32 } } do
+      local height, width = unpack(sides)
+      local name, values = index % 2 == 0 and "dct" or "idct", inputs.random(2 * height * 3 * width)
+      local x = inputs.place(values, "f32", "unaligned", { 2 * height, 3 * width })
+      local tiles = x:tiles(height, width)
+      local by_sides = x:clone()
+      tiles[name](tiles[name](by_sides:tiles(height, width), { dim = 3 }), { dim = 4 })
+      tiles[name](tiles)
+      compare.near(x, compare.flat(by_sides), 64 * compare.ROUNDING, height .. " x " .. width)
     end
   end)
 
