@@ -9,6 +9,10 @@ settings.overrides = {}
 ---@type table<string, any>
 settings.flags = {}
 
+--- The name of the declared method that the last job has as its own key.
+---@type string?
+settings.method_name = nil
+
 --- What a host calls the flags that it has arguments for; nil under the command.
 ---@type table<string, string>?
 settings.spellings = nil

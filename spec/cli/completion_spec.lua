@@ -29,10 +29,12 @@ local CASES = {
   ["train job.lua --hook p"] = "per_parameter plain.lua powersgd",
   ["train job.lua --hook=pow"] = "powersgd",
   ["compare --policy l"] = "local_sgd",
+  ["train --optimizer ad"] = "adam adamw",
+  ["bench --method ev"] = "every_step",
   ["train --device "] = "cpu cuda",
   ["train --steps "] = "",
   ["train -n 2 --json pl"] = "plain.lua",
-  ["new "] = "hook job policy",
+  ["new "] = "hook job method optimizer policy",
 }
 
 describe("completion", function()

@@ -19,6 +19,15 @@ describe("ddprt new", function()
     end)
   end
 
+  for _, kind in ipairs { "method", "optimizer" } do
+    it("writes one " .. kind .. " that learns", function()
+      local folder = process.folder()
+      process.expect_success(new(folder, kind, "mine"))
+      local words = { "train", jobs.small(), "--steps", 600, "--" .. kind, folder .. "/mine.lua" }
+      assert.is_true(process.summary(words).test_accuracy > 0.8)
+    end)
+  end
+
   it("prints a command that a shell runs, whatever the name", function()
     local folder, name = process.folder(), "-a b/it's $(touch hit) %s\n\27[m"
     local printed = process.expect_success(new(folder, "job", "--", name)).stdout

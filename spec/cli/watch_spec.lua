@@ -99,6 +99,32 @@ describe("--watch", function()
     )
   end)
 
+  it("switches a method's parts together, unless its state or its rate would not fit", function()
+    local method = [[
+      local function log(name) return function(bucket) bucket:log(name, %s) end end
+      local noting = { "bias", log "optimizer" }
+      return { hook = log "hook", policy = { on_weights = log "policy" },
+               optimizer = ddprt.optim.groups { noting, ddprt.optim.%s } }
+    ]]
+    local body = ("local METHOD = %q\n"):format(method)
+      .. [[
+      edit(function() save("m.lua", METHOD:format(2, "adam { eps = 1 }")) end)
+      edit(function() save("m.lua", METHOD:format(3, "sgd")) end)
+      edit(function() save("m.lua", METHOD:format(4, "adam { lr = 1 }")) end)
+      edit(function() save("m.lua", METHOD:format(5, "adam"):gsub('"bias"', '"weight"')) end)
+      edit(function() save("m.lua", "return ddprt.hooks.sign") end)
+    ]]
+    local files = { ["m.lua"] = method:format(1, "adam") }
+    local said, lines = run(1, files, script("", body), "--method", "m.lua")
+    local failed = { "not m.lua", 2 }
+    for _, name in ipairs { "hook", "policy", "optimizer" } do
+      assert.are.same({ { "m.lua", 2 }, failed, failed, failed, failed }, history(lines, name))
+    end
+    expect.mentions(said, "groups(a function, sgd) cannot", "at an lr of 1 cannot", "its state anew", "lose its policy")
+    local _, of_key = run(1, files, script("method = dofile 'm.lua'", body))
+    assert.are.same(history(lines, "hook"), history(of_key, "optimizer"))
+  end)
+
   it("ends a reduction in flight under its old hook, and keeps a policy's state where ranks rarely meet", function()
     local policy = [[
       return {

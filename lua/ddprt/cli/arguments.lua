@@ -12,12 +12,12 @@ local arguments = {}
 local COMMANDS = {
   { "train", "Train the model that a job file describes." },
   { "run", "Run any Lua script on every rank." },
-  { "replay", "Try hooks on recorded gradients." },
-  { "bench", "Time a hook on random gradients." },
-  { "compare", "Train a job with several hooks and policies, and compare them." },
+  { "replay", "Try hooks or methods on recorded gradients." },
+  { "bench", "Time a hook, a method or an optimizer on random gradients." },
+  { "compare", "Train a job with several methods, hooks or policies, and compare them." },
   { "report", "Make a table and an HTML report of past runs." },
   { "inspect", "Describe and verify a checkpoint." },
-  { "new", "Write a hook, a policy or a job to start from." },
+  { "new", "Write a hook, a policy, a method or a job to start from." },
   { "list", "List the built-in hooks, policies, optimizers and methods." },
   { "doctor", "Say what this machine offers, and what to install." },
   { "completion", "Print a shell's completion script." },
@@ -122,7 +122,7 @@ local OPTIMIZER = "A .lua file or an expression such as 'adamw{lr=0.001}'."
 
 --- The flags of every command that runs on ranks.
 ---@param parser any
----@param several? { hooks: boolean?, policies: boolean?, methods: boolean? }
+---@param several? { hooks: boolean?, policies: boolean?, methods: boolean?, optimizers: boolean? }
 function shared.ranks(parser, several)
   local value = shared.value
   parser:group(
@@ -131,7 +131,7 @@ function shared.ranks(parser, several)
     value(parser, "--measure-error", "N", check.count, "Compare the hook's result with the exact mean every N steps."),
     script(parser, "--policy", POLICY, several and several.policies and "policies" or nil),
     script(parser, "--method", METHOD, several and several.methods and "methods" or nil),
-    script(parser, "--optimizer", OPTIMIZER),
+    script(parser, "--optimizer", OPTIMIZER, several and several.optimizers and "optimizers" or nil),
     value(parser, "--bucket-mb", "MB", check.positive, "A bucket's size in MiB (default 25).")
   )
   parser:group(
@@ -179,7 +179,10 @@ end
 
 ---@param parser any
 function shared.watch(parser)
-  parser:flag("--watch", "When the hook's or the policy's file is saved, switch all ranks to the new code.")
+  parser:flag(
+    "--watch",
+    "When the file of a hook, policy, optimizer or method is saved, switch all ranks to the new code."
+  )
 end
 
 ---@param parser any
@@ -213,6 +216,8 @@ A hook is a Lua file like this one, which you pass as --hook FILE.lua:
 
 'ddprt COMMAND --help' says more.]]
 
+local IS_COMPARED = { ["--hook"] = true, ["--policy"] = true, ["--method"] = true, ["--optimizer"] = true }
+
 --- Finds options of which one would be ignored.
 ---@param flags table
 ---@return string?
@@ -221,7 +226,7 @@ local function conflict_in(flags)
   for _, flag in ipairs(shared.typed) do
     local name, earlier = flag.name, values[flag.name]
     if earlier and earlier ~= flag.value and not flag.repeats then
-      local hint = (name == "--hook" or name == "--policy" or name == "--method") and ", or use `ddprt compare`" or ""
+      local hint = IS_COMPARED[name] and ", or use `ddprt compare`" or ""
       return ("%s is given twice, as %s and %s: give one%s"):format(
         name,
         check.show(earlier),

@@ -4,14 +4,16 @@ local job = require "ddprt.ffi.job"
 local report_command = require "ddprt.cli.report"
 local train = require "ddprt.cli.train"
 
-local DESCRIPTION = "Trains a job once for each hook under each policy, from the same seed. Then prints a table and "
-  .. "writes report.html. The others are compared with the first. The options of `ddprt train` go to every run. "
+local DESCRIPTION = "Trains a job once for each method, and once for each hook under each policy, from the same seed; "
+  .. "and all of those with each optimizer. Then prints a table and writes report.html. The others are compared with "
+  .. "the first. The options of `ddprt train` go to every run. "
   .. "With --resume, it keeps what finished in --out, and resumes the rest."
 
 local EPILOG = [[
 Examples:
   ddprt compare -n 2 job.lua --hook allreduce --hook fp16 --hook 'powersgd{rank=2, warmup=10}'
-  ddprt compare -n 2 job.lua --policy every_step --policy 'local_sgd{period=8}' --seeds 3]]
+  ddprt compare -n 2 job.lua --policy every_step --policy 'local_sgd{period=8}' --seeds 3
+  ddprt compare -n 2 job.lua --method allreduce --method 'diloco{period=16}' --method demo]]
 
 ---@type ddprt.TypedFlag[]
 local typed
@@ -19,7 +21,9 @@ local typed
 ---@type ddprt.Command
 return {
   declare = function(parser, shared)
-    parser:usage("Usage: ddprt compare JOB.lua [--hook X]... [--policy X]... [OPTION...]"):description(DESCRIPTION)
+    parser
+      :usage("Usage: ddprt compare JOB.lua [--method X]... [--hook X]... [--policy X]... [OPTION...]")
+      :description(DESCRIPTION)
     parser:epilog(EPILOG)
     train.declare_job(parser, shared)
     local value = shared.value
@@ -36,7 +40,7 @@ return {
     parser:flag("--watch"):hidden(true) -- to say why not
     shared.json(parser)
     shared.checkpoints(parser)
-    shared.ranks(parser, { hooks = true, policies = true })
+    shared.ranks(parser, { hooks = true, policies = true, methods = true, optimizers = true })
     typed = shared.typed
   end,
   main = function(flags, executable)

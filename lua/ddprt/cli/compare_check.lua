@@ -1,6 +1,6 @@
 --- `ddprt compare` runs this on its ranks first, so that a mistake in the last hook does not wait for the first's run.
---- The arguments are a file to write, the job's file, and then KIND=TEXT for each hook and policy. The file gets the
---- index of each `--set` that a hook or a policy reads or mentions, which the runs of the others need not read.
+--- The arguments are a file to write, the job's file, and then KIND=TEXT for each --hook, --method and so on. The file
+--- gets the index of each `--set` that one of those reads or mentions, which the runs of the others need not read.
 local job = require "ddprt.ffi.job"
 local output = require "ddprt.output"
 local pairs = require "ddprt.base.pairs"

@@ -9,6 +9,7 @@ local output = require "ddprt.output"
 local pairs = require "ddprt.base.pairs"
 local process = require "ddprt.ffi.process"
 local read_file = require "ddprt.read_file"
+local rows = require "ddprt.cli.rows"
 local run_files = require "ddprt.train.run_files"
 local run_folder = require "ddprt.report.folder"
 local storage = require "ddprt.ffi.storage"
@@ -21,6 +22,8 @@ local comparison = {}
 local IS_OWN = {
   ["--hook"] = true,
   ["--policy"] = true,
+  ["--method"] = true,
+  ["--optimizer"] = true,
   ["--out"] = true,
   ["--seed"] = true,
   ["--seeds"] = true,
@@ -58,39 +61,40 @@ end
 ---@return string
 local function checksum_of(job, run)
   local texts = {}
-  for index, path in ipairs { job, run.hook or "", run.policy or "" } do
+  local paths = { job, run.hook or "", run.policy or "" }
+  paths[#paths + 1] = run.method
+  paths[#paths + 1] = run.optimizer
+  for index, path in ipairs(paths) do
     texts[index] = read_file(path) or ""
   end
   return storage.checksum(table.concat(texts, "\0"))
 end
 
----@param hook string?
----@param policy string?
+---@param run ddprt.Row
 ---@return string
-local function slug_of(hook, policy)
-  local function short(given)
-    return given and (given:match "([^/]*)%.[Ll][Uu][Aa]$" or given) or ""
+local function slug_of(run)
+  local words = {}
+  for _, part in ipairs(description.PARTS) do
+    words[#words + 1] = run[part] and (run[part]:match "([^/]*)%.[Ll][Uu][Aa]$" or run[part])
   end
-  local slug = (short(hook) .. " " .. short(policy)):gsub("[^%w_]+", "-"):sub(1, 48):gsub("^%-", ""):gsub("%-$", "")
+  local slug = table.concat(words, " "):gsub("[^%w_]+", "-"):sub(1, 48):gsub("^%-", ""):gsub("%-$", "")
   return slug ~= "" and slug or "job"
 end
 
---- Every hook under every policy. One seed of all comes before the next, so that a machine that slows down, or a
---- comparison that is cut short, treats all alike.
+--- One seed of all rows comes before the next, so that a machine that slows down, or a comparison that is cut short,
+--- treats all alike.
 ---@param flags table
+---@param typed ddprt.TypedFlag[]
 ---@return ddprt.PlannedRun[]
-local function plan(flags)
+local function plan(flags, typed)
   local runs, seeds = {}, flags.seeds or 1
   for round = 1, seeds do
-    local seed, variant = flags.seeds and (flags.seed or 0) + round - 1 or flags.seed, 0
-    for policy_index = 1, math.max(1, #flags.policies) do
-      for hook_index = 1, math.max(1, #flags.hooks) do
-        local hook, policy = flags.hooks[hook_index], flags.policies[policy_index]
-        variant = variant + 1
-        local folder = ("%d-%s%s"):format(variant, slug_of(hook, policy), seeds > 1 and ("-seed%d"):format(seed) or "")
-        runs[#runs + 1] =
-          { folder = folder, variant = variant, hook = hook, policy = policy, seed = seed, state = "not started" }
-      end
+    local seed = flags.seeds and (flags.seed or 0) + round - 1 or flags.seed
+    for variant, row in ipairs(rows.of(flags, typed)) do
+      local run = row --[[@as ddprt.PlannedRun]]
+      run.folder = ("%d-%s%s"):format(variant, slug_of(row), seeds > 1 and ("-seed%d"):format(seed) or "")
+      run.variant, run.seed, run.state = variant, seed, "not started"
+      runs[#runs + 1] = run
     end
   end
   return runs
@@ -114,11 +118,10 @@ end
 local function check_expressions(executable, flags, passed)
   local script, answer = assert(package.searchpath("ddprt.cli.compare_check", package.path)), os.tmpname()
   local command = { executable, "run", script, answer, (flags.job:gsub("^%-", "./-")) }
-  for _, hook in ipairs(flags.hooks) do
-    table.insert(command, "hook=" .. hook)
-  end
-  for _, policy in ipairs(flags.policies) do
-    table.insert(command, "policy=" .. policy)
+  for _, part in ipairs(description.PARTS) do
+    for _, given in ipairs(flags[part == "policy" and "policies" or part .. "s"]) do
+      table.insert(command, part .. "=" .. given)
+    end
   end
   for _, flag in ipairs(passed) do
     if AFFECTS_LOADING[flag.name] then add_flag(command, flag.name, flag.value) end
@@ -192,9 +195,12 @@ local function keep_finished(out, planned, earlier)
   end
   for _, old in ipairs(earlier.runs) do
     local new = by_folder[old.folder] or {}
-    local is_same_run = new.folder and new.hook == old.hook and new.policy == old.policy and new.seed == old.seed
+    local is_same_run = new.folder and new.seed == old.seed
+    for _, part in ipairs(description.PARTS) do
+      is_same_run = is_same_run and new[part] == old[part]
+    end
     if not (is_same_run and earlier.job == planned.job) then
-      refuse("--resume: %s is a comparison of another job, or other hooks, policies or seeds", out)
+      refuse("--resume: %s is a comparison of another job or method, or other hooks, policies or seeds", out)
     end
     new.checksum, new.error = old.checksum, old.error
     if can_keep(out .. "/" .. old.folder, old, planned, earlier.length == planned.length) then
@@ -215,8 +221,9 @@ local function train(executable, folder, job, run, passed)
     add_flag(command, flag.name, is_own_file and folder .. "/" .. assert(flag.value):match "[^/]*$" or flag.value)
   end
   add_flag(command, "--out", folder)
-  if run.hook then add_flag(command, "--hook", run.hook) end
-  if run.policy then add_flag(command, "--policy", run.policy) end
+  for _, part in ipairs(description.PARTS) do
+    if run[part] then add_flag(command, "--" .. part, run[part]) end
+  end
   if run.seed then add_flag(command, "--seed", ("%d"):format(run.seed)) end
   folders.make(folder)
   local code, tail = process.run(command)
@@ -288,7 +295,7 @@ function comparison.run(executable, flags, typed)
     length = ("%s steps, %s epochs"):format(flags.steps or "the job's", flags.epochs or "the job's"),
     conditions = table.concat(conditions, " "),
     target_loss = flags.target_loss,
-    runs = plan(flags),
+    runs = plan(flags, typed),
   }
   local code = check_expressions(executable, flags, passed)
   if code ~= 0 then return code end

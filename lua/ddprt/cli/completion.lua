@@ -69,7 +69,12 @@ end
 complete -c ddprt -f -a '(__ddprt_complete)'
 ]==]
 
-local BUILT_INS = { ["--hook"] = "ddprt.hooks", ["--policy"] = "ddprt.policies" }
+local BUILT_INS = {
+  ["--hook"] = { "ddprt.hooks" },
+  ["--policy"] = { "ddprt.policies" },
+  ["--optimizer"] = { "ddprt.optim" },
+  ["--method"] = { "ddprt.policies", "ddprt.hooks", "ddprt.methods" },
+}
 
 --- What the shell offers for an option's value, by its placeholder.
 local PATHS = { DIR = "folders", FOLDER = "folders", FILE = "files", PATH = "files", X = "files" }
@@ -90,13 +95,14 @@ end
 ---@param entry ddprt.OutlineEntry
 ---@return ddprt.Offers
 local function values_of(entry)
-  local offers, module = {}, BUILT_INS[entry.names[1]]
+  local offers = {}
   for _, choice in ipairs(entry.choices or {}) do
     offers[choice] = ""
   end
-  if not module then return offers end
-  for name, constructor in pairs(require(module)) do
-    offers[name] = constructor.help
+  for _, module in ipairs(BUILT_INS[entry.names[1]] or {}) do
+    for name, constructor in pairs(require(module)) do
+      offers[name] = constructor.help
+    end
   end
   return offers
 end
@@ -150,7 +156,7 @@ An installed ddprt has these in place already. Otherwise, put one in your shell'
 return {
   declare = function(parser, shared)
     parser:usage "Usage: ddprt completion bash|zsh|fish"
-    parser:description "Prints a script that completes commands, options, and the built-in hooks and policies."
+    parser:description "Prints a script that completes commands, options, and the built-ins' names."
     parser:epilog(EPILOG)
     shared.choice(parser, "shell", SCRIPTS, "The shell.")
     parser:argument("words"):args("*"):hidden(true)

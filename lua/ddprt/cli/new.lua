@@ -8,8 +8,8 @@ local shell = require "ddprt.base.shell"
 local show = require "ddprt.show"
 local starters = require "ddprt.cli.starters"
 
-local DESCRIPTION = "Writes NAME.lua, a short hook, policy or job that runs as it is, and never replaces a file. "
-  .. "If no .luarc.json is there or above, it writes one too, which gives editors completion."
+local DESCRIPTION = "Writes NAME.lua, a short hook, policy, optimizer, method or job that runs as it is, and never "
+  .. "replaces a file. If no .luarc.json is there or above, it writes one too, which gives editors completion."
 
 local EPILOG = [[
 Examples:
@@ -59,7 +59,8 @@ local function command_to_try(kind, path)
   local start, file = shell.show(assert(job.words)[1]) .. " train -n 2", shell.show((path:gsub("^%-", "./-")))
   if kind == "job" then return ("%s %s --steps 200"):format(start, file) end
   if not job.has_mpi() then
-    return ("ddprt.torch.attach(model, optimizer, %s=%s)"):format(kind, require("ddprt.json").encode(path))
+    local call = (kind == "hook" or kind == "policy") and "attach(model, optimizer," or "optimizer(model,"
+    return ("ddprt.torch.%s %s=%s)"):format(call, kind, require("ddprt.json").encode(path))
   end
   local example = library.folder "examples" .. "/mlp.lua"
   if files.is_same(example, "examples/mlp.lua") then example = "examples/mlp.lua" end
@@ -69,7 +70,7 @@ end
 ---@type ddprt.Command
 return {
   declare = function(parser, shared)
-    parser:usage "Usage: ddprt new hook|policy|job NAME"
+    parser:usage "Usage: ddprt new hook|policy|optimizer|method|job NAME"
     parser:description(DESCRIPTION):epilog(EPILOG)
     shared.choice(parser, "kind", starters, "What to write.")
     parser:argument("name", "The file, with or without .lua. Missing folders are made."):argname "NAME"

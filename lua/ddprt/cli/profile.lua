@@ -10,7 +10,7 @@ local read_file = require "ddprt.read_file"
 local show = require "ddprt.show"
 local task = require "ddprt.ffi.task"
 
-local BUILT_INS = { hooks = true, policies = true }
+local BUILT_INS = { hooks = true, policies = true, optim = true, methods = true }
 local TRIAL_EVENTS = 2000
 local AROUND, COLLECTING = "the checks for inf and NaN, and the rest of ddprt's own work", "collecting dropped tensors"
 
@@ -49,7 +49,7 @@ local function add_row(self, text, file, line)
   return row
 end
 
---- The lines of users and of the built-in hooks and policies are listed. For any other source it gives false.
+--- The lines of users and of the built-ins are listed. For any other source it gives false.
 ---@param self ddprt.Profile
 ---@param source string
 local function file_of(self, source)

@@ -70,6 +70,41 @@ return {
 }
 ]]
 
+starters.optimizer = [[
+-- An optimizer updates bucket:weights() from the gradients in bucket:buffer().
+-- This one is Signum: it moves every weight by the rate, against the sign of its momentum.
+local ddprt = require "ddprt"
+
+return ddprt.optimizer {
+  name = "signum",
+  options = { lr = { default = 0.0003 }, momentum = { default = 0.9 } },
+  make = function(options)
+    ---@param bucket ddprt.Bucket
+    return function(bucket, state)
+      local g = bucket:buffer()
+      state.velocity = state.velocity or ddprt.zeros_like(g) -- `state` is this bucket's, and checkpoints hold it
+      state.velocity:mul(options.momentum):add(g)
+      bucket:weights():sub(g:copy(state.velocity):sign(), bucket:lr())
+    end
+  end,
+}
+]]
+
+starters.method = [[
+-- A method joins a hook, a policy and an optimizer. Each is optional, and replaces the job's.
+-- Under this one the ranks train apart with AdamW, and now and then share their largest changes.
+local ddprt = require "ddprt"
+
+local PERIOD = ddprt.args.period or 8 -- try --set period=32
+
+---@type ddprt.Method
+return {
+  hook = ddprt.hooks.topk { ratio = 0.1 }, -- or a function of your own: see `ddprt new hook`
+  policy = ddprt.policies.local_sgd { period = PERIOD },
+  optimizer = ddprt.optim.adamw { lr = 0.001 },
+}
+]]
+
 starters.job = [[
 -- A job is a model, its data and an optimizer. Options such as --hook and --epochs replace its keys.
 local ddprt = require "ddprt"

@@ -70,6 +70,8 @@ local Constructor = {}
 ---@field given_lr any the option `lr`, unless it was left to its default
 ---@field wraps ddprt.Optimizer[]? the optimizers that this one runs; the last one's `lr` is the job's
 ---@field check_parameters function? raises if the optimizer does not fit a model
+---@field parameters table[]? what that got
+---@field layout string? what that returned: how the state is laid out, which a resume cannot change
 ---@field prepare ddprt.Optimizer? makes the optimizer's state without an update; it is safe to repeat
 
 ---@param value any
@@ -262,6 +264,8 @@ function Constructor:__call(...)
   elseif self.role == "optimizer" then
     local own = type(properties) == "table" and check.options(what, properties, OF_OPTIMIZER) or {}
     made.wraps, made.check_parameters = own.wraps or declare.made(body) and { body }, own.check_parameters
+    local last = made.wraps and declare.made(made.wraps[#made.wraps])
+    if last and not self.options.lr then made.given_lr = last.given_lr end
     made.prepare = own.prepare or (declare.made(body) or {}).prepare
   end
 

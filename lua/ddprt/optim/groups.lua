@@ -56,10 +56,12 @@ end
 
 ---@param groups ddprt.Group[]
 ---@param parameters ddprt.NamedParameter[]
+---@return string layout
 local function check_parameters(groups, parameters)
-  local has_any = {}
-  for _, parameter in ipairs(parameters) do
-    has_any[group_of(groups, parameter.name, parameter.shape) or 0] = true
+  local has_any, chosen = {}, {}
+  for position, parameter in ipairs(parameters) do
+    chosen[position] = group_of(groups, parameter.name, parameter.shape) or 0
+    has_any[chosen[position]] = true
   end
   for index, group in ipairs(groups) do
     check.picks(("groups: group %d"):format(index), group.which, parameters)
@@ -67,6 +69,7 @@ local function check_parameters(groups, parameters)
       check.warn(("groups: group %d has no parameter: it picks none, or earlier groups have them"):format(index))
     end
   end
+  return table.concat(chosen, " ")
 end
 
 return ddprt.optimizer {
@@ -90,7 +93,7 @@ return ddprt.optimizer {
         wraps = wrapped,
         prepare = update,
         check_parameters = function(parameters)
-          check_parameters(groups, parameters)
+          return check_parameters(groups, parameters)
         end,
       }
   end,

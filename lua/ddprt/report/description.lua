@@ -13,9 +13,11 @@ local settings = require "ddprt.settings"
 local description = {}
 
 ---@class ddprt.Description
----@field job string? this and the next five are the command line's, where it has them
+---@field job string? this and the next seven are the command line's, where it has them
 ---@field hook string?
 ---@field policy string?
+---@field method string? or else the name of the job's own
+---@field optimizer string?
 ---@field set table<string, any>?
 ---@field bucket_mb number?
 ---@field link_bits_per_second number?
@@ -27,10 +29,15 @@ local description = {}
 ---@field earlier ddprt.Description[]? the oldest first
 ---@field last_step integer? of one of those
 
+--- What tells one row of a comparison from another, in the order of its name.
+description.PARTS = { "method", "hook", "policy", "optimizer" }
+
 local FLAGS = {
   job = "the job",
   hook = "--hook",
   policy = "--policy",
+  method = "--method",
+  optimizer = "--optimizer",
   set = "--set",
   bucket_mb = "--bucket-mb",
   link_bits_per_second = "--link",
@@ -138,6 +145,8 @@ function description.write(folder, facts, resumed_step)
     job = flags.job or flags.script,
     hook = flags.hook,
     policy = flags.policy,
+    method = flags.method or settings.method_name,
+    optimizer = flags.optimizer,
     set = next(set) and set,
     bucket_mb = flags.bucket_mb,
     link_bits_per_second = flags.link and flags.link.bits_per_second,

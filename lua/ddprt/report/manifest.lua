@@ -11,8 +11,10 @@ local manifest = {}
 ---@field variant integer the same for runs that differ only in their seed
 ---@field hook string?
 ---@field policy string?
+---@field method string?
+---@field optimizer string?
 ---@field seed integer?
----@field checksum string? of the files of its job, hook and policy, when it last ran
+---@field checksum string? of the files that it names, when it last ran
 ---@field state "finished"|"interrupted"|"failed"|"not started"
 ---@field error string?
 
@@ -38,6 +40,8 @@ local RUN = {
   variant = check.count,
   hook = check.string,
   policy = check.string,
+  method = check.string,
+  optimizer = check.string,
   seed = check.whole,
   checksum = check.string,
   state = check.one_of { "finished", "interrupted", "failed", "not started" },

@@ -25,6 +25,8 @@ local text = require "ddprt.report.text"
 --- It also has the figures of ddprt.RunResult as means, and with several seeds their deviations, as NAME_sd.
 ---@class ddprt.Result
 ---@field name string
+---@field method string?
+---@field optimizer string?
 ---@field hook string?
 ---@field policy string?
 ---@field seeds integer how many runs the figures are of
@@ -139,6 +141,7 @@ end
 local function result_of(variant, target)
   ---@type table<string, any>
   local result = { name = variant.name, hook = clean(variant.about.hook), policy = clean(variant.about.policy) }
+  result.method, result.optimizer = clean(variant.about.method), clean(variant.about.optimizer)
   result.runs, result.seeds, result.reached = {}, #variant.counted, 0
   local by_run, counted = {}, {}
   for index, run in ipairs(variant.runs) do

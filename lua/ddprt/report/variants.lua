@@ -37,8 +37,10 @@ local function read_planned(path, planned, job, tolerant)
   end
   local about = run.about
   run.state, run.error = state, problem
-  about.job, about.hook, about.policy = job, planned.hook or about.hook, planned.policy or about.policy
-  about.seed = about.seed or planned.seed
+  about.job, about.seed = job, about.seed or planned.seed
+  for _, part in ipairs(description.PARTS) do
+    about[part] = planned[part] or about[part]
+  end
   return run
 end
 
@@ -55,6 +57,8 @@ local function key_of(run)
     job = about.job,
     hook = about.hook,
     policy = about.policy,
+    method = about.method,
+    optimizer = about.optimizer,
     set = set,
     bucket_mb = about.bucket_mb,
     link = about.link_bits_per_second,
@@ -109,9 +113,11 @@ end
 local function give_names(variants)
   local uses = {}
   for _, variant in ipairs(variants) do
-    local hook, policy = variant.about.hook, variant.about.policy
-    local both = hook and policy and hook .. " + " .. policy
-    variant.name = text.clean(both or hook or policy or variant.folder)
+    local parts = {}
+    for _, part in ipairs(description.PARTS) do
+      parts[#parts + 1] = variant.about[part]
+    end
+    variant.name = text.clean(parts[1] and table.concat(parts, " + ") or variant.folder)
     uses[variant.name] = (uses[variant.name] or 0) + 1
   end
   for _, variant in ipairs(variants) do

@@ -5,8 +5,10 @@ local data = require "ddprt.resume.data"
 local declare = require "ddprt.declare"
 local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
+local optimizers = require "ddprt.declare.optimizers"
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
+local storage = require "ddprt.ffi.storage"
 local tensor = require "ddprt.ffi.tensor"
 
 local job_record = {}
@@ -20,6 +22,7 @@ job_record.VERSION = 2
 ---@field length string
 ---@field tensors table<string, string> the model's, by name: dtype and shape
 ---@field buckets string[] each one's names
+---@field optimizer_layout? string a checksum of how the optimizer lays out its state
 ---@field viewed? table<string, boolean> the names in the tree's `memory`
 ---@field filled? table<string, boolean> the names in the tree's `upvalues.numbers`
 ---@field lost? table<string, string> what changed and could not be saved: why, by name
@@ -51,13 +54,21 @@ function job_record.of(job, buckets, upvalues)
     self.free[key] = upvalues:identify(job[key])
   end
   if job.data and type(job.data.train) == "function" then self.free.data = upvalues:identify(job.data.train) end
-  local made, optimizer = declare.made(job.optimizer), upvalues:identify(job.optimizer)
+  local made = declare.made(reflection.stands_for[job.optimizer or false] or job.optimizer)
+  local optimizer = upvalues:identify(job.optimizer)
   if made and not reflection.is_users(made.constructor.make) then
-    local text = made.name .. (made.options.sharded and "{sharded=true}" or "")
+    local text = optimizers.form(job.optimizer, function(other)
+      return upvalues:identify(other).text
+    end)
     self.fixed.optimizer, self.free.optimizer = { text = text, source = "", values = "" }, optimizer
   else
     self.fixed.optimizer = optimizer
   end
+  local layouts = {}
+  for _, each in ipairs(optimizers.all(job.optimizer)) do
+    layouts[#layouts + 1] = each.layout and tostring(each.layout) or nil
+  end
+  self.optimizer_layout = layouts[1] and storage.checksum(table.concat(layouts, "\0"))
   return self
 end
 
@@ -116,6 +127,9 @@ function job_record.compare(saved, own)
         table.insert(unchecked, name)
       end
     end
+  end
+  if #conflicts == 0 and saved.optimizer_layout ~= own.optimizer_layout then
+    conflicts[1] = "the optimizer groups the parameters in another way, or keeps other shapes for them"
   end
   local found = { conflicts = conflicts, changes = changes, unchecked = unchecked }
   if saved.data then data.compare(saved.data, own.data, saved.ranks ~= own.ranks, found) end

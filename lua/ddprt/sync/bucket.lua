@@ -30,6 +30,7 @@ local values = require "ddprt.ffi.values"
 ---@field _node ddprt.StateNode
 ---@field _in_hook boolean
 ---@field _hook false|ddprt.Hook what `reduce` runs in place of the job's
+---@field _parts false|table<string, ddprt.Bucket[]> those that `update` has made, by the names that it got
 ---@field _lr false|number the rate of a part that `update` has made; false for a whole bucket
 ---@field package _on_sent false|ddprt.OnSent
 ---@field package _sent_parts false|{ all: ddprt.Tensor, missing: integer, state: table }
@@ -53,6 +54,7 @@ function buckets.new(context, index, node)
     _in_hook = false,
     _hook = false,
     _lr = false,
+    _parts = false,
     _on_sent = false,
     _sent_parts = false,
   }

@@ -6,6 +6,7 @@ local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
 local pairs = require "ddprt.base.pairs"
+local rate = require "ddprt.declare.rate"
 local sharded = require "ddprt.sharded"
 local slices = require "ddprt.sync.slices"
 local task = require "ddprt.ffi.task"
@@ -21,10 +22,7 @@ local Bucket = buckets.methods
 
 local optimizer_bucket = {}
 
---- For each bucket, by their names, the buckets of some of its parameters: one for each run of neighbours.
----@type table<ddprt.Bucket, table<string, ddprt.Bucket[]>>
-local known_parts = setmetatable({}, { __mode = "k" })
-
+--- A bucket for each run of neighbours among the named parameters.
 ---@param self ddprt.Bucket
 ---@param names string[]
 ---@return ddprt.Bucket[]
@@ -58,12 +56,7 @@ local function rate_of(self, lr)
   local run, peak = self._context.run, self._context.peak_lr
   if not lr then return self:lr() end
   if type(lr) == "number" then return peak and lr * (run.lr / peak) or lr end
-  local now = lr(run.step, run)
-  if not check.not_negative.test(now) then
-    local format = "lr must return %s, but at step %d it returned %s"
-    blame.raise_at(blame.origin(lr), format, check.not_negative.expected, run.step, check.show(now))
-  end
-  return now
+  return rate.at(lr, run.step, run)
 end
 
 local NAMES = check.kind("a list of names", function(names)
@@ -86,10 +79,10 @@ function Bucket:update(inner, options)
   local chosen = check.options("update", options, UPDATE)
   local names, state = chosen.names or self._tensors.names, self._node.state
   local key, lr = table.concat(names, "\0"), is_preparing and 0 or rate_of(self, chosen.lr)
-  known_parts[self] = known_parts[self] or {}
-  known_parts[self][key] = known_parts[self][key] or find_parts(self, names)
+  self._parts = self._parts or {}
+  self._parts[key] = self._parts[key] or find_parts(self, names)
   state.parts = state.parts or {}
-  for _, part in ipairs(known_parts[self][key]) do
+  for _, part in ipairs(self._parts[key]) do
     local first = part._tensors.names[1]
     state.parts[first] = state.parts[first] or {}
     part._node.state, part._lr = state.parts[first], lr

@@ -8,13 +8,13 @@ local expect_pair = require "ddprt.data.pair"
 local hooks = require "ddprt.hooks"
 local loss_scale = require "ddprt.train.loss_scale"
 local losses = require "ddprt.nn.losses"
-local method = require "ddprt.train.method"
+local method = require "ddprt.declare.method"
 local module = require "ddprt.nn.module"
 local optimizers = require "ddprt.declare.optimizers"
 local pairs = require "ddprt.base.pairs"
 local policies = require "ddprt.policies"
 local precision = require "ddprt.nn.precision"
-local rate = require "ddprt.train.rate"
+local rate = require "ddprt.declare.rate"
 local seed = require "ddprt.train.seed"
 local selector = require "ddprt.declare.selector"
 local settings = require "ddprt.settings"
@@ -151,6 +151,7 @@ local function choose_parts(full, site)
       full[key] = job.at_key(site, key, declare["as_" .. key], "the job's " .. key, full[key])
     end
   end
+  settings.method_name = (declare.made(full.method) or {}).name
   full.method = overrides.method or full.method
   method.apply(full, overrides)
   full.hook = full.hook or job.at_key(site, "hook", hooks.allreduce)

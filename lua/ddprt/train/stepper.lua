@@ -154,7 +154,7 @@ return function(options)
   }
   local self = setmetatable({ engine = engine, is_stopped = false, world_collectives = 0 }, Stepper)
   self.optimizer = options.optimizer and new_optimizer(engine, options.optimizer, options.clip_norm)
-  self.watcher = new_watcher(options.hook, options.policy)
+  self.watcher = new_watcher(options.hook, options.policy, options.optimizer)
   self.exchange = new_exchange(engine.run.comm, function(record)
     if record.saves > 0 then self.watcher.is_due = true end
     options.listener(record)

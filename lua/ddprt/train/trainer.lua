@@ -21,6 +21,7 @@ local new_stepper = require "ddprt.train.stepper"
 local optimizers = require "ddprt.declare.optimizers"
 local placement = require "ddprt.train.placement"
 local precision = require "ddprt.nn.precision"
+local rate = require "ddprt.declare.rate"
 local read_job = require("ddprt.train.job").read
 local say = require "ddprt.say"
 local seed = require "ddprt.train.seed"
@@ -63,22 +64,7 @@ end
 ---@param self ddprt.Trainer
 ---@return number
 local function next_lr(self)
-  local schedule, step = self._job.lr, self.run.step + 1
-  if type(schedule) == "number" then return schedule end
-  local outer = blame.fallback
-  blame.fallback = blame.origin(schedule) or outer
-  local lr = assert(schedule)(step, self.run)
-  blame.fallback = outer
-  if not check.not_negative.test(lr) then
-    blame.raise_at(
-      blame.origin(schedule),
-      "lr must return %s, but at step %d it returned %s",
-      check.not_negative.expected,
-      step,
-      check.show(lr)
-    )
-  end
-  return lr
+  return rate.at(self._job.lr, self.run.step + 1, self.run)
 end
 
 --- Keeps the first steps' gradients as backward leaves them.

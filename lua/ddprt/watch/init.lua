@@ -1,5 +1,5 @@
---- `--watch`: rank 0 polls the files of the hook and the policy, and tells the others in a step's report. All then
---- load its new text before the same step.
+--- `--watch`: rank 0 polls the files of the hook, the policy and the optimizer, and tells the others in a step's
+--- report. All then load its new text before the same step.
 local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
@@ -19,9 +19,9 @@ local texts = require "ddprt.ffi.comm_texts"
 --- A file counts as saved when two polls this far apart read the same text: editors may write in parts, or rename.
 local POLL_SECONDS = 0.15
 
-local NOTHING = "--watch has no file to watch: give --hook FILE.lua or --policy FILE.lua, or have the job take its "
-  .. "hook or its policy from dofile or require"
-local NOTHING_IN_HOST = "--watch has no file to watch: give a .lua file as --hook or --policy"
+local NOTHING = "--watch has no file to watch: give a .lua file as --hook, --policy, --optimizer or --method, or have "
+  .. "the job take one of those from dofile or require"
+local NOTHING_IN_HOST = "--watch has no file to watch: give a .lua file as --hook, --policy or --method"
 
 ---@class ddprt.Watcher
 ---@field is_due boolean whether all ranks know that a file was saved
@@ -73,7 +73,8 @@ local function reload_one(self, load, paths)
     say("warning: cannot reload %s, so the old %s runs on: %s", paths, load.role, problem)
     return false
   end
-  local caveat = load.role == "policy" and load.value.on_start and "; on_start does not run again" or ""
+  local policy = load.role == "policy" and load.value or load.role == "method" and load.value.policy
+  local caveat = policy and policy.on_start and "; on_start does not run again" or ""
   say("reloaded %s: the new %s runs from step %d%s", paths, load.role, task.current.step + 1, caveat)
   return true
 end
@@ -101,11 +102,12 @@ end
 --- Every rank calls it. Returns nil without `--watch`.
 ---@param hook ddprt.Hook
 ---@param policy ddprt.Policy
+---@param optimizer ddprt.Optimizer?
 ---@return ddprt.Watcher?
-return function(hook, policy)
+return function(hook, policy, optimizer)
   if not loads.are_tracked then return nil end
-  local is_reached = graphs.new({ { "hook", hook }, { "policy", policy } }).by_object
-  local watched, tried, facts = loads.to_watch(is_reached, policy), {}, {}
+  local is_reached = graphs.new({ { "hook", hook }, { "policy", policy }, { "optimizer", optimizer } }).by_object
+  local watched, tried, facts = loads.to_watch(is_reached, policy, optimizer), {}, {}
   for index, load in ipairs(watched) do
     facts[index] = "a watched " .. load.role
     for path, text in pairs(load.read) do

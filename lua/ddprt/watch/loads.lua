@@ -1,10 +1,12 @@
---- Under `--watch`: records each load of users' Lua that returns a hook or a policy, and how to repeat it. The script
---- gets a stand-in for a hook, which calls its newest version. A policy's table is refilled in place.
+--- Under `--watch`: records each load of users' Lua that returns a method or a part of one, and how to repeat it. The
+--- script gets a stand-in for a hook or an optimizer, which calls its newest version. A policy's table is refilled.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
 local job = require "ddprt.ffi.job"
+local method = require "ddprt.declare.method"
+local optimizers = require "ddprt.declare.optimizers"
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local script = require "ddprt.script"
@@ -15,12 +17,13 @@ local texts = require "ddprt.ffi.comm_texts"
 local loads = { are_tracked = false }
 
 ---@class ddprt.Load
----@field role? "hook"|"policy" nil for a file that returned neither
+---@field role? ddprt.Role nil for a file that returned something else
 ---@field read ddprt.Texts what the running version came from
 ---@field package run fun(): any
 ---@field value any what the script got
 ---@field package switch_to fun(newest: any) makes `value` act as another version
 ---@field package as_loaded table? a policy's functions
+---@field package parts table<ddprt.Role, ddprt.Load>? a method's
 ---@field package is_of_flag boolean?
 ---@field package outer ddprt.Load? the load that made this one
 
@@ -55,16 +58,19 @@ local function refill(target, source)
   return setmetatable(target, getmetatable(source))
 end
 
---- Makes a hook object of a plain function, with that function's file and line.
-local as_object = declare.hook {
+local WATCHED = {
   name = "watched",
-  arguments = "(hook)",
-  make = function(hook)
-    return hook
+  arguments = "(body)",
+  make = function(body)
+    return body
   end,
 }
 
---- Gives a load a stand-in for its hook. What a job's file returns as a function may be anything, so it stays one.
+--- Each makes an object of a plain function, with that function's file and line.
+local AS_OBJECT = { hook = declare.hook(WATCHED), optimizer = declare.optimizer(WATCHED) }
+
+--- Gives a load a stand-in for its hook or optimizer. What a job's file returns as a function may be anything, so it
+--- stays one.
 ---@param load ddprt.Load
 ---@param first any
 local function add_stand_in(load, first)
@@ -77,7 +83,7 @@ local function add_stand_in(load, first)
   function load.switch_to(hook)
     reflection.stands_for[load.value], newest = hook, hook
     if type(load.value) == "function" then return end
-    local object = declare.made(hook) and hook or as_object(hook)
+    local object = declare.made(hook) and hook or AS_OBJECT[load.role](hook)
     declare.made(object).origin = blame.origin(hook)
     setmetatable(load.value, getmetatable(object))
   end
@@ -85,13 +91,26 @@ local function add_stand_in(load, first)
   blame.note_origin(load.value)
 end
 
---- Records a load, and returns what the script is to get.
+--- Gives a load its `value`, and a way to switch that.
 ---@param load ddprt.Load
 ---@param value any
----@return any
-local function keep(load, value)
-  if load.role == "hook" then
+local function make_switchable(load, value)
+  if AS_OBJECT[load.role] then
     add_stand_in(load, value)
+  elseif load.role == "method" then
+    load.value, load.parts = refill({}, value), {}
+    for _, role in ipairs(method.PARTS) do
+      if value[role] then
+        load.parts[role] = { role = role, is_of_flag = load.is_of_flag or role == "policy" } --[[@as ddprt.Load]]
+        make_switchable(load.parts[role], value[role])
+        load.value[role] = load.parts[role].value
+      end
+    end
+    function load.switch_to(newest)
+      for role, part in pairs(load.parts) do
+        part.switch_to(newest[role])
+      end
+    end
   else
     -- Refilling a table that came from a module would change that module too.
     load.value = load.is_of_flag and {} or value
@@ -104,16 +123,31 @@ local function keep(load, value)
     end
     load.switch_to(value)
   end
+end
+
+--- Records a load, and returns what the script is to get.
+---@param load ddprt.Load
+---@param value any
+---@return any
+local function keep(load, value)
+  make_switchable(load, value)
   table.insert(all, load)
   return load.value
 end
 
 --- What a job could use a file's result as.
 ---@param value any
----@return "hook"|"policy"|nil
+---@return ddprt.Role?
 local function role_of(value)
   if declare.is_constructor(value) then return nil end
-  return pcall(declare.as_hook, "", value) and "hook" or pcall(declare.as_policy, "", value) and "policy" or nil
+  for _, role in ipairs { "hook", "policy", "optimizer" } do
+    if pcall(declare["as_" .. role], "", value) then return role end
+  end
+  if type(value) ~= "table" then return nil end
+  for _, role in ipairs(method.PARTS) do
+    if declare.is_constructor(rawget(value, role)) then return nil end -- the script may mean to call it
+  end
+  return pcall(declare.as_method, "", value) and "method" or nil
 end
 
 ---@param read ddprt.Texts gets what it reads
@@ -195,12 +229,12 @@ local function run_shared(load, known, check_result)
   return results[1], results[2], read
 end
 
---- Returns the hook or the policy that `run` gives, for a flag. Every rank calls it.
+--- Returns the method, or the part of one, that `run` gives, for a flag. Every rank calls it.
 ---@param role ddprt.Role
 ---@param run fun(): any
 ---@return any
 function loads.of_flag(role, run)
-  if not loads.are_tracked or role == "method" or role == "optimizer" then return run() end
+  if not loads.are_tracked then return run() end
   local load = { role = role, run = run, read = {}, is_of_flag = true }
   local is_sound, result, read = run_shared(load, {}, assert)
   if not is_sound then error(result, 0) end
@@ -218,19 +252,27 @@ local function is_within(part, whole)
   return true
 end
 
---- The outermost loads whose results the hook or the policy holds.
----@param is_held table<any, any> all that the two reach, as keys
+--- The outermost loads whose results the hook, the policy or the optimizer holds.
+---@param is_held table<any, any> all that the three reach, as keys
 ---@param policy ddprt.Policy
+---@param optimizer ddprt.Optimizer?
 ---@return ddprt.Load[]
-function loads.to_watch(is_held, policy)
+function loads.to_watch(is_held, policy, optimizer)
   local found = {}
   ---@param load ddprt.Load
-  local function is_watched(load)
-    if not (is_held[load.value] and next(load.read)) then return false end
-    if load.role == "hook" then return not makes_hooks[load.value] end
+  local function is_in_use(load)
+    for _, part in pairs(load.parts or {}) do
+      if is_in_use(part) then return true end
+    end
+    if load.parts or not is_held[load.value] then return false end
+    if rawequal(load.value, optimizer) then load.role = "optimizer" end -- a plain function passes for a hook
+    if AS_OBJECT[load.role] then return not makes_hooks[load.value] end
     -- A reload would undo what the job has done to the table.
     if not (is_within(load.value, load.as_loaded) and is_within(load.as_loaded, load.value)) then return false end
     return load.value == policy or next(load.value) ~= nil
+  end
+  local function is_watched(load)
+    return next(load.read) ~= nil and is_in_use(load)
   end
   local function is_inside_watched(load)
     return load.outer ~= nil and (is_watched(load.outer) or is_inside_watched(load.outer))
@@ -249,11 +291,39 @@ local function owner_of_state(policy)
   return made and policy.on_start and made.name or nil
 end
 
+--- What the run has taken from an optimizer for good: the form of its state, and its rate.
+---@param optimizer ddprt.Optimizer
+---@return string
+local function fixed_part(optimizer)
+  local main = optimizers.main(optimizer)
+  local lr = main and main.options.lr
+  return optimizers.form(optimizer, function()
+    return "a function"
+  end) .. (type(lr) == "number" and (" at an lr of %g"):format(lr) or "")
+end
+
 ---@param load ddprt.Load
 ---@param result any
 ---@return any
 local function expect_fit(load, result)
   if load.role == "hook" then return declare.as_hook("what it returns", result) end
+  if load.role == "optimizer" then
+    local optimizer = declare.as_optimizer("what it returns", result)
+    local old, new = fixed_part(load.value), fixed_part(optimizer)
+    if old ~= new then blame.raise("%s cannot go on from %s: start a new run", new, old) end
+    optimizers.check_successor(load.value, optimizer)
+    return optimizer
+  elseif load.role == "method" then
+    local newest, parts = declare.as_method("what it returns", result), {}
+    for _, role in ipairs(method.PARTS) do
+      if (newest[role] == nil) ~= (load.parts[role] == nil) then
+        blame.raise("the method cannot gain or lose its %s: start a new run", role)
+      end
+      parts[role] = newest[role] and expect_fit(load.parts[role], newest[role])
+    end
+    if newest.clip_norm ~= load.value.clip_norm then blame.raise "its clip_norm cannot change: start a new run" end
+    return parts
+  end
   local policy = declare.as_policy("what it returns", result)
   local old, new = owner_of_state(load.value), owner_of_state(policy)
   if old ~= new then

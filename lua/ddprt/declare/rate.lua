@@ -1,8 +1,9 @@
 --- A job's learning rate, which the job, its optimizer and an optimizer that replaces that may each give.
+local blame = require "ddprt.base.blame"
+local check = require "ddprt.base.check"
 local declare = require "ddprt.declare"
 local optimizers = require "ddprt.declare.optimizers"
 local say = require "ddprt.say"
-local schedules = require "ddprt.optim.schedules"
 
 local rate = {}
 
@@ -13,9 +14,27 @@ local rate = {}
 ---@return number?
 local function peak_of(lr)
   local made = declare.made(lr)
-  if made and made.constructor == schedules.warmup then return peak_of(made.arguments[2]) end
+  if made and made.name == "warmup" and made.constructor.arguments then return peak_of(made.arguments[2]) end
   local peak = made and made.options.lr or lr
   return type(peak) == "number" and peak or nil
+end
+
+--- The rate of a step.
+---@param lr ddprt.Rate
+---@param step integer
+---@param run ddprt.Run
+---@return number
+function rate.at(lr, step, run)
+  if type(lr) == "number" then return lr end
+  local outer = blame.fallback
+  blame.fallback = blame.origin(lr) or outer
+  local now = lr(step, run)
+  blame.fallback = outer
+  if not check.not_negative.test(now) then
+    local format = "lr must return %s, but at step %d it returned %s"
+    blame.raise_at(blame.origin(lr), format, check.not_negative.expected, step, check.show(now))
+  end
+  return now
 end
 
 local rescaled = declare.schedule {

@@ -1,7 +1,8 @@
 --- Puts a method's parts in place of a job's, and then those of the command line.
 local declare = require "ddprt.declare"
 local optimizers = require "ddprt.declare.optimizers"
-local rate = require "ddprt.train.rate"
+local rate = require "ddprt.declare.rate"
+local reflection = require "ddprt.script.reflection"
 local say = require "ddprt.say"
 
 local method = {}
@@ -12,7 +13,8 @@ method.PARTS = { "hook", "policy", "optimizer" }
 ---@param otherwise string
 ---@return string
 local function name_of(value, otherwise)
-  return declare.made(value) and declare.made(value).name or otherwise
+  local made = declare.made(reflection.stands_for[value] or value)
+  return made and made.name or otherwise
 end
 
 --- Returns what the user should know of a change of optimizer.
@@ -71,6 +73,18 @@ function method.apply(job, flags)
   for _, note in ipairs(notes) do
     say("%s", note)
   end
+end
+
+--- The parts for a host that has no job file. Its optimizer may be nil, and then its rate too.
+---@param chosen ddprt.Method?
+---@param flags ddprt.Method the parts that were given singly
+---@param parameters ddprt.NamedShape[]
+---@return table job with `hook`, `policy`, `optimizer`, `lr` and `clip_norm`
+function method.alone(chosen, flags, parameters)
+  local job = { method = chosen }
+  method.apply(job, flags)
+  optimizers.check(job.optimizer, parameters)
+  return job
 end
 
 return method
