@@ -59,10 +59,22 @@ DDPRT_INLINE ddprt_block_scale ddprt_block_scale_of(int format, int32_t largest)
     return scale;
 }
 
+/* ddprt_code_nearest for a finite x, in half the instructions. The anchor's last bit is worth one step of the format at
+ * that magnitude, so adding it rounds. Its low bits already hold the code's exponent. */
+DDPRT_INLINE uint32_t ddprt_finite_float_code(int format, float x) {
+    ddprt_small_float of = ddprt_small_float_of(format);
+    int32_t magnitude = ddprt_magnitude_bits(x), largest = ddprt_magnitude_bits(of.largest);
+    int32_t kept = magnitude < largest ? magnitude : largest, lowest = (int32_t)of.lowest << 23;
+    uint32_t power = (uint32_t)(kept > lowest ? kept : lowest) & DDPRT_INFINITY_BITS, dropped = 23 - of.fraction_bits;
+    uint32_t anchor = power + (power >> dropped) + ((dropped << 23) - (of.lowest << of.fraction_bits));
+    uint32_t code = ddprt_bits_of(ddprt_float_of((uint32_t)kept) + ddprt_float_of(anchor)) & 0x7fU;
+    return code | (ddprt_bits_of(x) >> 31 << of.sign_bit);
+}
+
 /* The nearest code, or the even one at a tie. Floats saturate. Adding 1.5 * 2^23 leaves an integer in the low bits. */
 DDPRT_INLINE uint32_t ddprt_scaled_code(int format, float x, ddprt_block_scale scale) {
     if (!ddprt_is_integer_format(format))
-        return ddprt_code_nearest(format, x * scale.inverse);
+        return ddprt_finite_float_code(format, x * scale.inverse);
     return ddprt_bits_of(x * scale.boost * scale.inverse + 0x1.8p23F) & (format == DDPRT_INT8 ? 0xffU : 0xfU);
 }
 

@@ -1,13 +1,16 @@
 /* Block-scaled codes. Each direction is one pass over memory: a block's second loop finds it in cache. */
 #include "scaled.h"
-#include "runs.h"
+#include "path.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-/* Loops of this constant length keep their arrays in registers. It is also the usual block. */
-enum { UNIT = 32 };
+/* Loops of this constant length keep their arrays in registers. It and its half are also the usual blocks. */
+enum { UNIT = 32, HALF_UNIT = UNIT / 2 };
+
+/* GCC would unroll a loop of HALF_UNIT before it tries to vectorise it. */
+#define VECTORISED PRAGMA(omp simd)
 
 /* ---- A unit's codes, between 32 bits each and packed. GCC's own narrowing would cost more than the codec. ---- */
 
@@ -78,7 +81,7 @@ DDPRT_INLINE void encode_unit(uint8_t *packed, source from, size_t first, size_t
                               ddprt_block_scale scale) {
     uint32_t codes[UNIT] = {0};
     float decoded_scale = ddprt_scale_value(format, scale.stored);
-    SAME_OR_APART
+    VECTORISED
     for (size_t i = 0; i < length; i++) {
         float value = value_at(from, first + i);
         codes[i] = ddprt_scaled_code(format, value, scale);
@@ -94,6 +97,7 @@ DDPRT_INLINE void encode_unit(uint8_t *packed, source from, size_t first, size_t
 /* Returns whether the block is finite. */
 DDPRT_INLINE bool encode_block(uint8_t *record, source from, size_t first, size_t length, int format) {
     int32_t largest = 0;
+    PRAGMA(omp simd reduction(max : largest))
     for (size_t i = 0; i < length; i++) {
         int32_t magnitude = ddprt_magnitude_bits(value_at(from, first + i));
         largest = magnitude > largest ? magnitude : largest;
@@ -116,6 +120,8 @@ DDPRT_INLINE bool encode_blocks(uint8_t *payload, source from, size_t first, siz
     bool is_finite = true;
     for (; block == UNIT && first + UNIT <= end; first += UNIT, record += nbytes)
         is_finite &= encode_block(record, from, first, UNIT, format);
+    for (; block == HALF_UNIT && first + HALF_UNIT <= end; first += HALF_UNIT, record += nbytes)
+        is_finite &= encode_block(record, from, first, HALF_UNIT, format);
     for (; first < end; first += block, record += nbytes)
         is_finite &= encode_block(record, from, first, least(block, end - first), format);
     return is_finite;
@@ -158,21 +164,23 @@ bool ON_PATH(scaled_encode)(uint8_t *payload, float *residual, const float *befo
 /* ---- Decoding ---- */
 
 typedef struct {
-    size_t count, stride; /* the bytes from one's payload to the next's */
+    size_t count, stride; /* `stride` is the bytes of one payload */
+    const uint8_t *end;   /* of the last payload */
     ddprt_mean_factors mean;
-} senders_of;
+} all_senders;
 
-DDPRT_INLINE void add_unit(float *sums, const uint8_t *record, size_t done, size_t length, int format, float share,
-                           bool is_first) {
+DDPRT_INLINE void add_unit(float *sums, const uint8_t *record, size_t done, size_t length, all_senders senders,
+                           int format, bool is_first) {
     uint32_t stored = 0, codes[UNIT];
     memcpy(&stored, record, ddprt_scale_nbytes(format));
-    float scale = ddprt_scale_value(format, stored) * share;
+    float scale = ddprt_scale_value(format, stored) * senders.mean.share;
     int bits = ddprt_scaled_bits(format);
     const uint8_t *packed = record + ddprt_scale_nbytes(format) + done / 8 * bits;
-    uint8_t whole[UNIT] = {0};
-    if (length < UNIT)
-        memcpy(whole, packed, ddprt_packed_nbytes(length, bits));
-    unpack_unit(codes, length == UNIT ? packed : whole, bits);
+    /* A short unit takes in the bytes after it, if there are enough, and their values are dropped. */
+    uint8_t padded[UNIT];
+    if (length < UNIT && senders.end - packed < UNIT)
+        packed = memcpy(memset(padded, 0, UNIT), packed, ddprt_packed_nbytes(length, bits));
+    unpack_unit(codes, packed, bits);
     for (size_t i = 0; i < UNIT; i++) {
         float value = ddprt_scaled_value(format, codes[i], scale);
         sums[i] = is_first ? value : sums[i] + value;
@@ -181,14 +189,15 @@ DDPRT_INLINE void add_unit(float *sums, const uint8_t *record, size_t done, size
 
 /* Decodes `length` values of a block, after the first `done`. `largest` keeps the largest magnitude in each lane. */
 DDPRT_INLINE void decode_unit(float *restrict x, int32_t *restrict largest, const uint8_t *record, size_t done,
-                              size_t length, senders_of senders, int format) {
+                              size_t length, all_senders senders, int format) {
     float sums[UNIT];
-    add_unit(sums, record, done, length, format, senders.mean.share, true);
+    add_unit(sums, record, done, length, senders, format, true);
     for (size_t sender = 1; sender < senders.count; sender++)
-        add_unit(sums, record + sender * senders.stride, done, length, format, senders.mean.share, false);
+        add_unit(sums, record + sender * senders.stride, done, length, senders, format, false);
     if (senders.mean.divisor != 1)
         for (size_t i = 0; i < UNIT; i++)
             sums[i] /= senders.mean.divisor;
+    VECTORISED
     for (size_t i = 0; i < length; i++) {
         int32_t magnitude = ddprt_magnitude_bits(sums[i]);
         largest[i] = magnitude > largest[i] ? magnitude : largest[i];
@@ -197,7 +206,7 @@ DDPRT_INLINE void decode_unit(float *restrict x, int32_t *restrict largest, cons
 }
 
 /* Decodes the values from `first`, which starts a block, to `end`. Returns whether they are finite. */
-DDPRT_INLINE bool decode_blocks(float *x, const uint8_t *payloads, senders_of senders, size_t first, size_t end,
+DDPRT_INLINE bool decode_blocks(float *x, const uint8_t *payloads, all_senders senders, size_t first, size_t end,
                                 size_t block, int format) {
     size_t nbytes = ddprt_scaled_record_nbytes(format, block);
     const uint8_t *record = payloads + first / block * nbytes;
@@ -206,7 +215,9 @@ DDPRT_INLINE bool decode_blocks(float *x, const uint8_t *payloads, senders_of se
         size_t done = 0, length = least(block, end - first);
         for (; done + UNIT <= length; done += UNIT)
             decode_unit(x + first, largest, record, done, UNIT, senders, format);
-        if (done < length)
+        if (done + HALF_UNIT == length)
+            decode_unit(x + first, largest, record, done, HALF_UNIT, senders, format);
+        else if (done < length)
             decode_unit(x + first, largest_of_rest, record, done, length % UNIT, senders, format);
     }
     int not_finite = 0;
@@ -218,8 +229,8 @@ DDPRT_INLINE bool decode_blocks(float *x, const uint8_t *payloads, senders_of se
 bool ON_PATH(scaled_decode)(float *x, const uint8_t *payloads, size_t senders, ddprt_scaled_layout layout,
                             ddprt_stream *stream) {
     size_t count = layout.count, block = layout.block, chunk = chunk_of(block);
-    senders_of all = {senders, layout.records * ddprt_scaled_record_nbytes(layout.format, block),
-                      ddprt_mean_factors_of(senders)};
+    size_t stride = layout.records * ddprt_scaled_record_nbytes(layout.format, block);
+    all_senders all = {senders, stride, payloads + senders * stride, ddprt_mean_factors_of(senders)};
     bool is_finite = true;
     THREADED_ALL(count, is_finite)
     for (size_t first = 0; first < count; first += chunk) {
