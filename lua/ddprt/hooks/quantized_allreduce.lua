@@ -14,44 +14,52 @@ end)
 --- The runtime takes the ranks' mean residual to be all that is owed, when it masks, settles or resumes one. So between
 --- rounds the owner's residual also lies in the sender's, `ranks` times over. The bound keeps that finite.
 local deposit = ddprt.fuse(function(residual, owners, ranks)
-  residual:add(owners:clamp(-2 ^ 126 / ranks, 2 ^ 126 / ranks), ranks)
+  return residual:add(owners:clamp(-2 ^ 126 / ranks, 2 ^ 126 / ranks), ranks)
 end)
+
+--- The owner's residual starts from zero whenever the shard may hold other scalars than before. That loses nothing: the
+--- deposit then travels with the sender's residual.
+---@param bucket ddprt.Bucket
+---@param size integer of the longest shard
+---@return ddprt.Tensor
+local function owners_residual(bucket, size)
+  local state, buffer, ranks = bucket:state(), bucket:buffer(), ddprt.world().size
+  -- Groups may differ in size, but a resume on another rank count needs one shape on all ranks.
+  if bucket:comm().size < ranks then size = buffer:numel() end
+  if bucket:is_packed() or state.ranks ~= ranks or state.owners:numel() ~= size then
+    state.owners, state.ranks = ddprt.zeros(size, { device = buffer:device() }), ranks
+  end
+  return state.owners
+end
 
 ---@param bucket ddprt.Bucket
 ---@param buffer ddprt.Tensor f32
 ---@param options { format: string, block: integer, error_feedback: boolean }
 local function average(bucket, buffer, options)
-  local comm, state, count = bucket:comm(), bucket:state(), buffer:numel()
+  local comm, count = bucket:comm(), buffer:numel()
   local format, block = options.format, math.max(1, math.min(options.block, count))
   local codec, rows = { format = format, block = block }, math.ceil(count / block / comm.size)
   local first = math.min(count, comm.rank * rows * block)
   local length = math.min(rows * block, count - first)
   local shard, residual, owners = buffer:narrow(1, first, length), nil, nil
   if options.error_feedback then
-    if not state.owners or state.owners:numel() ~= rows * block then
-      state.owners = ddprt.zeros(rows * block, { device = buffer:device() })
-    end
-    residual, owners = bucket:residual(), state.owners:narrow(1, 0, length)
+    residual, owners = bucket:residual(), owners_residual(bucket, rows * block):narrow(1, 0, length)
     shard:sub(owners, comm.size) -- takes the deposit out again
   end
 
   local payload = encode(buffer, { format = format, block = block, rows = comm.size * rows, residual = residual })
   local received = comm:alltoall(payload)
   local by_sender = received:view(comm.size, rows, payload:shape(2))
-  local mean =
-    encode(decode(shard, by_sender, codec), { format = format, block = block, rows = rows, residual = owners })
-  bucket:sent(function() -- the owner answers for what its own rounding lost
+  decode(shard, by_sender, codec)
+  local mean = encode(shard, { format = format, block = block, rows = rows, residual = owners })
+  bucket:sent(function() -- the owner also answers for its rounding of the mean
     local sent = decode(ddprt.zeros_like(buffer), payload, codec)
     deposit(sent:narrow(1, first, length), decode(ddprt.zeros_like(shard), mean, codec):sub(shard), comm.size)
     return sent
   end)
   decode(buffer, comm:allgather(mean, { out = payload }), codec)
 
-  if residual then
-    local own = residual:narrow(1, first, length)
-    deposit(own, owners, comm.size)
-    own:close()
-  end
+  if residual then deposit(residual:narrow(1, first, length), owners, comm.size):close() end
   for _, scratch in ipairs { shard, payload, received, by_sender, mean, owners } do
     scratch:close()
   end
