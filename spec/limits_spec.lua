@@ -55,6 +55,9 @@ end)
 limit("values in a block of `quantize`", "from 1 to 16777216", function(count)
   ddprt.hooks.quantize { block = count }
 end)
+limit("values in a block of `quantized_allreduce`", "from 1 to 16777216", function(count)
+  ddprt.hooks.quantized_allreduce { block = count }
+end)
 limit("a window's size, stride or padding", "from 1 to 1048576", ddprt.nn.max_pool2d)
 limit("tables inside one another in a model", "nested more than 200 tables deep", function(depth)
   local inner = {}

@@ -69,6 +69,9 @@ describe("inf or NaN in one rank's gradient #cpu", function()
           pointer = pointer or buffer:pointer()
           return pointer[0]
         end,
+        function(buffer)
+          return ddprt.compress.scaled_encode(buffer):norm(0) + buffer:sum()
+        end,
       }
       for index, first in ipairs(firsts) do
         local run = kit.run(function(bucket)
@@ -88,7 +91,7 @@ describe("inf or NaN in one rank's gradient #cpu", function()
       return results
     end)
     for _, results in ipairs(by_rank) do
-      for index = 1, 5 do
+      for index = 1, 6 do
         assert.are.same({ index, { false, true, false } }, { index, results[index] })
       end
     end

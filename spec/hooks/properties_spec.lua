@@ -177,6 +177,7 @@ describe("the built-in hooks on emulated CUDA #emulated", function()
       local all = { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, stochastic, wrapped }
       table.insert(all, hooks.demo { k = 5 })
       table.insert(all, hooks.sparseloco { k = 5 })
+      table.insert(all, hooks.quantized_allreduce { error_feedback = true })
       for index, hook in ipairs(all) do
         assert.same({ index, 0 }, { index, waits_of(hook) })
       end

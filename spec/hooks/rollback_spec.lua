@@ -19,6 +19,7 @@ local function cases(case)
       "examples/hooks/random_k.lua",
       "examples/hooks/powersgd.lua",
       "examples/hooks/accordion.lua",
+      "quantized_allreduce{error_feedback=true}",
     } do
       -- A generator follows the step in which it is made, so such a hook's first step is never the bad one.
       local first = (hook:find "random" or hook:find "stochastic") and 2 or 1

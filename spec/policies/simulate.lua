@@ -66,6 +66,19 @@ function simulate.run(case)
   return result
 end
 
+--- Returns the policy, and a list by step that gets what its `on_step` logs.
+function simulate.logging(policy)
+  local on_step, lines = policy.on_step, {}
+  function policy.on_step(run, state)
+    lines[run.step] = {}
+    local function log(name, value)
+      lines[run.step][name] = value
+    end
+    return on_step(setmetatable({ log = log }, { __index = run }), state)
+  end
+  return policy, lines
+end
+
 --- The weights that exact averaging gives after `steps`.
 function simulate.exact(steps, count, gradient)
   local ranks, weights = ddprt.world().size, {}
