@@ -69,6 +69,8 @@ typedef struct {
     float alpha, beta;
     ddprt_dtype factor_dtype; /* what a and b really point to: always f32 on the host, else f16 or bf16 too */
     bool a_shared, b_shared;  /* one matrix serves the whole batch */
+    bool reproducible;        /* on the host, only the path may decide the bits */
+    bool symmetric;           /* with that: m is n, and c's upper triangle is to mirror its lower one */
 } ddprt_product;
 
 /* The state of parameter freezing for each scalar, and its settings. */

@@ -5,7 +5,7 @@ set(path_sources combine.c copy.c elementwise.c halves.c lowrank.c select.c stat
     tiling/fast_dct.c tiling/scatter_mean.c
     blocked.c fused.c orthonormalize.c vision/norm.c vision/pool.c)
 set(scalar_sources matmul_scalar.c panel_scalar.c vision/convolve_scalar.c)
-set(vector_sources matmul_dense.c matmul_sparse.c panel_project.c panel_reconstruct.c
+set(vector_sources matmul_dense.c matmul_sparse.c matmul_tiles.c panel_project.c panel_reconstruct.c
     vision/convolve_vector.c vision/onednn.c vision/thin.c vision/winograd.c)
 
 # These must round alike on every path, and in a vector as in a loop's tail. Every rank decodes a payload and computes

@@ -1,5 +1,5 @@
 /* Matrix products through oneDNN. */
-#include "path.h"
+#include "products.h"
 #include "signals.h"
 
 #include <dnnl.h>
@@ -46,14 +46,11 @@ static void multiply(const ddprt_product *of, ddprt_stream *stream) {
         multiply_whole(of, stream);
 }
 
-static ddprt_product one_of(ddprt_product batch, size_t index) {
-    batch.c += index * batch.m * batch.n;
-    batch.a += batch.a_shared ? 0 : index * batch.m * batch.k;
-    batch.b += batch.b_shared ? 0 : index * batch.k * batch.n;
-    return batch;
-}
-
 void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
+    if (product->reproducible) {
+        ON_PATH(multiply_by_tiles)(product, stream);
+        return;
+    }
     size_t each = product->m * product->n * product->k;
     sigset_t before;
     /* Blocking signals wakes every thread, which takes longer than a small product. */
@@ -65,12 +62,12 @@ void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
         /* Each thread takes whole products, and oneDNN starts no threads of its own inside a parallel region. */
         THREADED(product->batch * each)
         for (size_t i = 0; i < product->batch; i++) {
-            ddprt_product one = one_of(*product, i);
+            ddprt_product one = ddprt_one_product(*product, i);
             multiply_whole(&one, stream);
         }
     } else {
         for (size_t i = 0; i < product->batch; i++) {
-            ddprt_product one = one_of(*product, i);
+            ddprt_product one = ddprt_one_product(*product, i);
             multiply(&one, stream);
         }
     }

@@ -15,4 +15,7 @@ void ON_PATH(matmul)(const ddprt_product *product, ddprt_stream *stream) {
             *out = (float)(product->alpha * sum + (product->beta == 0 ? 0 : product->beta * *out));
         }
     }
+    for (size_t line = 0; line < product->batch * m && product->symmetric; line++)
+        for (size_t row = line % m, column = row + 1; column < n; column++)
+            product->c[line * n + column] = product->c[(line - row + column) * n + row];
 }

@@ -1,6 +1,7 @@
 // Matrix products, through cuBLAS.
 #include <limits.h>
 
+#include "access.cuh"
 #include "entries.cuh"
 #include "launch.cuh"
 
@@ -32,12 +33,24 @@ cublasStatus_t multiply(const ddprt_product &product, ddprt_dtype precision, con
                                 batch, compute, CUBLAS_GEMM_DEFAULT);
 }
 
+__global__ void mirror_kernel(float *c, size_t side, size_t count) {
+    for (size_t i = thread_index(); i < count; i += thread_count()) {
+        size_t line = i / side, row = line % side, column = i % side;
+        if (column > row)
+            c[i] = c[(line - row + column) * side + row];
+    }
+}
+
 } // namespace
 
 void matmul(const ddprt_product *product, ddprt_stream *stream) {
     cublasStatus_t status = multiply(*product, stream->precision, *queue_of(stream));
     if (status != CUBLAS_STATUS_SUCCESS && stream->fault->kind == DDPRT_FAULT_NONE)
         *stream->fault = {DDPRT_FAULT_LIBRARY, status, 0};
+    // cuBLAS has no batched product of one triangle, so it has computed both.
+    size_t count = product->batch * product->m * product->n;
+    if (product->symmetric)
+        launch(mirror_kernel, thread_each(count, stream), stream, product->c, product->n, count);
 }
 
 } // namespace ddprt

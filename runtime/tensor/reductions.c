@@ -1,6 +1,7 @@
 /* Operations that sum: statistics and matrix products. */
 #include <math.h>
 
+#include "internal/matrices.h"
 #include "tensor/tiles.h"
 
 ddprt_status ddprt_tensor_statistic(ddprt_tensor *out, ddprt_statistic statistic, const ddprt_tensor *x,
@@ -124,9 +125,11 @@ static const float *read_matrices(bool *transposed, ddprt_operation *op, const d
     return dtype == DDPRT_F32 ? ddprt_operation_read_factor(op, dense) : ddprt_operation_read(op, dense, dtype);
 }
 
-ddprt_status ddprt_tensor_matmul(ddprt_tensor *c, const ddprt_tensor *a, const ddprt_tensor *b, double alpha,
-                                 double beta) {
+static ddprt_status multiply(ddprt_tensor *c, const ddprt_tensor *a, const ddprt_tensor *b, double alpha, double beta,
+                             bool reproducible, bool symmetric) {
     DDPRT_TRY(expect_product(c, a, b));
+    if (symmetric && c->shape.sizes[c->shape.ndim - 1] != c->shape.sizes[c->shape.ndim - 2])
+        return ddprt_fail(DDPRT_EINVAL, "a symmetric product must be square, not of shape %s", DDPRT_SHAPE_OF(c));
     int last = a->shape.ndim - 1;
     ddprt_product product = {.m = a->shape.sizes[last - 1],
                              .n = b->shape.sizes[b->shape.ndim - 1],
@@ -134,7 +137,9 @@ ddprt_status ddprt_tensor_matmul(ddprt_tensor *c, const ddprt_tensor *a, const d
                              .alpha = (float)alpha,
                              .beta = (float)beta,
                              .a_shared = a->shape.ndim < c->shape.ndim,
-                             .b_shared = b->shape.ndim < c->shape.ndim};
+                             .b_shared = b->shape.ndim < c->shape.ndim,
+                             .reproducible = reproducible,
+                             .symmetric = symmetric};
     if (c->count == 0 || product.k == 0)
         return ddprt_tensor_binary(c, beta == 0 ? DDPRT_ASSIGN : DDPRT_MUL, NULL, beta);
     product.batch = c->count / (product.m * product.n);
@@ -144,9 +149,19 @@ ddprt_status ddprt_tensor_matmul(ddprt_tensor *c, const ddprt_tensor *a, const d
     product.factor_dtype = op.device->backend.is_host ? DDPRT_F32 : op.stream->precision;
     product.a = read_matrices(&product.a_transposed, &op, a, product.factor_dtype);
     product.b = read_matrices(&product.b_transposed, &op, b, product.factor_dtype);
-    if (product.b_shared && !product.a_transposed) { /* the batch is one tall matrix */
+    if (product.b_shared && !product.a_transposed && !symmetric) { /* the batch is one tall matrix */
         product.m *= product.batch;
         product.batch = 1;
     }
     return DDPRT_RUN(&op, c->count, matmul, &product);
+}
+
+ddprt_status ddprt_tensor_matmul(ddprt_tensor *c, const ddprt_tensor *a, const ddprt_tensor *b, double alpha,
+                                 double beta) {
+    return multiply(c, a, b, alpha, beta, false, false);
+}
+
+ddprt_status ddprt_tensor_reproducible_matmul(ddprt_tensor *c, const ddprt_tensor *a, const ddprt_tensor *b,
+                                              double alpha, double beta, bool symmetric) {
+    return multiply(c, a, b, alpha, beta, true, symmetric);
 }

@@ -1,6 +1,7 @@
 /* Layouts, and views that change them. */
 #include <inttypes.h>
 
+#include "internal/matrices.h"
 #include "internal/tiling.h"
 #include "tensor/tensor.h"
 
@@ -109,6 +110,18 @@ ddprt_status ddprt_tensor_permute(ddprt_tensor **view, const ddprt_tensor *tenso
         layout.shape.sizes[dim] = tensor->shape.sizes[from];
         layout.strides[dim] = tensor->strides[from];
     }
+    return ddprt_tensor_share(view, &layout);
+}
+
+ddprt_status ddprt_tensor_diagonal(ddprt_tensor **view, const ddprt_tensor *x) {
+    if (x->shape.ndim < 2)
+        return ddprt_fail(DDPRT_EINVAL, "it needs two or more dimensions, not shape %s", DDPRT_SHAPE_OF(x));
+    ddprt_tensor layout = *x;
+    int last = --layout.shape.ndim;
+    if (x->shape.sizes[last] < x->shape.sizes[last - 1])
+        layout.shape.sizes[last - 1] = x->shape.sizes[last];
+    layout.strides[last - 1] += x->strides[last];
+    DDPRT_TRY(ddprt_shape_count(&layout.count, &layout.shape));
     return ddprt_tensor_share(view, &layout);
 }
 

@@ -190,11 +190,18 @@ function Tensor:dot(other, options)
   return of_all("dot", self, check.options("dot", options, INTO).out, 0, other)
 end
 
-local PRODUCT = { out = OUT, alpha = { kind = check.number, default = 1 }, beta = { kind = check.number, default = 0 } }
+local PRODUCT = {
+  out = OUT,
+  alpha = { kind = check.number, default = 1 },
+  beta = { kind = check.number, default = 0 },
+  reproducible = { kind = check.boolean },
+  symmetric = { kind = check.boolean },
+}
 
---- The matrix product, where either side may be a batch: `out = alpha * self * other + beta * out`.
+--- The matrix product, where either side may be a batch: `out = alpha * self * other + beta * out`. With
+--- `symmetric`, its upper triangle is a copy of the lower one.
 ---@param other ddprt.Tensor
----@param options? { out: ddprt.Tensor?, alpha: number?, beta: number? }
+---@param options? { out: ddprt.Tensor?, alpha: number?, beta: number?, reproducible: boolean?, symmetric: boolean? }
 ---@return ddprt.Tensor
 function Tensor:matmul(other, options)
   check.value("matmul: the operand", other, tensor.kind)
@@ -211,6 +218,11 @@ function Tensor:matmul(other, options)
     end
     out = tensor.empty(shape, self:dtype(), self:device(), "matmul")
   end
-  try("matmul", C.ddprt_tensor_matmul(out, self, other, chosen.alpha, chosen.beta))
+  if chosen.reproducible or chosen.symmetric then
+    local is_symmetric = chosen.symmetric == true
+    try("matmul", C.ddprt_tensor_reproducible_matmul(out, self, other, chosen.alpha, chosen.beta, is_symmetric))
+  else
+    try("matmul", C.ddprt_tensor_matmul(out, self, other, chosen.alpha, chosen.beta))
+  end
   return out
 end

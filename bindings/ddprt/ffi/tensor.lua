@@ -326,6 +326,13 @@ function Tensor:transpose(...)
   return tensor.make("transpose", C.ddprt_tensor_permute, self, order_slot)
 end
 
+--- A view of the main diagonal of the last two dimensions.
+---@return ddprt.Tensor
+function Tensor:diagonal()
+  expect_self(self, Tensor, "diagonal")
+  return tensor.make("diagonal", C.ddprt_tensor_diagonal, self)
+end
+
 --- A read-only view that repeats missing leading dimensions, and those of size 1.
 ---@param shape ddprt.Shape
 ---@param ... integer the rest of the sizes, if they are not given as a list

@@ -46,10 +46,18 @@ local function check(task)
   end
   if task.spoil then task.spoil(a, b) end
   local expected, bounds = product_of(a, b, c, task)
+  for at = 0, task.symmetric and #expected - 1 or -1 do
+    local row, column = math.floor(at / n) % n, at % n
+    local from = at + math.max(column - row, 0) * (n - 1)
+    expected[at + 1], bounds[at + 1] = expected[from + 1], bounds[from + 1]
+  end
   for way = 0, task.untransposed and 0 or 3 do
     local left, right = matrices(a, batch, m, k, way % 2 == 1, dtype), matrices(b, batch, k, n, way >= 2, dtype)
     local out = matrices(c, batch, m, n, task.out_transposed, dtype)
-    left:matmul(right, { out = out, alpha = task.alpha, beta = task.beta })
+    local options = { out = out, alpha = task.alpha, beta = task.beta }
+    options.reproducible, options.symmetric = task.reproducible, task.symmetric
+    left:matmul(right, options)
+    if task.symmetric then assert(out:ne(out:transpose()):sum() == 0, "the triangles differ") end
     compare.near(out, expected, bounds, ("%d x %d x %d, way %d"):format(m, n, k, way))
   end
 end
@@ -87,6 +95,38 @@ return function(case)
         end
       end
     end
+  end)
+
+  -- The vector paths take tiles of up to 256 a side, strips of up to 32 columns, and 192 terms of each sum at a time.
+  case("multiplies reproducibly", function()
+    for _, sizes in ipairs { { 1, 1, 1 }, { 7, 33, 385 }, { 259, 3, 5 }, { 9, 290, 2 } } do
+      check { m = sizes[1], n = sizes[2], k = sizes[3], reproducible = true }
+    end
+    check { batch = 3, m = 5, n = 35, k = 9, alpha = 2, beta = 0.25, reproducible = true }
+  end)
+
+  case("mirrors the lower triangle of a symmetric product", function()
+    for _, sizes in ipairs { { 1, 1 }, { 5, 385 }, { 32, 7 }, { 71, 13 }, { 33, 193 } } do
+      check { m = sizes[1], n = sizes[1], k = sizes[2], symmetric = true }
+    end
+    check { m = 267, n = 267, k = 2, beta = 1, symmetric = true, untransposed = true }
+    check { batch = 3, m = 19, n = 19, k = 5, alpha = -2, beta = 0.5, symmetric = true }
+    local batch = ddprt.tensor { { { 1, 2 }, { 3, 4 } }, { { 0, 9 }, { 1, 0 } } }
+    local product = batch:matmul(ddprt.tensor { { 1, 0 }, { 0, 2 } }, { symmetric = true })
+    compare.same(product, { 1, 3, 3, 8, 0, 1, 1, 0 }, "a batch by one matrix")
+    local _, message = pcall(batch.matmul, batch, ddprt.zeros { 2, 3 }, { symmetric = true })
+    assert(message:find "must be square", message)
+  end)
+
+  case("views the diagonals of matrices", function()
+    local batch = ddprt.tensor { { { 1, 2, 3 }, { 4, 5, 6 } }, { { 7, 8, 9 }, { 10, 11, 12 } } }
+    compare.form(batch:diagonal(), "f32", { 2, 2 })
+    compare.same(batch:transpose():diagonal(), { 1, 5, 7, 11 }, "of tall ones")
+    batch:diagonal():mul(-1)
+    compare.same(batch, { -1, 2, 3, 4, -5, 6, -7, 8, 9, 10, -11, 12 }, "written through")
+    compare.form(ddprt.zeros({ 3, 0 }):diagonal(), "f32", { 0 })
+    local _, message = pcall(batch.diagonal, ddprt.zeros(3))
+    assert(message:find "two or more dimensions", message)
   end)
 
   case("multiplies empty matrices", function()
