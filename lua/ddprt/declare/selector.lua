@@ -2,7 +2,8 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 
----@alias ddprt.Selector string|string[]|fun(name: string, shape: integer[]): any
+---@alias ddprt.Selector string|string[]|fun(name: string, shape: integer[], role: ddprt.ParameterRole?): any
+---@alias ddprt.ParameterRole "embedding"|"output"
 
 local selector = {}
 
@@ -20,9 +21,10 @@ end)
 ---@param test any a pattern or a function
 ---@param name string
 ---@param shape integer[]
+---@param role ddprt.ParameterRole?
 ---@return boolean
-local function passes(what, test, name, shape)
-  if type(test) == "function" then return test(name, { unpack(shape) }) and true or false end
+local function passes(what, test, name, shape, role)
+  if type(test) == "function" then return test(name, { unpack(shape) }, role) and true or false end
   local ok, found = pcall(string.find, name, test)
   if not ok then blame.raise("%s: %s is not a Lua pattern: %s", what, check.show(test), found) end
   return found ~= nil
@@ -32,10 +34,11 @@ end
 ---@param given ddprt.Selector?
 ---@param name string
 ---@param shape integer[]
+---@param role ddprt.ParameterRole?
 ---@return boolean
-function selector.picks(what, given, name, shape)
+function selector.picks(what, given, name, shape, role)
   for _, test in ipairs(type(given) == "table" and given or { given }) do
-    if passes(what, test, name, shape) then return true end
+    if passes(what, test, name, shape, role) then return true end
   end
   return false
 end
@@ -44,12 +47,14 @@ end
 ---@param given ddprt.Selector?
 ---@param name string
 ---@param shape integer[]
+---@param role ddprt.ParameterRole?
 ---@return boolean
-function selector.public_picks(given, name, shape)
+function selector.public_picks(given, name, shape, role)
   if given ~= nil then check.value("picks: the selector", given, selector.kind) end
   check.value("picks: the name", name, check.string)
   check.only_list("picks", "the shape", shape)
-  return (selector.picks("picks", given, name, shape))
+  if role ~= nil then check.value("picks: the role", role, check.string) end
+  return (selector.picks("picks", given, name, shape, role))
 end
 
 local TIED = "%s: the Lua pattern %s matches '%s', which is tied to '%s' and goes by that name: pick both or neither"

@@ -32,7 +32,7 @@ function layers.linear(inputs, outputs, options)
   check.value("nn.linear: the number of inputs", inputs, check.count)
   check.value("nn.linear: the number of outputs", outputs, check.count)
   local this, bound = layer.new("linear", inputs, outputs), 1 / math.sqrt(inputs)
-  return module.new {
+  local made = module.new {
     weight = uniform({ outputs, inputs }, bound),
     bias = check.options("nn.linear", options, { bias = ON }).bias and uniform({ outputs }, bound) or nil,
     forward = function(self, x)
@@ -43,6 +43,8 @@ function layers.linear(inputs, outputs, options)
       )
     end,
   }
+  module.layer_kinds[made] = "linear"
+  return made
 end
 
 local EMBEDDING = { deviation = { kind = check.not_negative, default = 1 } }
@@ -57,7 +59,7 @@ function layers.embedding(count, width, options)
   check.value("nn.embedding: the width", width, check.count)
   local this = layer.new("embedding", count, width)
   local deviation = check.options("nn.embedding", options, EMBEDDING).deviation
-  return module.new {
+  local made = module.new {
     weight = module.lazy_parameter({ count, width }, function(weights, generator)
       generator:normal(weights, 0, deviation)
     end),
@@ -73,6 +75,8 @@ function layers.embedding(count, width, options)
       return functions.embedding(ids, this:parameter(self, "weight", { count, width }))
     end,
   }
+  module.layer_kinds[made] = "embedding"
+  return made
 end
 
 local LAYER_NORM = { eps = { kind = check.not_negative, default = 1e-5 }, elementwise_affine = ON, bias = ON }

@@ -101,20 +101,52 @@ local function keys_in_order(fields)
   return keys
 end
 
+--- The built-in layers whose weights may have a role.
+---@type table<ddprt.Module, "linear"|"embedding">
+module.layer_kinds = setmetatable({}, { __mode = "k" })
+
+--- Marks the embeddings' tables, and takes the last linear layer for the output. If that has a table's shape, it is a
+--- language model's head, and counts as an embedding.
+---@param parameters ddprt.NamedParameter[]
+---@param layers ddprt.Module[] in model order
+local function add_roles(parameters, layers)
+  local roles, is_table_shape, output = {}, {}, nil
+  for _, layer in ipairs(layers) do
+    local weight = rawget(layer, "weight")
+    if module.layer_kinds[layer] == "linear" then
+      output = weight
+    elseif value.is(weight) then
+      roles[weight], is_table_shape[tensor.show_shape(weight:shape())] = "embedding", true
+    end
+  end
+  for _, parameter in ipairs(parameters) do
+    parameter.role = roles[parameter.value]
+    if rawequal(parameter.value, output) then
+      parameter.role = is_table_shape[tensor.show_shape(parameter.shape)] and "embedding" or "output"
+    end
+  end
+end
+
 --- `names` has `name` first, and then those by which it is tied or shared.
----@alias ddprt.NamedParameter { name: string, names: string[], shape: integer[], value: ddprt.Value }
+---@class ddprt.NamedParameter
+---@field name string
+---@field names string[]
+---@field shape integer[]
+---@field value ddprt.Value
+---@field role ddprt.ParameterRole?
 
 --- A model's parameters or buffers, in model order. List entries are named from 0.
 ---@param model ddprt.Module
 ---@param field_name "_parameter"|"_is_buffer" what a value must have, to be listed
 ---@return ddprt.NamedParameter[]
 local function list_values(model, field_name)
-  local found, names_of, taken, is_ancestor = {}, {}, {}, {}
+  local found, names_of, taken, is_ancestor, layers = {}, {}, {}, {}, {}
   local function visit(field, name, depth)
     if type(field) ~= "table" or is_ancestor[field] then return end
     if not value.is(field) then
       check.depth("the model", depth)
       is_ancestor[field] = true
+      if module.layer_kinds[field] then table.insert(layers, field) end
       for _, key in ipairs(keys_in_order(field)) do
         visit(rawget(field, key), (name and name .. "." or "") .. (type(key) == "number" and key - 1 or key), depth + 1)
       end
@@ -132,6 +164,7 @@ local function list_values(model, field_name)
     end
   end
   visit(check.value("the model", model, module.kind), nil, 1)
+  add_roles(found, layers)
   return found
 end
 

@@ -32,10 +32,11 @@ end
 ---@param groups ddprt.Group[]
 ---@param name string
 ---@param shape integer[]
+---@param role ddprt.ParameterRole?
 ---@return integer?
-local function group_of(groups, name, shape)
+local function group_of(groups, name, shape, role)
   for index, group in ipairs(groups) do
-    if not group.which or ddprt.picks(group.which, name, shape) then return index end
+    if not group.which or ddprt.picks(group.which, name, shape, role) then return index end
   end
 end
 
@@ -44,9 +45,9 @@ end
 ---@param bucket ddprt.Bucket
 ---@return table<integer, string[]>
 local function share_out(groups, bucket)
-  local names, gradients = {}, bucket:gradients()
+  local names, gradients, roles = {}, bucket:gradients(), bucket:roles()
   for position, name in ipairs(bucket:names()) do
-    local index = group_of(groups, name, gradients[position]:shape()) or 0
+    local index = group_of(groups, name, gradients[position]:shape(), roles[name]) or 0
     if index == 0 then check.fail(("groups: no group picks '%s': end the list with an optimizer"):format(name)) end
     names[index] = names[index] or {}
     table.insert(names[index], name)
@@ -60,7 +61,7 @@ end
 local function check_parameters(groups, parameters)
   local has_any, chosen = {}, {}
   for position, parameter in ipairs(parameters) do
-    chosen[position] = group_of(groups, parameter.name, parameter.shape) or 0
+    chosen[position] = group_of(groups, parameter.name, parameter.shape, parameter.role) or 0
     has_any[chosen[position]] = true
   end
   for index, group in ipairs(groups) do

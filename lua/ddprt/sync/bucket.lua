@@ -159,6 +159,16 @@ function Bucket:names()
   return copy_of(self._tensors.names)
 end
 
+--- By name, which of its parameters are embeddings or the output layer's weight.
+---@return table<string, ddprt.ParameterRole>
+function Bucket:roles()
+  local all, roles = self._context.tensors[self._index].roles or {}, {}
+  for _, name in ipairs(self._tensors.names) do
+    roles[name] = all[name]
+  end
+  return roles
+end
+
 --- The parameters that the buffer's values come from: `names()`, except under a mask.
 ---@return string[]
 function Bucket:sources()

@@ -10,9 +10,10 @@ local training = require "ddprt.ffi.training"
 ---@field gradients ddprt.Tensor[] views of the buffer
 ---@field parameters ddprt.Tensor[]? the weights, if the buffer is of whole parameters
 ---@field weights ddprt.Tensor? the same, flat, if they are a whole bucket's
+---@field roles table<string, ddprt.ParameterRole>? of the whole model, by name; a part of a bucket has none
 ---@field selection ddprt.Selection? if a mask packed the buffer
 
----@alias ddprt.NamedShape { name: string, shape: integer[] }
+---@alias ddprt.NamedShape { name: string, shape: integer[], role: ddprt.ParameterRole? }
 
 --- Parameters with the same answer share a bucket. Buckets are numbered as backward meets them.
 ---@param parameters ddprt.NamedShape[]
@@ -43,16 +44,17 @@ end
 ---@return ddprt.BucketTensors[]
 return function(parameters, bucket_mb, bucket_of, allocate)
   local indexes = bucket_of and by_user(parameters, bucket_of) or training.assign_buckets(parameters, bucket_mb)
-  local names, shapes, buckets = {}, {}, {}
+  local names, shapes, roles, buckets = {}, {}, {}, {}
   for index = #parameters, 1, -1 do
     local bucket = indexes[index]
     names[bucket], shapes[bucket] = names[bucket] or {}, shapes[bucket] or {}
     table.insert(names[bucket], parameters[index].name)
     table.insert(shapes[bucket], parameters[index].shape)
+    roles[parameters[index].name] = parameters[index].role
   end
   for index = 1, #names do
     buckets[index] = (allocate or training.new_bucket)(shapes[index]) --[[@as ddprt.BucketTensors]]
-    buckets[index].names = names[index]
+    buckets[index].names, buckets[index].roles = names[index], roles
   end
   return buckets
 end

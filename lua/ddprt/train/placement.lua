@@ -29,7 +29,7 @@ function placement.plan(job, facts)
   local self = { all = module.parameters(job.model), trained = {}, frozen = {}, values = {}, bucket_of = {} }
   if #self.all == 0 then blame.raise "the model has no parameters" end
   for index, parameter in ipairs(self.all) do
-    local is_frozen = selector.picks("frozen", job.frozen, parameter.name, parameter.shape)
+    local is_frozen = selector.picks("frozen", job.frozen, parameter.name, parameter.shape, parameter.role)
     table.insert(is_frozen and self.frozen or self.trained, parameter)
     self.values[index] = parameter.value
     if is_frozen then

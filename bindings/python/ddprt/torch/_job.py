@@ -79,10 +79,13 @@ class Job:
         with self.failing_together():
             options.check()
             self.parameters = _model.trained_parameters(model)
-            self._open(facts())
+            self._open(facts(), _model.roles(model))
 
-    def _open(self, facts: list[str]) -> None:
-        shapes = [{"name": name, "shape": list(p.shape)} for name, p in self.parameters.items()]
+    def _open(self, facts: list[str], roles: dict[nn.Parameter, str]) -> None:
+        shapes = [
+            {"name": name, "shape": list(p.shape)} | ({"role": roles[p]} if p in roles else {})
+            for name, p in self.parameters.items()
+        ]
         facts = facts + [f"{name}={getattr(self.options, name)}" for name in ("seed", "steps", "steps_per_epoch")]
         facts += [f"{name}={bool(getattr(self.options, name))}" for name in ("policy", "out", "overwrite", "watch")]
         facts.append(f"args={sorted(self.options.args or ())}")

@@ -81,6 +81,19 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return trained
 
 
+def roles(model: nn.Module) -> dict[nn.Parameter, str]:
+    """Embeddings, and the last linear layer's weight. With a table's shape that is a language model's head."""
+
+    def weights_of(*kinds: type[nn.Module]) -> list[nn.Parameter | None]:
+        return [module._parameters.get("weight") for module in model.modules() if isinstance(module, kinds)]
+
+    found = {table: "embedding" for table in weights_of(nn.Embedding, nn.EmbeddingBag) if table is not None}
+    for output in weights_of(nn.Linear)[-1:]:
+        if output is not None:
+            found[output] = "embedding" if any(output.shape == table.shape for table in found) else "output"
+    return found
+
+
 def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Where to find them, since a module may replace one. The others are constants and caches."""
     named = ((module, name) for module in model.modules() for name in module._buffers)

@@ -27,11 +27,11 @@ end
 ---@param missed table<string, integer>
 ---@return ddprt.Range[]
 local function find_ranges(bucket, options, unused, missed)
-  local ranges, gradients, offset = {}, bucket:gradients(), 0
+  local ranges, gradients, roles, offset = {}, bucket:gradients(), bucket:roles(), 0
   for index, name in ipairs(bucket:names()) do
     local stop, last = offset + gradients[index]:numel(), ranges[#ranges]
     if not unused[name] then
-      local is_exempt = ddprt.picks(options.no_decay, name, gradients[index]:shape())
+      local is_exempt = ddprt.picks(options.no_decay, name, gradients[index]:shape(), roles[name])
       local range = { first = offset, decay = is_exempt and 0 or options.weight_decay, missed = missed[name] or 0 }
       local is_adjacent = last and last.stop == offset and last.decay == range.decay and last.missed == range.missed
       if not is_adjacent then table.insert(ranges, range) end
