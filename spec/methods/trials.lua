@@ -38,6 +38,19 @@ local OPTIMIZERS = {
   end,
 }
 
+--- The published methods that are only a hook or a policy.
+local OTHERS = {
+  quantized_allreduce = function()
+    return { hook = ddprt.hooks.quantized_allreduce { error_feedback = true } }
+  end,
+  gift = function()
+    return { policy = dofile "examples/policies/gift.lua" { period = 2, window = 1 } }
+  end,
+  exponential_gossip = function()
+    return { policy = dofile "examples/policies/exponential_gossip.lua" {} }
+  end,
+}
+
 --- By name, functions that make each built-in afresh.
 function trials.subjects()
   local subjects = {}
@@ -52,6 +65,9 @@ function trials.subjects()
   end
   for name, constructor in pairs(ddprt.optim) do
     subjects["optim." .. name] = OPTIMIZERS[name] or constructor
+  end
+  for name, make in pairs(OTHERS) do
+    subjects[name] = make
   end
   return subjects
 end

@@ -118,6 +118,8 @@ def test_a_hook_gives_replays_bits_under_attach_and_in_ddp(hook, size, on_ranks,
 def test_a_policy_gives_replays_bits(policy, size, on_ranks, tmp_path):
     hook = "allreduce" if policy.endswith("_gossip.lua") else "powersgd{rank=2}"  # gossip calls no hook
     same_steps = 4 if policy.endswith("time_share.lua") else STEPS  # its later periods follow the clock
+    if policy.endswith("gift.lua"):
+        policy = f'dofile "{policy}" {{period=3, window=1}}'
     summary = replay(tmp_path, size, "--hook", hook, "--policy", policy)
     assert summary["payload_bytes"] > 0
 
