@@ -80,24 +80,26 @@ static void combine_halves(uint16_t *dst, const void *const *sources, int source
     }
 }
 
+void ON_PATH(divide_sum)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, double divisor,
+                         size_t count) {
+    bool is_exact_pair = source_count == 2 && (divisor == 1 || divisor == 2);
+    bool is_half = dtype == DDPRT_F16 || dtype == DDPRT_BF16;
+    if (is_exact_pair && dtype == DDPRT_F32)
+        add_pair(dst, sources[0], sources[1], (float)(1 / divisor), count);
+    else if (is_exact_pair && is_half)
+        ON_PATH(add_halves)(dst, sources[0], sources[1], dtype, (float)(1 / divisor), count);
+    else if (is_half)
+        combine_halves(dst, sources, source_count, dtype, divisor, count);
+    else
+        FOR_DTYPE(T, dtype, combine_blocks(dst, sources, source_count, T, DDPRT_SUM, divisor, count))
+}
+
 void ON_PATH(combine)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, ddprt_reduction op,
                       size_t count) {
-    double divisor = op == DDPRT_MEAN ? source_count : 1;
-    if (source_count == 2 && dtype == DDPRT_F32 && (op == DDPRT_SUM || op == DDPRT_MEAN)) {
-        add_pair(dst, sources[0], sources[1], (float)(1 / divisor), count);
-        return;
-    }
-    if ((dtype == DDPRT_F16 || dtype == DDPRT_BF16) && (op == DDPRT_SUM || op == DDPRT_MEAN)) {
-        if (source_count == 2)
-            ON_PATH(add_halves)(dst, sources[0], sources[1], dtype, (float)(1 / divisor), count);
-        else
-            combine_halves(dst, sources, source_count, dtype, divisor, count);
-        return;
-    }
     switch (op) {
         CASE(OP, DDPRT_PRODUCT, FOR_DTYPE(T, dtype, combine_blocks(dst, sources, source_count, T, OP, 1, count)));
         CASE(OP, DDPRT_MIN, FOR_DTYPE(T, dtype, combine_blocks(dst, sources, source_count, T, OP, 1, count)));
         CASE(OP, DDPRT_MAX, FOR_DTYPE(T, dtype, combine_blocks(dst, sources, source_count, T, OP, 1, count)));
-    default: FOR_DTYPE(T, dtype, combine_blocks(dst, sources, source_count, T, DDPRT_SUM, divisor, count))
+    default: ON_PATH(divide_sum)(dst, sources, source_count, dtype, op == DDPRT_MEAN ? source_count : 1, count);
     }
 }

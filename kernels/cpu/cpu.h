@@ -8,6 +8,9 @@ typedef struct {
     /* dst = op over the sources, in their order, on the calling thread alone. dst may be one of them. */
     void (*combine)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, ddprt_reduction op,
                     size_t count);
+    /* The same for a sum of floats, which is divided before it is rounded. */
+    void (*divide_sum)(void *dst, const void *const *sources, int source_count, ddprt_dtype dtype, double divisor,
+                       size_t count);
     /* These also run on the calling thread alone. largest_finite returns the largest ddprt_finite_magnitude, and the
      * conversions multiply by `scale`. */
     bool (*all_finite)(const float *x, size_t count);

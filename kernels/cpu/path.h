@@ -62,7 +62,8 @@ DDPRT_INLINE void note_fault(ddprt_stream *stream, ddprt_fault_kind kind, int64_
 /* Each kernel takes its type from its entry in the table. */
 #define DECLARE_KERNEL(name) __typeof__(*ddprt_cpu.kernels.name) ON_PATH(name);
 DDPRT_FOR_EACH_KERNEL(DECLARE_KERNEL)
-#define FOR_EACH_COLLECTIVE_KERNEL(X) X(combine) X(all_finite) X(largest_finite) X(to_halves) X(from_halves)
+#define FOR_EACH_COLLECTIVE_KERNEL(X)                                                                                  \
+    X(combine) X(divide_sum) X(all_finite) X(largest_finite) X(to_halves) X(from_halves)
 #define DECLARE_COLLECTIVE_KERNEL(name) __typeof__(*ddprt_cpu.name) ON_PATH(name);
 FOR_EACH_COLLECTIVE_KERNEL(DECLARE_COLLECTIVE_KERNEL)
 

@@ -49,6 +49,9 @@ void ddprt_comm_free(ddprt_comm *comm) {
         root->transport.free(root->comm.group.context);
     ddprt_allocator_trim(&root->pinned, &root->pinned_source);
     free(root->halves.data);
+    free(root->lists.data);
+    free(root->relayed.data);
+    free(root->inbox.data);
     ddprt_root_release(root);
 }
 

@@ -71,6 +71,7 @@ typedef struct ddprt_root {
     /* The runner owns these. */
     ddprt_work_list unfinished; /* have started, and let later work start */
     ddprt_span halves;
+    ddprt_span lists, relayed, inbox; /* for the collectives of network.h */
     ddprt_allocator pinned;
     ddprt_backend pinned_source;
     bool has_noted_staging;

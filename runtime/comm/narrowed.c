@@ -3,10 +3,11 @@
 #include <stdlib.h>
 
 #include "comm/comm.h"
-#include "cpu/cpu.h"
+#include "comm/network.h"
 #include "element.h"
 
 enum { ROUND_COUNT = 1 << 18, LEAST_SLICE_COUNT = 1 << 13 };
+enum { ROUND_COUNT_BETWEEN_HOSTS = 1 << 23 }; /* the link is idle between two rounds */
 
 static ddprt_status next_round(ddprt_work *work) {
     work->round.first += work->round.call.sent_count;
@@ -19,8 +20,7 @@ static ddprt_status widen(ddprt_work *work) {
     if (ddprt_call_receives(call))
         ddprt_cpu.from_halves(call->received, work->slots[DDPRT_SLOT_DATA].received, call->wire, 1 / work->round.scale,
                               call->received_count);
-    if (call->finite_count && ddprt_cpu.all_finite(call->received, call->received_count))
-        *call->finite_count += call->received_count;
+    ddprt_call_note_result(call, call->received, call->received_count);
     return next_round(work);
 }
 
@@ -49,7 +49,9 @@ ddprt_status ddprt_stage_narrowed(ddprt_work *work) {
             return ddprt_stage_finish(work);
         /* The transport cuts a round into a message for each rank, and those must not become tiny. */
         size_t most = (size_t)LEAST_SLICE_COUNT * call->group.size;
-        most = most > ROUND_COUNT ? most : ROUND_COUNT;
+        const ddprt_placement *placement = ddprt_comm_placement(call->comm);
+        size_t usual = placement && placement->host_count > 1 ? ROUND_COUNT_BETWEEN_HOSTS : ROUND_COUNT;
+        most = most > usual ? most : usual;
         call->sent = call->received = (float *)call->received + work->round.first;
         call->sent_count = call->received_count = ddprt_least(most, call->sent_count - work->round.first);
     }

@@ -7,7 +7,7 @@
 static void number_hosts(ddprt_placement *placement, const int *ids, const int *members) {
     int *known = placement->ranks; /* not in use yet */
     for (int rank = 0; rank < placement->size; rank++) {
-        int id = ids ? ids[members ? members[rank] : rank] : rank, host = ids ? 0 : rank;
+        int id = ids[members ? members[rank] : rank], host = 0;
         while (host < placement->host_count && known[host] != id)
             host++;
         if (host == placement->host_count)

@@ -14,13 +14,18 @@ typedef struct {
     int *starts;      /* where each host begins in `ranks`, and then `size` */
 } ddprt_placement;
 
-/* Rank r is on the host that has the id `ids[members[r]]`, or `ids[r]` if `members` is NULL. With NULL for `ids`, each
- * rank has a host to itself. The result is one block, for `free`. */
+/* Rank r is on the host that has the id `ids[members[r]]`, or `ids[r]` if `members` is NULL. The result is one block,
+ * for `free`. */
 DDPRT_EXPORT ddprt_status ddprt_placement_new(ddprt_placement **placement, const int *ids, const int *members,
                                               int size);
 
 static inline int ddprt_placement_ranks_on(const ddprt_placement *placement, int host) {
     return placement->starts[host + 1] - placement->starts[host];
+}
+
+/* Whether there is one host, or one rank on each. */
+static inline bool ddprt_placement_is_flat(const ddprt_placement *placement) {
+    return placement->host_count == 1 || placement->most == 1;
 }
 
 /* NULL for a communicator of one rank, and for one whose transport does not say. */

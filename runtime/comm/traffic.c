@@ -1,6 +1,7 @@
 #include "comm/traffic.h"
 
 #include "comm/comm.h"
+#include "comm/teams.h"
 
 static uint64_t nbytes_on_link(const ddprt_call *call, uint64_t payload) {
     uint64_t size = call->group.size;
@@ -36,9 +37,10 @@ static double share_of_crossing(const ddprt_work *work, const ddprt_placement *p
     switch (call->kind) {
     case DDPRT_CALL_ALLTOALL:
     case DDPRT_CALL_SENDRECV: return sent_elsewhere(work, placement);
-    case DDPRT_CALL_ALLREDUCE: return 2 * others * wire_nbytes(call, call->sent_count) / size;
     case DDPRT_CALL_ALLGATHER: return others * wire_nbytes(call, call->received_count) / size;
-    default: return others * wire_nbytes(call, call->sent_count) / size;
+    case DDPRT_CALL_BROADCAST: return others * wire_nbytes(call, call->sent_count) / size;
+    default:
+        return ddprt_reduction_crossing_nbytes(call->kind, work->label.payload_nbytes, placement->host_count) / size;
     }
 }
 

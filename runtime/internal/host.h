@@ -29,17 +29,21 @@ typedef struct {
 
 typedef enum { DDPRT_MESSAGES_FAILED, DDPRT_MESSAGES_PENDING, DDPRT_MESSAGES_DONE } ddprt_messages_state;
 
+typedef enum { DDPRT_MESSAGES_TEST, DDPRT_MESSAGES_WAIT, DDPRT_MESSAGES_START } ddprt_messages_action;
+
 /* The root's thread calls these too, so they must not call Lua. */
 typedef struct {
-    /* The first call with this address starts the messages, and later ones test them. With `blocks` it waits. `state`
-     * starts as FAILED, so that a callback which its language has cut short counts as a failure. */
-    void (*move)(ddprt_messages_state *state, const ddprt_message *messages, int count, bool blocks);
+    /* The first call with this address starts the messages, whatever else it does. Those with one peer are tested or
+     * waited for in the order that they started in. `state` starts as FAILED, so that a callback which its language has
+     * cut short counts as a failure. */
+    void (*move)(ddprt_messages_state *state, const ddprt_message *messages, int count, ddprt_messages_action action);
     /* Ends all messages, here and on the other ranks. */
     void (*fail)(const char *message);
 } ddprt_messenger;
 
-/* As ddprt_comm_new. Reductions give the same bits as the MPI module's do on one host. */
+/* As ddprt_comm_new. Ranks on one host have equal entries in `hosts`. Reductions give the same bits as the MPI module's
+ * do for the same placement. */
 ddprt_status ddprt_comm_over_messages(ddprt_comm **root, const ddprt_messenger *messenger, int rank, int size,
-                                      bool is_one_host);
+                                      const int *hosts);
 
 #pragma GCC visibility pop

@@ -12,12 +12,15 @@
 static char (*names)[HOST_NAME_MAX + 1];
 static int *first_on_host; /* for each rank, the first that shares its host */
 static int first_elsewhere;
+static int allows_shared_memory; /* every rank does */
 
 ddprt_status ddprt_hosts_learn(MPI_Comm comm, int rank, int size) {
     names = calloc(size, sizeof *names);
     DDPRT_TRY(ddprt_expect_memory(names));
     gethostname(names[rank], sizeof *names);
     DDPRT_MPI(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, names, sizeof *names, MPI_BYTE, comm));
+    allows_shared_memory = ddprt_shared_is_allowed();
+    DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &allows_shared_memory, 1, MPI_INT, MPI_LAND, comm));
     first_on_host = calloc(size, sizeof *first_on_host);
     DDPRT_TRY(ddprt_expect_memory(first_on_host));
     for (int other = 1; other < size; other++) {
@@ -40,6 +43,22 @@ static ddprt_status find_members(int *members, MPI_Comm comm, int size) {
     return DDPRT_OK;
 }
 
+static ddprt_status split_by_host(ddprt_mpi_context *context) {
+    const ddprt_placement *placement = context->placement;
+    context->host = context->across = context->comm;
+    context->is_near = placement->host_count == 1 && allows_shared_memory;
+    if (ddprt_placement_is_flat(placement))
+        return DDPRT_OK;
+    int rank, number;
+    DDPRT_MPI(MPI_Comm_rank(context->comm, &rank));
+    int host = placement->host_of[rank];
+    DDPRT_MPI(MPI_Comm_split(context->comm, host, rank, &context->host));
+    DDPRT_MPI(MPI_Comm_rank(context->host, &number));
+    DDPRT_MPI(
+        MPI_Comm_split(context->comm, number < placement->fewest ? number : MPI_UNDEFINED, host, &context->across));
+    return DDPRT_OK;
+}
+
 ddprt_status ddprt_mpi_place(ddprt_mpi_context *context) {
     int size;
     DDPRT_MPI(MPI_Comm_size(context->comm, &size));
@@ -49,7 +68,7 @@ ddprt_status ddprt_mpi_place(ddprt_mpi_context *context) {
     if (status == DDPRT_OK)
         status = ddprt_placement_new(&context->placement, first_on_host, members, size);
     free(members);
-    return status;
+    return status == DDPRT_OK ? split_by_host(context) : status;
 }
 
 const char *ddprt_job_host_of(int rank) {

@@ -1,12 +1,11 @@
-/* The all-reduce of ranks on one host, through a small shared window. A tensor goes by in rounds that stay in cache, so
- * each value is read from memory once and written once. The sums are those of reduce.c, bit for bit. */
+/* Reductions among the ranks of one host, through a small shared window. A tensor goes by in rounds that stay in cache,
+ * so each value is read from memory once and written once. The sums are those of comm/reduce.c, bit for bit. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
 
-#include "cpu/cpu.h"
 #include "mpi/transport.h"
 
 enum { ROUND_NBYTES = 1 << 20, LEAST_SLICE_NBYTES = 1 << 13, BLOCK_COUNT = 2048, LINE = 128, MOST_WINDOWS = 16 };
@@ -20,6 +19,7 @@ typedef struct {
 
 struct ddprt_shared {
     bool usable;
+    int rank, size; /* among the communicator's ranks on this host */
     size_t slice_nbytes;
     unsigned long phase;
     const void **sources;
@@ -49,19 +49,18 @@ static bool has_room_for_window(const struct ddprt_shared *shared, size_t ranks)
 }
 
 static ddprt_status map_window(struct ddprt_shared *shared, const ddprt_call *call) {
-    const ddprt_group *group = &call->group;
-    MPI_Comm comm = ddprt_mpi_of(call)->comm;
+    MPI_Comm comm = ddprt_mpi_of(call)->host;
     MPI_Win window;
     window_count++;
-    MPI_Aint nbytes = (MPI_Aint)(LINE + sizeof(outbox) + shared->slice_nbytes * group->size);
+    MPI_Aint nbytes = (MPI_Aint)(LINE + sizeof(outbox) + shared->slice_nbytes * shared->size);
     char *base;
     int unit, mapped = MPI_Win_allocate_shared(nbytes, 1, MPI_INFO_NULL, comm, (void *)&base, &window) == MPI_SUCCESS;
     if (mapped) /* a window does not inherit its communicator's error handler */
         DDPRT_MPI(MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN));
-    for (int rank = 0; mapped && rank < group->size; rank++) {
+    for (int rank = 0; mapped && rank < shared->size; rank++) {
         DDPRT_MPI(MPI_Win_shared_query(window, rank, &nbytes, &unit, (void *)&base));
         shared->outboxes[rank] = (outbox *)(base + (LINE - (uintptr_t)base % LINE) % LINE);
-        if (rank == group->rank)
+        if (rank == shared->rank)
             shared->outboxes[rank]->phases_done = 0;
     }
     DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &mapped, 1, MPI_INT, MPI_LAND, comm));
@@ -70,13 +69,16 @@ static ddprt_status map_window(struct ddprt_shared *shared, const ddprt_call *ca
 }
 
 static ddprt_status set_up(const ddprt_call *call) {
-    const ddprt_group *group = &call->group;
-    MPI_Comm comm = ddprt_mpi_of(call)->comm;
-    struct ddprt_shared *shared = calloc(1, sizeof *shared + sizeof(void *) * 2 * group->size);
+    MPI_Comm comm = ddprt_mpi_of(call)->host;
+    int size;
+    DDPRT_MPI(MPI_Comm_size(comm, &size));
+    struct ddprt_shared *shared = calloc(1, sizeof *shared + sizeof(void *) * 2 * size);
     DDPRT_TRY(ddprt_expect_memory(shared));
     ddprt_mpi_of(call)->shared = shared;
-    shared->sources = (const void **)(shared->outboxes + group->size);
-    size_t slices = ROUND_NBYTES / LEAST_SLICE_NBYTES / group->size;
+    shared->size = size;
+    DDPRT_MPI(MPI_Comm_rank(comm, &shared->rank));
+    shared->sources = (const void **)(shared->outboxes + size);
+    size_t slices = ROUND_NBYTES / LEAST_SLICE_NBYTES / size;
     shared->slice_nbytes = LEAST_SLICE_NBYTES * (slices ? slices : 1);
     MPI_Request all_here; /* the calls below block, so first wait in a way that keeps receives going */
     DDPRT_MPI(MPI_Ibarrier(comm, &all_here));
@@ -86,21 +88,33 @@ static ddprt_status set_up(const ddprt_call *call) {
     DDPRT_MPI(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
     DDPRT_MPI(MPI_Comm_size(host, &on_host));
     DDPRT_MPI(MPI_Comm_free(&host));
-    int possible = on_host == group->size && ddprt_shared_is_allowed() && has_room_for_window(shared, group->size);
+    int possible = on_host == size && ddprt_shared_is_allowed() && has_room_for_window(shared, size);
     DDPRT_MPI(MPI_Allreduce(MPI_IN_PLACE, &possible, 1, MPI_INT, MPI_LAND, comm));
     return possible ? map_window(shared, call) : DDPRT_OK;
 }
 
-static ddprt_status end_phase(const ddprt_call *call) {
-    const ddprt_group *group = &call->group;
-    struct ddprt_shared *shared = ddprt_mpi_of(call)->shared;
-    atomic_store_explicit(&shared->outboxes[group->rank]->phases_done, ++shared->phase, memory_order_release);
-    double since = 0;
-    for (int rank = 0; rank < group->size; rank++)
-        while (atomic_load_explicit(&shared->outboxes[rank]->phases_done, memory_order_acquire) < shared->phase)
-            DDPRT_TRY(ddprt_transport_pause(call, &since));
+static ddprt_status find_window(bool *is_usable, const ddprt_call *call) {
+    if (!ddprt_mpi_of(call)->shared)
+        DDPRT_TRY(set_up(call));
+    *is_usable = ddprt_mpi_of(call)->shared->usable;
     return DDPRT_OK;
 }
+
+static ddprt_status end_phase(const ddprt_call *call) {
+    const ddprt_mpi_context *mpi = ddprt_mpi_of(call);
+    struct ddprt_shared *shared = mpi->shared;
+    atomic_store_explicit(&shared->outboxes[shared->rank]->phases_done, ++shared->phase, memory_order_release);
+    double since = 0;
+    for (int rank = 0; rank < shared->size; rank++)
+        while (atomic_load_explicit(&shared->outboxes[rank]->phases_done, memory_order_acquire) < shared->phase) {
+            if (mpi->placement->host_count > 1) /* earlier rounds cross between hosts only inside MPI's calls */
+                DDPRT_MPI(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, mpi->host, &(int){0}, MPI_STATUS_IGNORE));
+            DDPRT_TRY(ddprt_transport_pause(call, &since));
+        }
+    return DDPRT_OK;
+}
+
+/* ---- All ranks on one host ---- */
 
 /* The next values of the tensor, cut into a slice for each rank. */
 typedef struct {
@@ -187,9 +201,10 @@ static ddprt_status reduce_round(const reduction_round *round) {
 ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call, float scale) {
     const ddprt_group *group = &call->group;
     ddprt_mpi_context *mpi = ddprt_mpi_of(call);
-    if (!mpi->shared)
-        DDPRT_TRY(set_up(call));
-    *done = mpi->shared->usable;
+    *done = false;
+    if (mpi->placement->host_count > 1)
+        return DDPRT_OK;
+    DDPRT_TRY(find_window(done, call));
     reduction_round round = {.call = call, .is_narrowed = call->wire != DDPRT_F32, .scale = scale};
     round.own_nbytes = ddprt_dtype_nbytes(call->dtype);
     round.wire_nbytes = round.is_narrowed ? sizeof(uint16_t) : round.own_nbytes;
@@ -206,4 +221,63 @@ ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call, float sc
 
 ddprt_status ddprt_shared_allreduce_narrowed(bool *done, const ddprt_call *call, float scale) {
     return call->sent_count >= LEAST_NARROWED_COUNT ? ddprt_shared_allreduce(done, call, scale) : DDPRT_OK;
+}
+
+/* ---- One host of several ----
+ * The phases use the two halves of each outbox in turn. What is written before a phase ends is read before the next one
+ * ends, and only then written again. */
+
+static size_t half_nbytes(const struct ddprt_shared *shared) {
+    return shared->slice_nbytes * shared->size / 2;
+}
+
+static char *half_of(const struct ddprt_shared *shared, int rank, unsigned long phase) {
+    return shared->outboxes[rank]->slices + phase % 2 * half_nbytes(shared);
+}
+
+static bool goes_past(ddprt_pieces pieces, size_t offset) {
+    for (int owner = 0; owner < pieces.count; owner++)
+        if (pieces.spans[owner].nbytes > offset)
+            return true;
+    return false;
+}
+
+ddprt_status ddprt_shared_combine(bool *done, const ddprt_call *call, ddprt_pieces pieces, double divisor) {
+    DDPRT_TRY(find_window(done, call));
+    const struct ddprt_shared *shared = ddprt_mpi_of(call)->shared;
+    size_t most = half_nbytes(shared) / pieces.count / LINE * LINE;
+    int me = shared->rank;
+    for (size_t offset = 0; *done && goes_past(pieces, offset); offset += most) {
+        for (int owner = 0; owner < pieces.count; owner++)
+            if (owner != me && pieces.spans[owner].nbytes > offset)
+                memcpy(half_of(shared, me, shared->phase + 1) + owner * most, pieces.spans[owner].data + offset,
+                       ddprt_mpi_piece_of(pieces.spans[owner], offset, most));
+        DDPRT_TRY(end_phase(call));
+        if (me >= pieces.count || pieces.spans[me].nbytes <= offset)
+            continue;
+        char *own = pieces.spans[me].data + offset;
+        for (int rank = 0; rank < shared->size; rank++)
+            shared->sources[rank] = rank == me ? own : half_of(shared, rank, shared->phase) + me * most;
+        ddprt_call_combine(call, own, shared->sources, shared->size, divisor,
+                           ddprt_mpi_piece_of(pieces.spans[me], offset, most));
+    }
+    return DDPRT_OK;
+}
+
+ddprt_status ddprt_shared_share(bool *done, const ddprt_call *call, ddprt_pieces pieces) {
+    DDPRT_TRY(find_window(done, call));
+    const struct ddprt_shared *shared = ddprt_mpi_of(call)->shared;
+    size_t most = half_nbytes(shared);
+    int me = shared->rank;
+    for (size_t offset = 0; *done && goes_past(pieces, offset); offset += most) {
+        if (me < pieces.count && pieces.spans[me].nbytes > offset)
+            memcpy(half_of(shared, me, shared->phase + 1), pieces.spans[me].data + offset,
+                   ddprt_mpi_piece_of(pieces.spans[me], offset, most));
+        DDPRT_TRY(end_phase(call));
+        for (int owner = 0; owner < pieces.count; owner++)
+            if (owner != me && pieces.spans[owner].nbytes > offset)
+                memcpy(pieces.spans[owner].data + offset, half_of(shared, owner, shared->phase),
+                       ddprt_mpi_piece_of(pieces.spans[owner], offset, most));
+    }
+    return DDPRT_OK;
 }

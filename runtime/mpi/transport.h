@@ -3,18 +3,25 @@
 
 #include <mpi.h>
 
-#include "call.h"
-#include "comm/placement.h"
-#include "error.h"
+#include "comm/network.h"
 
 /* The context of a communicator. */
 typedef struct {
     MPI_Comm comm;
     ddprt_placement *placement;
-    /* The first large reduction sets these. */
-    struct ddprt_shared *shared;
-    int slots; /* ranks a host, if each of several hosts has that many in a row; otherwise 1 */
+    /* Those of its ranks that are on this host; and the same-numbered one of every host, if each has one. On one host,
+     * both are `comm`. */
+    MPI_Comm host, across;
+    bool is_near;                /* its messages all go through shared memory */
+    struct ddprt_shared *shared; /* the host's window, which the first large reduction sets up */
 } ddprt_mpi_context;
+
+enum { DDPRT_COLLECTIVE_TAG, DDPRT_FIRST_MESSAGE_TAG };
+
+/* The bytes of a span from `offset` on, up to `most`. MPI's counts are ints. */
+static inline int ddprt_mpi_piece_of(ddprt_span span, size_t offset, size_t most) {
+    return span.nbytes > offset ? (int)ddprt_least(most, span.nbytes - offset) : 0;
+}
 
 static inline ddprt_mpi_context *ddprt_mpi_of(const ddprt_call *call) {
     return call->group.context;
@@ -38,14 +45,14 @@ ddprt_status ddprt_shared_allreduce_narrowed(bool *done, const ddprt_call *call,
 
 /* Unlike MPI_Waitall, it leaves the core to backward. `statuses` may be MPI_STATUSES_IGNORE. */
 ddprt_status ddprt_mpi_wait(const ddprt_call *call, int count, MPI_Request *requests, MPI_Status *statuses);
-/* Sends sent[r] to each rank r and receives received[r] from it, this rank included. */
-ddprt_status ddprt_mpi_exchange(const ddprt_call *call, const ddprt_span *received, const ddprt_span *sent);
-ddprt_status ddprt_mpi_reduce(const ddprt_call *call);
-/* Checks a final part of the result for inf and NaN while it is in cache, which spares the step a pass over memory.
- * Each part may be given only once. */
-void ddprt_call_note_result(const ddprt_call *call, const void *part, size_t count);
+/* ddprt_network_run, over MPI. */
+ddprt_status ddprt_mpi_run(const ddprt_call *call);
 
+/* Whether this rank's settings allow shared memory. */
 bool ddprt_shared_is_allowed(void);
-/* Sets `done` to false, and does nothing, unless the ranks can share memory. A narrowed call's values travel
+/* Sets `done` to false, and does nothing, unless all ranks can share memory. A narrowed call's values travel
  * multiplied by `scale`. */
 ddprt_status ddprt_shared_allreduce(bool *done, const ddprt_call *call, float scale);
+/* The ddprt_network's entries for one of several hosts. */
+ddprt_status ddprt_shared_combine(bool *done, const ddprt_call *call, ddprt_pieces pieces, double divisor);
+ddprt_status ddprt_shared_share(bool *done, const ddprt_call *call, ddprt_pieces pieces);

@@ -301,4 +301,4 @@ local function all()
   return #names
 end
 
-return { all = all, large = large, named = cases }
+return { all = all, large = large, named = cases, check_reductions = check_reductions, check_moves = check_moves }

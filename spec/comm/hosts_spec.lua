@@ -1,33 +1,31 @@
 local process = require "spec.support.process"
 
 describe("a job across hosts #cpu", function()
-  it("trains as on one, ends when rank 0's host is cut off, and resumes without it", function()
+  it("counts its bytes as the kernel does, ends when rank 0's host is cut off, and resumes without it", function()
     -- The margin is for a loaded machine: Open MPI alone would take many minutes.
     local words = { "tools/hosts-test", "--hosts", 2, "--cut", 1, "--margin", 15 }
     local result = process.execute(words, { env = { DDPRT_BUILD = process.build } })
     if result.code == 77 then return pending "needs namespaces and a bridge, which this system forbids" end
     process.expect_success(result)
     assert.matches("ranks 0-1 on host1: does not answer", result.stdout, 1, true)
+    assert.matches("ok: fp16 reports %d+ host_bytes", result.stdout)
     assert.matches("ok: it resumes", result.stdout, 1, true)
   end)
 
-  it("reduces rightly on any order of ranks, and hands a result to each host once", function()
+  it("sends the least out of every host, with the ranks in any order", function()
     local script = process.file(
-      "orders.lua",
+      "order.lua",
       [=[local samples, world = require "spec.comm.samples", ddprt.world()
-      local order = ({ even = { 2, 3, 5, 4, 0, 1 }, uneven = { 0, 2, 3, 4, 5, 1 } })[arg[1]]
-      local comm = world:group(order)
-      for _, count in ipairs { 1366, 600001 } do -- just past the small path; two rounds
-        samples.expect_reduced("sum", comm:allreduce(samples.of(world.rank, count, "f32"), "sum"), count)
-      end]=]
+      local comm, count = world:group { 0, 2, 4, 3, 5, 1 }, 1200001
+      samples.expect_reduced("sum", comm:allreduce(samples.of(world.rank, count, "f32"), "sum"), count)
+      comm:allgather(ddprt.zeros(count / 6 - 1 / 6), { equal = true })]=]
     )
-    -- In tensors. A host's two ranks each send 4/6 of theirs away, and their combined 1/6 to 2 hosts or to 4 ranks.
-    for order, tensors in pairs { even = 8 / 6 + 4 / 6, uneven = 8 / 6 + 8 / 6 } do
-      local ddprt = process.build .. "/ddprt"
-      local result = process.execute { "tools/hosts-test", "--hosts", 3, "--", ddprt, "run", script, order }
-      if result.code == 77 then return pending "needs namespaces and a bridge, which this system forbids" end
-      process.expect_success(result)
-      assert.is_near(tensors, result.stderr:match "link_bytes host2 (%d+)" / (4 * 600001), 0.1) -- headers, start-up
+    local result = process.execute { "tools/hosts-test", "--hosts", 3, "--", process.executable, "run", script }
+    if result.code == 77 then return pending "needs namespaces and a bridge, which this system forbids" end
+    process.expect_success(result)
+    for host = 1, 3 do -- in tensors: 2/3 for each half of the all-reduce, and two ranks' sixths to two hosts
+      local sent = result.stderr:match("link_bytes host" .. host .. " (%d+)") / (4 * 1200001)
+      assert.is_near(4 / 3 + 4 / 6, sent, 0.1) -- headers, start-up
     end
   end)
 end)

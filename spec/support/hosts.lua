@@ -34,4 +34,26 @@ function hosts.ddprt(count, files, words, last_prefix)
   return process.execute(command, { env = hosts.MPIRUN_ENV }), folders
 end
 
+function hosts.can_be_named()
+  return process.execute({ "unshare", "--map-root-user", "--uts", "true" }).code == 0
+end
+
+--- Runs ddprt under mpirun with a rank for each letter of `names`, which is all that it knows its host by. Raises
+--- unless that succeeds.
+function hosts.named(names, words, env)
+  local rename = 'hostname "$(echo "$0" | cut -c $((OMPI_COMM_WORLD_RANK + 1)))" && exec "$@"'
+  local command = { "unshare", "--map-root-user", "mpirun", "--oversubscribe", "--bind-to", "none", "-n", #names }
+  for _, part in ipairs { { "unshare", "--uts", "sh", "-c", rename, names, process.executable }, words } do
+    table.move(part, 1, #part, #command + 1, command)
+  end
+  table.move({ "--threads", 1 }, 1, 2, #command + 1, command)
+  local all = { TMPDIR = process.folder(), OMPI_MCA_osc = "sm", OMPI_MCA_btl_vader_single_copy_mechanism = "none" }
+  for _, variables in ipairs { hosts.MPIRUN_ENV, env or {} } do
+    for name, value in pairs(variables) do
+      all[name] = value
+    end
+  end
+  return process.expect_success(process.execute(command, { env = all }))
+end
+
 return hosts

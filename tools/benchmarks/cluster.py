@@ -25,11 +25,11 @@ def bench(hook: str, *shapes: str) -> tuple[str, ...]:
 
 
 def across(on: Cluster, kbit: int, *command: str) -> Summary:
-    """What the command prints, and the bytes that the kernel saw a host send, as a mean."""
+    """What the command prints, and the bytes that the kernel saw a host send: the mean and the most."""
     layout = ("--hosts", str(on.hosts), "--slots", str(on.slots), *(("--rate", f"{kbit}kbit") if kbit else ()))
     done = run("tools/hosts-test", *layout, "--", *command)
-    sent = (int(line.split()[-1]) for line in done.stderr.splitlines() if line.startswith("link_bytes"))
-    return {**json.loads(done.stdout), "host_bytes": statistics.mean(sent)}
+    sent = [int(line.split()[-1]) for line in done.stderr.splitlines() if line.startswith("link_bytes")]
+    return {**json.loads(done.stdout), "counted_bytes": statistics.mean(sent), "most_bytes": max(sent)}
 
 
 def printed(*command: str) -> Summary:
@@ -50,14 +50,14 @@ def beside(predicted: float, measured: float) -> list[str]:
 def checked_rows(unit: Summary) -> Iterable[list[str]]:
     alone = {hook: printed(*bench(hook, *SMALL)) for hook in HOOKS}
     for on, hooks in CHECKED:
-        start_up_bytes = across(on, 0, *bench("noop", *SMALL))["host_bytes"]
+        start_up_bytes = across(on, 0, *bench("noop", *SMALL))["counted_bytes"]
         for hook in hooks:
             cost = step(hook, on, SMALL_BUCKETS)
             kbit = int(float(f"{cost.link_seconds(1e3) / LINK_SECONDS:.2g}"))
             work = compute_seconds(hook, on, SMALL_BUCKETS, alone[hook], unit) + cost.messages * unit["message"]
             seconds = cost.link_seconds(1e3 * kbit) + work * max(1, on.ranks / len(os.sched_getaffinity(0)))
             measured = across(on, kbit, *bench(hook, *SMALL))
-            sent = beside(cost.host_bytes / 1e3, (measured["host_bytes"] - start_up_bytes) / STEPS / 1e3)
+            sent = beside(cost.host_bytes / 1e3, (measured["counted_bytes"] - start_up_bytes) / STEPS / 1e3)
             names = [f"`{hook}`", f"{on.hosts} x {on.slots}", f"{kbit / 1e3:g}"]
             yield names + sent + beside(1e3 * seconds, measured["sync_ms"])
 

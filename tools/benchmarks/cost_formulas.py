@@ -1,4 +1,4 @@
-"""The time and the bytes of a step's collectives over MPI's messages, as runtime/comm and the hooks lay them out.
+"""The time and the bytes of a step's collectives between hosts, as runtime/comm and the hooks lay them out.
 
 docs/cluster.md has these formulas in words. No constant here comes from a timing.
 """
@@ -10,9 +10,9 @@ from typing import Callable, Iterable
 Bucket = list[tuple[int, int]]  # each gradient's rows and columns
 
 # From runtime/comm.
-SMALL_BYTES, ROUND_BYTES, LEAST_SLICE_BYTES = 1 << 15, 2 << 20, 1 << 14
-MESSAGE_BYTES, BURST = 63 << 10, 16
-NARROWED_ROUND, LEAST_NARROWED_SLICE, VOTE_BYTES = 1 << 18, 1 << 13, 24
+SMALL_BYTES, RADIX, MOST_RELAYED_BYTES, MOST_GATHERED_BYTES = 1 << 15, 4, 2 << 10, 16 << 10
+ROUND_BYTES, LEAST_BLOCK_BYTES, MESSAGE_BYTES, ROUNDS_AT_ONCE = 1 << 20, 1 << 14, 63 << 10, 3
+NARROWED_ROUND, LEAST_NARROWED_SLICE, VOTE_BYTES = 1 << 23, 1 << 13, 24
 # Ethernet, IP and TCP with timestamps; Open MPI's own header; what a frame of 1,514 bytes holds.
 FRAME_HEADER, MPI_HEADER, FRAME_PAYLOAD = 66, 22, 1448
 
@@ -56,32 +56,55 @@ def on_link(nbytes: float) -> float:
     return nbytes + math.ceil(nbytes / MESSAGE_BYTES) * (MPI_HEADER + 2 * FRAME_HEADER)
 
 
-def exchange(on: Cluster, nbytes: float) -> Cost:
-    """Every rank sends this much to every other."""
-    messages = math.ceil(nbytes / MESSAGE_BYTES)
-    crossing = on.slots * (on.ranks - on.slots)
-    return Cost(math.ceil(messages / BURST), messages * (on.ranks - 1), crossing * on_link(nbytes))
+def directly(on: Cluster, nbytes: float, lanes: int = 1, rounds: int = 1) -> Cost:
+    """In each round, `lanes` ranks of every host each send this much to every other host."""
+    blocks = rounds * (on.hosts - 1)
+    return Cost(
+        math.ceil(rounds / ROUNDS_AT_ONCE), blocks * math.ceil(nbytes / MESSAGE_BYTES), lanes * blocks * on_link(nbytes)
+    )
 
 
-def hand_out(on: Cluster, nbytes: float) -> Cost:
-    """Every rank sends this much to one rank of every other host, and then the ranks of a host swap what they got."""
-    across = exchange(Cluster(on.hosts, 1), nbytes)
-    swapping = exchange(Cluster(1, on.slots), nbytes * on.hosts)
-    return Cost(across.hops, across.messages + swapping.messages, on.slots * across.host_bytes)
+def relayed(on: Cluster, nbytes: float) -> Cost:
+    """One rank of every host sends this much in all, to up to three others in each step."""
+    places = [RADIX**step for step in range(on.hosts) if RADIX**step < on.hosts]
+    messages = sum(digit * place < on.hosts for place in places for digit in range(1, RADIX))
+    return Cost(len(places), messages, messages * on_link(nbytes / messages))
+
+
+def gather(on: Cluster, nbytes: float) -> Cost:
+    """One rank of every host gives this much to all the others."""
+    if on.hosts > RADIX and nbytes <= MOST_GATHERED_BYTES:
+        return relayed(on, (on.hosts - 1) * nbytes)
+    return total(directly(on, piece) for piece in pieces(nbytes, ROUNDS_AT_ONCE * ROUND_BYTES))
+
+
+def relay_hops(hosts: int) -> int:
+    """A block makes one hop for each digit of its distance that is not 0."""
+    places = [RADIX**step for step in range(hosts) if RADIX**step < hosts]
+    return sum(distance // place % RADIX > 0 for distance in range(hosts) for place in places)
 
 
 def vote(on: Cluster) -> Cost:
     """The cross-rank check, or the agreement on f16's scale: up a binomial tree and down again."""
     depth = math.ceil(math.log2(on.ranks))
-    return Cost(2 * depth, 2 * depth, 2 * on_link(VOTE_BYTES) * (on.hosts - 1) / on.hosts)
+    return Cost(2 * depth, depth, 2 * on_link(VOTE_BYTES) * (on.hosts - 1) / on.hosts)
 
 
 def reduction(on: Cluster, count: float, width: int = 4) -> Cost:
-    if count * width * on.ranks <= SMALL_BYTES:
-        return exchange(on, count * width) + Cost(summed=count * on.ranks)
-    slice_bytes = LEAST_SLICE_BYTES * (ROUND_BYTES // LEAST_SLICE_BYTES // on.ranks + 1)
-    slices = pieces(count * width / on.ranks, slice_bytes)
-    return total(exchange(on, nbytes) + hand_out(on, nbytes) for nbytes in slices) + Cost(summed=count)
+    nbytes = count * width
+    if nbytes * on.hosts <= SMALL_BYTES:
+        return gather(on, nbytes) + Cost(summed=count * (on.hosts + on.slots - 1))
+    cuts = 1 if on.hosts == 2 else on.hosts  # two hosts each take the whole
+    block = nbytes / cuts
+    lanes = max(1, min(on.slots, int(block // LEAST_BLOCK_BYTES)))
+    sums = Cost(summed=count * (on.hosts / cuts + (on.slots if on.slots > 1 else 0)) / lanes)
+    if on.hosts > RADIX and block <= MOST_RELAYED_BYTES:
+        return relayed(on, relay_hops(on.hosts) * block) + gather(on, block) + sums
+    rounds = math.ceil(block / lanes / max(ROUND_BYTES / lanes / cuts, LEAST_BLOCK_BYTES))
+    scatter = directly(on, block / lanes / rounds, lanes, rounds)
+    if on.hosts == 2:
+        return scatter + sums
+    return scatter + (gather(on, block) if rounds == lanes == 1 else scatter) + sums
 
 
 def all_reduce(on: Cluster, count: float) -> Cost:
@@ -89,7 +112,7 @@ def all_reduce(on: Cluster, count: float) -> Cost:
 
 
 def all_gather(on: Cluster, nbytes: float) -> Cost:
-    return vote(on) + exchange(on, nbytes)
+    return vote(on) + gather(on, on.slots * nbytes)
 
 
 def count_of(bucket: Bucket) -> int:

@@ -91,14 +91,14 @@ end
 ---@param rank_state ddprt.RankState
 local function count(caller, rank_state)
   local totals, traffic = rank_state.totals, caller.traffic
-  local payload, link, world =
-    integer(totals.payload_nbytes), integer(totals.link_nbytes), integer(totals.world_collectives)
+  local payload, link, host = integer(totals.payload_nbytes), integer(totals.link_nbytes), integer(totals.host_nbytes)
+  local world = integer(totals.world_collectives)
   if traffic then
-    traffic.payload, traffic.link =
-      traffic.payload + payload - rank_state.payload, traffic.link + link - rank_state.link
+    traffic.payload = traffic.payload + payload - rank_state.payload
+    traffic.link, traffic.host = traffic.link + link - rank_state.link, traffic.host + host - rank_state.host
   end
   caller.world_collectives = caller.world_collectives + world - rank_state.world_collectives
-  rank_state.payload, rank_state.link, rank_state.world_collectives = payload, link, world
+  rank_state.payload, rank_state.link, rank_state.host, rank_state.world_collectives = payload, link, host, world
 end
 
 --- Queues a collective, with the current task's step, bucket and flag.

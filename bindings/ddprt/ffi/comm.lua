@@ -53,7 +53,7 @@ end
 ---@param idle? fun() called again and again while a collective is waited for, in place of blocking
 ---@return ddprt.Comm
 function comm.adopt(handle, idle)
-  return wrap_root(handle, { idle = idle, payload = 0, link = 0, world_collectives = 0 })
+  return wrap_root(handle, { idle = idle, payload = 0, link = 0, host = 0, world_collectives = 0 })
 end
 
 --- Which ranks of the world it has, in its own order. The list is not a copy.

@@ -14,14 +14,16 @@ local task = {}
 ---@field idle? fun() called in place of blocking, by a host that has other work on this thread
 ---@field drain? fun() finishes the suspended hook, so that other collectives come after its own on every rank
 ---@field scope ddprt.GeneratorScope?
----@field totals any the C library's `ddprt_traffic`; the next three are its last readings
+---@field totals any the C library's `ddprt_traffic`; the next four are its last readings
 ---@field payload integer
 ---@field link integer
+---@field host integer
 ---@field world_collectives integer
 
 ---@class ddprt.Traffic
 ---@field payload integer bytes
 ---@field link integer
+---@field host integer
 
 --- A call of a fused function.
 ---@class ddprt.Fusion
@@ -51,7 +53,7 @@ local task = {}
 ---@field stops_at_waits boolean? whether each wait for a collective pauses it, with that handle
 
 ---@type ddprt.RankState
-task.WORLD = { payload = 0, link = 0, world_collectives = 0 }
+task.WORLD = { payload = 0, link = 0, host = 0, world_collectives = 0 }
 
 ---@param rank_state ddprt.RankState
 ---@param device_name string

@@ -152,6 +152,9 @@ return {
       format = "%.4g ms a step in the optimizer, with its collectives (the mean; the median is %.4g ms)"
       print(format:format(summary.mean_optimizer_ms, summary.optimizer_ms))
     end
+    if summary.host_bytes > 0 then
+      print(("%s left each host a step"):format(show.bytes(summary.host_bytes / summary.steps)))
+    end
     if summary.compression_error then print(("relative error %.3g"):format(summary.compression_error)) end
     if summary.profile then print("\n" .. profiles.show(summary.profile)) end
     return summary

@@ -20,6 +20,7 @@ local OWN = {
   "exposed_sync_ms",
   "payload_bytes",
   "link_bytes",
+  "host_bytes",
   "compression_error",
 }
 

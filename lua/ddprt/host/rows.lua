@@ -143,6 +143,9 @@ end
 ---@param saved ddprt.SavedRows
 ---@param totals ddprt.Totals
 function Rows:restore(saved, totals)
+  for _, record in ipairs(saved.unwritten) do
+    record.host_bytes = record.host_bytes or 0 -- an older state has none
+  end
   self.id, self.last = saved.id, table.remove(saved.unwritten)
   self.loaded, self.totals = saved.unwritten, totals
 end
@@ -161,8 +164,9 @@ end
 --- Writes the last step and the summary. Every rank calls it.
 ---@param payload_bytes integer sent since the last step
 ---@param link_bytes integer
+---@param host_bytes integer
 ---@return ddprt.Summary
-function Rows:finish(payload_bytes, link_bytes)
+function Rows:finish(payload_bytes, link_bytes, host_bytes)
   local recorder, last = self.recorder, self.last
   if self.stage == "finished" then return recorder.summary end
   -- A script that loads its best state to evaluate it must not lose the later steps' rows.
@@ -177,7 +181,7 @@ function Rows:finish(payload_bytes, link_bytes)
   self.totals = recorder:totals()
   if last then self.exchange:add(copy_of(last), false) end
   self.exchange:flush()
-  recorder:add_traffic(payload_bytes, link_bytes)
+  recorder:add_traffic(payload_bytes, link_bytes, host_bytes)
   local logged = last and last.logged or {}
   local summary = recorder:finish { test_accuracy = logged.test_accuracy, test_loss = logged.test_loss }
   self.stage = "finished"

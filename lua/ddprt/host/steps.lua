@@ -187,9 +187,10 @@ function steps.average_optimizer(job, text, is_step_open)
   end
   job.engine:average_optimizer(state)
   if is_step_open == 1 then return end
-  local payload_bytes, link_bytes = job.engine:take_traffic()
+  local payload_bytes, link_bytes, host_bytes = job.engine:take_traffic()
   if not last then return end -- like the first weights, it is no step's traffic
   last.payload_bytes, last.link_bytes = last.payload_bytes + payload_bytes, last.link_bytes + link_bytes
+  last.host_bytes = last.host_bytes + host_bytes
 end
 
 --- Ends the run, with the same weights on every rank.

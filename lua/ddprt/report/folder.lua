@@ -49,8 +49,15 @@ local SUMMARY = {
   test_loss = FINITE,
 }
 
-local NOT_PLOTTED =
-  { step = true, epoch = true, seconds = true, sync_ms = true, payload_bytes = true, link_bytes = true }
+local NOT_PLOTTED = {
+  step = true,
+  epoch = true,
+  seconds = true,
+  sync_ms = true,
+  payload_bytes = true,
+  link_bytes = true,
+  host_bytes = true,
+}
 
 ---@class ddprt.PastRun
 ---@field folder string

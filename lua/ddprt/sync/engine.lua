@@ -37,6 +37,7 @@ local COUNTED_TWICE = "step %d has a second backward, but the policy has kept th
 ---@field exposed_sync_ms number
 ---@field payload_bytes integer
 ---@field link_bytes integer
+---@field host_bytes integer its mean over the ranks is the mean over the hosts
 ---@field compression_error? number
 ---@field logged table<string, any>
 
@@ -256,18 +257,19 @@ end
 --- The bytes that hooks, the policy and the optimizer have sent since the last call.
 ---@return integer payload_bytes
 ---@return integer link_bytes
+---@return integer host_bytes
 function Engine:take_traffic()
   local traffic = self.context.traffic
-  local payload, link = traffic.payload, traffic.link
-  traffic.payload, traffic.link = 0, 0
-  return payload, link
+  local payload, link, host = traffic.payload, traffic.link, traffic.host
+  traffic.payload, traffic.link, traffic.host = 0, 0, 0
+  return payload, link, host
 end
 
 --- The last step's metrics. What is logged or sent from now on counts for the next.
 ---@return ddprt.StepMetrics
 function Engine:take_metrics()
   local metrics = self.metrics
-  metrics.payload_bytes, metrics.link_bytes = self:take_traffic()
+  metrics.payload_bytes, metrics.link_bytes, metrics.host_bytes = self:take_traffic()
   metrics.logged, self.logged = self.logged, {}
   return metrics
 end

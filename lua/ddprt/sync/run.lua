@@ -45,6 +45,7 @@ local OWN_METRICS = check.one_of {
   "exposed_sync_ms",
   "payload_bytes",
   "link_bytes",
+  "host_bytes",
   "compression_error",
   "gradient_norm",
   "loss_scale",

@@ -22,7 +22,8 @@ function snapshot.take(engine)
   -- These keys are part of the checkpoints' format.
   run.are_replicas_equal, run.is_excused = context.replicas.are_equal, context.replicas.may_differ
   run.has_called_hook, run.has_optimizer_met = context.has_called_hook, context.optimizer_communicates
-  run.payload_bytes, run.link_bytes = context.traffic.payload, context.traffic.link
+  run.payload_bytes, run.link_bytes, run.host_bytes =
+    context.traffic.payload, context.traffic.link, context.traffic.host
   run.streak, run.has_put_off = context.averaging_steps, engine.run.is_last_step
   return { run = run, policy = context.state, buckets = context.nodes }
 end
@@ -50,6 +51,7 @@ function snapshot.restore(engine, saved)
   context.replicas.are_equal, context.replicas.may_differ = run.are_replicas_equal or false, run.is_excused or false
   context.has_called_hook, context.optimizer_communicates = run.has_called_hook ~= false, run.has_optimizer_met or false
   context.traffic.payload, context.traffic.link = run.payload_bytes or 0, run.link_bytes or 0
+  context.traffic.host = run.host_bytes or 0
   if saved.policy then
     context.state, context.averaging_steps = saved.policy, run.streak or context.averaging_steps
     engine.run.is_last_step = run.has_put_off or false

@@ -37,6 +37,7 @@ local SUMMED = {
   "test_hits",
   "test_loss",
   "pace",
+  "host_bytes",
 }
 
 ---@class ddprt.Exchange
@@ -75,6 +76,7 @@ local function deliver(self, records, handle)
         record[name] = sums[index][column]
       end
       record.loss, record.is_delivered = record.loss / record.terms * self.comm.size, true
+      record.host_bytes = math.floor(record.host_bytes / self.comm.size + 0.5)
       self.listener(record)
     end
   end

@@ -34,6 +34,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field mean_exposed_sync_ms number
 ---@field payload_bytes integer
 ---@field link_bytes integer what the collectives of that payload put on a link
+---@field host_bytes integer what they took out of a host, as a mean over the hosts
 ---@field link_bits_per_second number? what --link allows each rank
 ---@field skipped_steps integer
 ---@field peak_memory_bytes integer?
@@ -75,9 +76,11 @@ end
 --- Counts bytes in the totals. A step's come with its record, so this is for what a policy sends outside any step.
 ---@param payload_bytes integer
 ---@param link_bytes integer
-function Recorder:add_traffic(payload_bytes, link_bytes)
+---@param host_bytes integer
+function Recorder:add_traffic(payload_bytes, link_bytes, host_bytes)
   local summary = self.summary
   summary.payload_bytes, summary.link_bytes = summary.payload_bytes + payload_bytes, summary.link_bytes + link_bytes
+  summary.host_bytes = summary.host_bytes + host_bytes
 end
 
 ---@param record ddprt.StepRecord
@@ -85,7 +88,8 @@ function Recorder:add(record)
   local summary, line = self.summary, { step = record.step, epoch = record.epoch, lr = record.lr }
   line.loss, line.skipped = record.loss / summary.ranks, record.skips > 0
   line.seconds, line.payload_bytes, line.link_bytes = rounded(record.seconds), record.payload_bytes, record.link_bytes
-  self:add_traffic(record.payload_bytes, record.link_bytes)
+  line.host_bytes = record.host_bytes
+  self:add_traffic(record.payload_bytes, record.link_bytes, record.host_bytes)
   for name, durations in pairs(self.times) do
     durations:add(record[name])
     line[name] = rounded(record[name])
@@ -116,7 +120,8 @@ end
 ---@field errors { sum: number, count: integer }
 ---@field medians table<string, string> the times, in text
 
-local CARRIED = { "steps", "seconds", "loss", "skipped_steps", "compression_error", "payload_bytes", "link_bytes" }
+local CARRIED =
+  { "steps", "seconds", "loss", "skipped_steps", "compression_error", "payload_bytes", "link_bytes", "host_bytes" }
 
 --- Call it before the first step. Until then the folder is as it was.
 ---@param totals ddprt.Totals? of the checkpoint that the run resumes from
@@ -127,6 +132,7 @@ function Recorder:start(totals, id)
     for _, name in ipairs(CARRIED) do
       summary[name] = totals.summary[name]
     end
+    summary.host_bytes = summary.host_bytes or 0 -- an older checkpoint has none
     for name, durations in pairs(self.times) do
       durations:restore(totals.medians[name])
     end
@@ -233,6 +239,7 @@ return function(parameters, out, progress)
     seconds = 0,
     payload_bytes = 0,
     link_bytes = 0,
+    host_bytes = 0,
     skipped_steps = 0,
   }
   for _, parameter in ipairs(parameters) do

@@ -8,12 +8,12 @@ script's group usable.
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import secrets
 import socket
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -29,6 +29,7 @@ _SMALL_TAGS = 1 << 30  # ddprt's own are all below
 _UNUSED_TAG = _SMALL_TAGS
 _FAILURE, _INFORMED = "failure", "informed"
 _SECONDS_FOR_OTHERS = 3.0
+_WAIT, _START = 1, 2  # ddprt_messages_action
 
 # A peer, and what waits for a message to it or from it.
 _Started = tuple[int, Callable[[], object]]
@@ -118,25 +119,30 @@ class Connections:
         with _batch_threads() if device.type == "cpu" else contextlib.nullcontext():
             gloo = dist.ProcessGroupGloo(self._store, self.rank, self.size, timeout)
         self._gloo = cast(Any, gloo)  # torch's type stubs lack its methods
-        host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device="cpu")
+        host = torch.tensor(list(hashlib.sha256(socket.gethostname().encode()).digest()), device="cpu")
         hosts = [torch.empty_like(host) for _ in range(self.size)]
         self._gloo.allgather([hosts], [host]).wait()
-        self.is_one_host = all(other == host for other in hosts)
+        numbers: dict[bytes, int] = {}
+        self.hosts = [numbers.setdefault(bytes(other.tolist()), len(numbers)) for other in hosts]
         self._timeout = timeout
+        self._started: dict[int, list[_Started]] = {}
         self._pending: dict[int, Future[None]] = {}
         self._inboxes: dict[tuple[int, int], _Inbox] = {}
         self._failing = threading.Lock()
         self._failure: str | None = None
 
-    def move(self, address: int, count: int, blocks: bool) -> bool:
-        """Starts the messages at an address, or tests those that it has started. Returns whether they are done."""
+    def move(self, address: int, count: int, action: int) -> bool:
+        """Starts the messages at an address, unless it has, and may test or wait. Returns whether they are done."""
         if address in self._pending:
             if not self._pending[address].done():
                 return False
             self._pending.pop(address).result()
             return True
-        works = [self._start(message) for message in (Message * count).from_address(address)]
-        if blocks:
+        works = self._started.pop(address, None) or list(map(self._start, (Message * count).from_address(address)))
+        if action == _START:
+            self._started[address] = works
+            return False
+        if action == _WAIT:
             self._wait(works)
             return True
         # Gloo's sends and receives cannot be tested, only waited for.

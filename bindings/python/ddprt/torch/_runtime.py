@@ -21,7 +21,7 @@ from ._connections import Connections
 from ._cuda_group import CudaGroup, uses_nccl
 from ._errors import Error
 
-_Move = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int), ctypes.c_void_p, ctypes.c_int, ctypes.c_bool)
+_Move = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int), ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
 _Fail = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _PENDING, _DONE = 1, 2
 _CUT_OFF = "its messages were cut off"
@@ -68,7 +68,8 @@ class _Native:
         self.cuda_group: CudaGroup | None = None
         self.messenger = _Messenger(_Move(self._move), _Fail(self._fail))
         self.comm, self.lua = ctypes.c_void_p(), ctypes.c_void_p(host.ddprt_host_open())
-        place = (connections.rank, connections.size, connections.is_one_host) if connections else (0, 1, True)
+        rank, hosts = (connections.rank, connections.hosts) if connections else (0, [0])
+        place = rank, len(hosts), (ctypes.c_int * len(hosts))(*hosts)
         if not self.lua or core.ddprt_comm_over_messages(ctypes.byref(self.comm), ctypes.byref(self.messenger), *place):
             raise Error(core.ddprt_last_error().decode() if self.lua else "there is no memory for LuaJIT")
         core.ddprt_comm_set_timeout(self.comm, timeout.total_seconds())
@@ -99,10 +100,10 @@ class _Native:
             return _CUT_OFF
         return self.cuda_group.abort_reason if self.cuda_group else None
 
-    def _move(self, state: Any, address: int, count: int, blocks: bool) -> None:
+    def _move(self, state: Any, address: int, count: int, action: int) -> None:
         try:
             assert self.connections
-            state[0] = _DONE if self.connections.move(address, count, blocks) else _PENDING
+            state[0] = _DONE if self.connections.move(address, count, action) else _PENDING
         except BaseException as error:  # ctypes would print it and go on, even a KeyboardInterrupt
             self.cause = self.cause or error
 
