@@ -4,10 +4,7 @@
 #include <ddprt_embed.h>
 #include <stdlib.h>
 
-typedef struct {
-    char *data;
-    size_t nbytes;
-} ddprt_span;
+#include "span.h"
 
 static inline size_t ddprt_least(size_t a, size_t b) {
     return a < b ? a : b;
@@ -52,6 +49,25 @@ static inline bool ddprt_call_sends(const ddprt_call *call) {
 
 static inline bool ddprt_call_receives(const ddprt_call *call) {
     return call->kind != DDPRT_CALL_REDUCE || call->group.rank == call->root;
+}
+
+/* Whether ncclAllReduce can make it. */
+static inline bool ddprt_call_suits_nccl(const ddprt_call *call) {
+    return call->kind == DDPRT_CALL_ALLREDUCE && call->dtype == DDPRT_F32 && call->wire == DDPRT_F32 &&
+           (call->op == DDPRT_SUM || call->op == DDPRT_MEAN);
+}
+
+/* A mean as a sum in f32. The terms are first divided by a power of two, which is exact and keeps the sum from
+ * overflowing. What is left of the rank count then divides the sum, unless it is 1. */
+typedef struct {
+    float before, after;
+} ddprt_divisors;
+
+static inline ddprt_divisors ddprt_divisors_of_mean(int size) {
+    int power = 1;
+    while (power < size)
+        power *= 2;
+    return (ddprt_divisors){(float)power, (float)size / (float)power};
 }
 
 /* How many times its largest value a result can be. */

@@ -46,9 +46,49 @@ __global__ void combine_kernel(T *result, ddprt_contributions from, ddprt_reduct
             if constexpr (IS_INTEGER)
                 rounded.at[e] = (T)running.at[e];
             else
-                ddprt_store_number(rounded.at, Dtype, e, op == DDPRT_MEAN ? running.at[e] / from.size : running.at[e]);
+                ddprt_store_number(rounded.at, Dtype, e,
+                                   op == DDPRT_MEAN ? running.at[e] / from.divisor : running.at[e]);
         store(result + i, rounded);
     });
+}
+
+__global__ void divide_kernel(float *x, float divisor, Span<WIDE<float>> span) {
+    for_each(span, [&](size_t i, auto width) {
+        auto values = load<decltype(width)::value>(x + i);
+        for (float &value : values.at)
+            value /= divisor;
+        store(x + i, values);
+    });
+}
+
+constexpr int MOST_COPIES = 32;
+
+struct Copies {
+    int count;
+    char *to[MOST_COPIES];
+    ddprt_span from[MOST_COPIES];
+};
+
+// Copies whole words of N bytes, and then the rest.
+template <int N> DDPRT_DEVICE void copy_in_words(uint8_t *to, const uint8_t *from, size_t nbytes) {
+    for_each(Span<N>{nbytes, 0, nbytes / N},
+             [&](size_t i, auto width) { store(to + i, load<decltype(width)::value>(from + i)); });
+}
+
+__global__ void copy_spans_kernel(Copies copies) {
+    for (int i = 0; i < copies.count; i++) {
+        uint8_t *to = (uint8_t *)copies.to[i];
+        const uint8_t *from = (const uint8_t *)copies.from[i].data;
+        uintptr_t both = (uintptr_t)to | (uintptr_t)from;
+        if (both % 16 == 0)
+            copy_in_words<16>(to, from, copies.from[i].nbytes);
+        else if (both % 4 == 0)
+            copy_in_words<4>(to, from, copies.from[i].nbytes);
+        else if (both % 2 == 0)
+            copy_in_words<2>(to, from, copies.from[i].nbytes);
+        else
+            copy_in_words<1>(to, from, copies.from[i].nbytes);
+    }
 }
 
 __global__ void raise_if_kernel(int32_t *flag, const int32_t *condition) {
@@ -67,6 +107,25 @@ void ddprt_cuda_combine(void *result, ddprt_contributions from, ddprt_reduction 
         ddprt::launch(ddprt::combine_kernel<decltype(stored)::dtype, T>, span.grid(stream), stream, result, from, op,
                       span);
     });
+}
+
+void ddprt_cuda_divide(float *x, float divisor, size_t count, ddprt_stream *stream) {
+    auto span = ddprt::span_of<ddprt::WIDE<float>>(count, x);
+    ddprt::launch(ddprt::divide_kernel, span.grid(stream), stream, x, divisor, span);
+}
+
+void ddprt_cuda_copy_spans(const ddprt_span *to, const ddprt_span *from, int count, ddprt_stream *stream) {
+    for (int first = 0; first < count; first += ddprt::MOST_COPIES) {
+        ddprt::Copies copies = {};
+        copies.count = ddprt::lesser(ddprt::MOST_COPIES, count - first);
+        size_t longest = 0;
+        for (int i = 0; i < copies.count; i++) {
+            copies.to[i] = to[first + i].data;
+            copies.from[i] = from[first + i];
+            longest = ddprt::greater(longest, copies.from[i].nbytes);
+        }
+        ddprt::launch(ddprt::copy_spans_kernel, ddprt::thread_each(longest / 4, stream), stream, copies);
+    }
 }
 
 void ddprt_cuda_raise_if(int32_t *flag, const int32_t *condition, ddprt_stream *stream) {

@@ -1,5 +1,6 @@
 // The kernels that only the training loop needs.
 #include "block.cuh"
+#include "combine.h"
 #include "entries.cuh"
 #include "optim.h"
 
@@ -9,12 +10,13 @@ namespace {
 using Floats = Span<WIDE<float>>;
 
 // Each block writes a flag of its own, so nothing has to be cleared first.
-template <bool Scales> __global__ void find_nonfinite_kernel(int32_t *block_flags, float *x, float scale, Floats span) {
+template <bool Scales>
+__global__ void find_nonfinite_kernel(int32_t *block_flags, float *x, float scale, float divisor, Floats span) {
     bool bad = false;
     for_each(span, [&](size_t i, auto width) {
         auto values = load<decltype(width)::value>(x + i);
         for (float &value : values.at) {
-            value = Scales ? value * scale : value;
+            value = Scales ? value * scale / divisor : value;
             bad |= !(fabsf(value) <= FLT_MAX);
         }
         if (Scales)
@@ -134,17 +136,22 @@ __global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *h
 
 } // namespace
 
-void check_finite(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream) {
+extern "C" void ddprt_cuda_check_and_divide(float *x, int32_t *flag, float scale, float divisor, size_t count,
+                                            ddprt_stream *stream) {
     Floats span = span_of<WIDE<float>>(count, x);
     Grid grid = span.grid(stream);
     int32_t *block_flags = scratch_of<int32_t>(grid.blocks, stream);
     if (!block_flags)
         return;
-    launch(scale == 1 ? find_nonfinite_kernel<false> : find_nonfinite_kernel<true>, grid, stream, block_flags, x, scale,
-           span);
+    launch(scale == 1 && divisor == 1 ? find_nonfinite_kernel<false> : find_nonfinite_kernel<true>, grid, stream,
+           block_flags, x, scale, divisor, span);
     // This kernel nearly always has nothing to do, so it gets a small grid.
     Grid few = {lesser<size_t>(grid.blocks, queue_of(stream)->multiprocessors)};
     launch(zero_if_flagged_kernel, few, stream, x, flag, block_flags, grid.blocks, span);
+}
+
+void check_finite(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream) {
+    ddprt_cuda_check_and_divide(x, flag, scale, 1, count, stream);
 }
 
 void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,

@@ -6,6 +6,7 @@
 #include "comm/traffic.h"
 #include "element.h"
 #include "internal/training.h"
+#include "tensor/deferred_division.h"
 
 static ddprt_status expect_rank(const ddprt_comm *comm, int rank) {
     if (rank < 0 || rank >= comm->group.size)
@@ -98,8 +99,8 @@ static ddprt_status record_ready(ddprt_work *work) {
         root->job.on_device_use();
     root->has_used_device = true;
     work->stream = work->device->backend.comm_stream;
-    if (root->gpu_group && device_of_data(work) && work->call.kind != DDPRT_CALL_SENDRECV)
-        DDPRT_TRY(ddprt_work_prepare_for_host(work));
+    if (ddprt_work_may_use_nccl(work))
+        DDPRT_TRY(ddprt_work_prepare_for_nccl(work));
     return work->stream->record_event(&work->ready, ddprt_device_stream(work->device));
 }
 
@@ -167,6 +168,8 @@ static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *inf
     ddprt_root *root = call.comm->root;
     if (root->status != DDPRT_OK)
         return ddprt_fail(root->status, "an earlier collective failed: %s", root->failure);
+    bool is_divided;
+    DDPRT_TRY(ddprt_divide_for_mean(&is_divided, &call, received));
     DDPRT_TRY(expect_buffers(&call, received, sent));
     choose_wire(&call, received, sent);
     call.group = call.comm->group;
@@ -178,6 +181,8 @@ static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *inf
     call.received_counts = keep_counts(made->counts + size, call.received_counts, size);
     made->root = root;
     made->call = call;
+    made->is_divided = is_divided;
+    made->label.to = to;
     made->is_checked = !info->is_unchecked || (!sent && !received); /* a barrier is nothing but the check */
     made->done = size == 1 || to == call.group.rank;
     ddprt_status status = prepare(made, info, received, sent);
@@ -192,7 +197,8 @@ static ddprt_status submit_between(ddprt_work **work, const ddprt_call_info *inf
     ddprt_traffic_add(made);
     ddprt_queue_add(made);
     *work = made;
-    return DDPRT_OK;
+    float divisor = is_divided ? ddprt_divisors_of_mean(size).after : 1;
+    return divisor == 1 ? DDPRT_OK : ddprt_defer_division(received, divisor);
 }
 
 static ddprt_status submit(ddprt_work **work, const ddprt_call_info *info, ddprt_call call, ddprt_tensor *received,

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "comm/expected.h"
 #include "comm/placement.h"
 #include "comm/work.h"
 #include "device/allocator.h"
@@ -14,11 +15,13 @@ typedef enum { DDPRT_ROUTE_UNCHOSEN, DDPRT_ROUTE_STAGED, DDPRT_ROUTE_NCCL } ddpr
 struct ddprt_comm {
     struct ddprt_root *root;
     ddprt_group group;
-    ddprt_route route;
+    _Atomic ddprt_route route;
     ddprt_peers *peers;
     void (*free_peers)(ddprt_peers *peers); /* NULL for those that last as long as the process */
     unsigned sends;
-    ddprt_comm *next; /* in the root's list */
+    ddprt_expected expected;
+    uint64_t connected[DDPRT_CALL_SENDRECV + 1]; /* for each kind of call, a bit for each sort that NCCL has had */
+    ddprt_comm *next;                            /* in the root's list */
     /* A communicator of ddprt_comm_with_wire passes its calls to `plain`, which keeps it in `with_wire`. */
     ddprt_comm *plain, *with_wire[DDPRT_BF16 + 1];
     ddprt_dtype wire;
@@ -49,7 +52,7 @@ typedef struct ddprt_root {
     _Atomic double timeout, last_progress;
     _Atomic(ddprt_work *) awaited; /* what the program waits for */
     _Atomic ddprt_status status;   /* of the first failure, whose message is in `failure` */
-    atomic_bool is_closed;
+    atomic_bool is_closed, has_mismatch;
 
     /* The program's thread owns these. */
     ddprt_traffic traffic;
@@ -75,6 +78,7 @@ typedef struct ddprt_root {
     ddprt_allocator pinned;
     ddprt_backend pinned_source;
     bool has_noted_staging;
+    int sendrecv_halvings; /* of the time that a sendrecv waits for its peers: see sendrecv_nccl.c */
 } ddprt_root;
 
 /* Adds a communicator of one rank to the root, for the caller to fill in. */

@@ -35,6 +35,7 @@ static ddprt_status fail(ddprt_work *work) {
 }
 
 ddprt_status ddprt_stage_explain_mismatch(ddprt_work *work) {
+    work->root->has_mismatch = true;
     if (work->root->job.on_mismatch)
         work->root->job.on_mismatch();
     description mine = {.signature = ddprt_label_signature(&work->label),

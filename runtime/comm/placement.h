@@ -6,7 +6,7 @@
 #include "error.h"
 
 /* Hosts are numbered from 0, in the order of their first ranks. */
-typedef struct {
+typedef struct ddprt_placement {
     int size, host_count;
     int fewest, most; /* ranks on a host */
     int *host_of;     /* for each rank */

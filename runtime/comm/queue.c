@@ -11,6 +11,7 @@
 #include "internal/timeline.h"
 
 static const double NEGLECTED_SECONDS = 0.1;
+enum { LEAST_STACK_NBYTES = 8 << 20 };
 
 /* ---- The runner ---- */
 
@@ -50,7 +51,8 @@ static bool advance(ddprt_work *work) {
         ddprt_queue_fail(root, status, &work->label);
     if (!done)
         return false;
-    ddprt_timeline_add_work(work);
+    if (!work->is_check)
+        ddprt_timeline_add_work(work);
     ddprt_work_clean_up(work);
     return true;
 }
@@ -116,6 +118,19 @@ ddprt_status ddprt_transport_pause(const ddprt_call *call, double *since) {
     return DDPRT_OK;
 }
 
+/* NCCL may search for its rings on the thread that connects it. Under `ulimit -s unlimited` a thread gets only 2 MB. */
+static bool start_thread(pthread_t *thread, void *(*body)(void *), void *argument) {
+    pthread_attr_t attributes;
+    size_t nbytes = 0;
+    if (pthread_attr_init(&attributes) != 0)
+        return false;
+    pthread_attr_getstacksize(&attributes, &nbytes);
+    pthread_attr_setstacksize(&attributes, nbytes > LEAST_STACK_NBYTES ? nbytes : LEAST_STACK_NBYTES);
+    bool has_started = pthread_create(thread, &attributes, body, argument) == 0;
+    pthread_attr_destroy(&attributes);
+    return has_started;
+}
+
 static void *run_next_stage(void *given) {
     ddprt_work *work = given;
     ddprt_status status = work->next_stage(work);
@@ -127,7 +142,7 @@ static void *run_next_stage(void *given) {
 ddprt_status ddprt_queue_run_blocking(ddprt_work *work, ddprt_stage *stage) {
     pthread_t helper;
     work->next_stage = stage;
-    if (!work->root->unfinished.first || pthread_create(&helper, NULL, run_next_stage, work) != 0)
+    if (!work->root->unfinished.first || !start_thread(&helper, run_next_stage, work))
         return stage(work);
     for (double since = 0; pthread_tryjoin_np(helper, NULL) != 0;)
         ddprt_transport_pause(&work->call, &since);
@@ -208,22 +223,24 @@ ddprt_status ddprt_queue_open(ddprt_root *root) {
     pthread_cond_init(&root->has_work, NULL);
     pthread_cond_init(&root->has_changed, NULL);
     root->has_thread = root->transport.may_block && root->comm.group.size > 1;
-    if (root->has_thread && pthread_create(&root->thread, NULL, run_in_background, root) != 0)
+    if (root->has_thread && !start_thread(&root->thread, run_in_background, root))
         return ddprt_fail(DDPRT_ECOMM, "cannot start the communication thread");
     return DDPRT_OK;
 }
 
-static void run_until_done(ddprt_work *work) {
+/* Runs the queue until the work is done, or sooner until the flag `sooner`, unless that is NULL, is set. */
+static void run_until(ddprt_work *work, const atomic_bool *sooner) {
+    sooner = sooner ? sooner : &work->done;
     ddprt_root *root = work->root;
     pthread_mutex_lock(&root->lock);
     note_progress(root);
     double started = root->last_progress;
     root->awaited = work;
     /* This starts later work too, if the work is a send or a receive: its peer may be waiting for that first. */
-    while (!work->done) {
+    while (!work->done && !*sooner) {
         if (root->has_runner)
             pthread_cond_wait(&root->has_changed, &root->lock);
-        else if (!run_once(root) && !work->done)
+        else if (!run_once(root) && !work->done && !*sooner)
             rest_unlocked(root);
     }
     root->awaited = NULL;
@@ -281,7 +298,7 @@ static void reap(ddprt_root *root) {
 ddprt_status ddprt_work_wait(ddprt_work *work) {
     ddprt_root *root = work->root;
     if (!work->done)
-        run_until_done(work);
+        run_until(work, NULL);
     DDPRT_TRY(wait_on_stream(work));
     ddprt_status status = work->status;
     work->is_waited_for = true;
@@ -289,9 +306,8 @@ ddprt_status ddprt_work_wait(ddprt_work *work) {
     return status == DDPRT_OK ? DDPRT_OK : ddprt_fail(status, "%s", root->failure);
 }
 
-void ddprt_queue_add(ddprt_work *work) {
+static void hold(ddprt_work *work) {
     ddprt_root *root = work->root;
-    reap(root);
     ddprt_hold_begin(&work->holds[0], work->sent, false, ddprt_work_wait, work);
     ddprt_hold_begin(&work->holds[1], work->received, true, ddprt_work_wait, work);
     ddprt_hold_begin(&work->holds[2], work->flag, true, ddprt_work_wait, work);
@@ -299,8 +315,71 @@ void ddprt_queue_add(ddprt_work *work) {
     work->is_held = true;
     root->held = work;
     root->references++;
+}
+
+/* Whether no earlier work has yet to reach the communication stream. Work on the host alone may be passed. */
+static bool is_first_on_device(ddprt_root *root) {
+    pthread_mutex_lock(&root->lock);
+    bool is_first = !(root->current && root->current->device);
+    for (const ddprt_work *earlier = root->queued.first; earlier && is_first; earlier = earlier->next_in_queue)
+        is_first = !earlier->device;
+    pthread_mutex_unlock(&root->lock);
+    return is_first;
+}
+
+/* See expected.h. A host's script makes NCCL calls of its own, which only the check keeps from meeting ours. */
+static bool may_launch_at_once(ddprt_work *work) {
+    ddprt_comm *comm = work->call.comm;
+    if (!ddprt_work_may_use_nccl(work) || work->call.kind == DDPRT_CALL_SENDRECV || work->is_for_host)
+        return false;
+    bool is_expected = ddprt_expected_note(&comm->expected, &work->label);
+    bool needs_check_for_flag = work->flag && work->flag->device != work->device;
+    return is_expected && !needs_check_for_flag && is_first_on_device(work->root) && comm->route == DDPRT_ROUTE_NCCL;
+}
+
+/* Gives the work's check to the root's thread, as work of its own. Returns false if there is no memory for that. */
+static bool queue_check(const ddprt_work *work) {
+    ddprt_root *root = work->root;
+    ddprt_work *check = calloc(1, sizeof *check);
+    if (!check)
+        return false;
+    check->root = root;
+    check->call = (ddprt_call){.kind = DDPRT_CALL_BARRIER, .comm = work->call.comm, .group = work->call.group};
+    check->label = work->label;
+    check->is_check = check->is_abandoned = true;
+    check->next_stage = ddprt_stage_only_check;
+    hold(check);
+    pthread_mutex_lock(&root->lock);
+    append(&root->queued, check);
+    pthread_mutex_unlock(&root->lock);
+    return true;
+}
+
+/* The root's thread is woken first: the launch may block, and the peers may wait for the work that this has passed. */
+static void launch_at_once(ddprt_work *work) {
+    pthread_mutex_lock(&work->root->lock);
+    if (has_work(work->root))
+        pthread_cond_signal(&work->root->has_work);
+    pthread_mutex_unlock(&work->root->lock);
+    work->started = ddprt_seconds();
+    work->status = ddprt_work_launch_unchecked(work);
+    if (work->status != DDPRT_OK)
+        ddprt_queue_fail(work->root, work->status, &work->label);
+    ddprt_timeline_add_work(work);
+    ddprt_work_clean_up(work);
+    work->done = true;
+}
+
+void ddprt_queue_add(ddprt_work *work) {
+    ddprt_root *root = work->root;
+    reap(root);
+    hold(work);
     if (work->done)
         return;
+    if (may_launch_at_once(work) && (!work->is_checked || queue_check(work))) {
+        launch_at_once(work);
+        return;
+    }
     work->next_stage = ddprt_stage_begin;
     pthread_mutex_lock(&root->lock);
     append(&root->queued, work);
@@ -310,7 +389,7 @@ void ddprt_queue_add(ddprt_work *work) {
         root->awaited = work;
     pthread_mutex_unlock(&root->lock);
     if (work->is_for_host)
-        run_until_done(work);
+        run_until(work, &work->has_left_nccl);
 }
 
 void ddprt_comm_poll(ddprt_comm *comm) {
@@ -387,7 +466,8 @@ ddprt_queue_state ddprt_queue_inspect(ddprt_root *root) {
     pthread_mutex_unlock(&root->lock);
     ddprt_label launched;
     double since;
-    if (ddprt_pending_oldest(&launched, &since) && (!state.is_waiting || since < state.waiting_since))
+    if (!root->has_mismatch && ddprt_pending_oldest(&launched, &since) &&
+        (!state.is_waiting || since < state.waiting_since))
         state = (ddprt_queue_state){
             .is_waiting = true, .is_on_device = true, .has_label = true, .waiting_since = since, .label = launched};
     return state;

@@ -34,6 +34,9 @@ static double sent_elsewhere(const ddprt_work *work, const ddprt_placement *plac
 static double share_of_crossing(const ddprt_work *work, const ddprt_placement *placement) {
     const ddprt_call *call = &work->call;
     double others = placement->host_count - 1, size = call->group.size;
+    double over_nccl = ddprt_work_crossings_over_nccl(work, placement);
+    if (over_nccl > 0)
+        return over_nccl * wire_nbytes(call, call->received_count) / size;
     switch (call->kind) {
     case DDPRT_CALL_ALLTOALL:
     case DDPRT_CALL_SENDRECV: return sent_elsewhere(work, placement);

@@ -18,12 +18,15 @@ ddprt_status ddprt_work_advance(bool *done, ddprt_work *work) {
         bool reached = true;
         if (work->event)
             DDPRT_TRY(work->stream->query_event(&reached, work->event));
+        if (work->until)
+            DDPRT_TRY(work->until(&reached, work));
         if (!reached || (work->running & work->needed))
             return DDPRT_OK;
         if (work->event)
             work->stream->destroy_event(work->event);
         ddprt_stage *stage = work->next_stage;
         work->event = NULL;
+        work->until = NULL;
         work->next_stage = NULL;
         work->needed = 0;
         ddprt_transport_note_progress(&work->call);
@@ -120,13 +123,27 @@ static ddprt_status compare(ddprt_work *work) {
     return needs_route(work) ? ddprt_stage_choose_route(work) : ddprt_stage_move(work);
 }
 
+static void sign(ddprt_work *work) {
+    work->check[0] = (int64_t)ddprt_label_signature(&work->label);
+    work->check[1] = ~work->check[0];
+}
+
+static ddprt_status only_compare(ddprt_work *work) {
+    return ddprt_work_has_matched(work) ? DDPRT_OK : ddprt_stage_explain_mismatch(work);
+}
+
+ddprt_status ddprt_stage_only_check(ddprt_work *work) {
+    sign(work);
+    DDPRT_TRY(ddprt_work_start_call(work, DDPRT_SLOT_CHECK, ddprt_call_of_max(work->check, DDPRT_I64, 3)));
+    return ddprt_work_after(work, DDPRT_SLOT_CHECK, only_compare);
+}
+
 static ddprt_status start_check(ddprt_work *work) {
     /* Connecting NCCL blocks, so all ranks must first be here: not at another call, nor sending to this rank. */
     bool waits = work->is_checked || needs_route(work);
     const int32_t *flag = flag_on_host(work);
     if (waits || flag) {
-        work->check[0] = (int64_t)ddprt_label_signature(&work->label);
-        work->check[1] = ~work->check[0];
+        sign(work);
         work->check[2] = flag && __atomic_load_n(flag, __ATOMIC_RELAXED);
         bool done = false, is_plain = !work->label.device && work->call.wire == DDPRT_F32;
         if (work->root->check_and_allreduce && work->is_checked && is_plain && work->call.kind == DDPRT_CALL_ALLREDUCE)
@@ -165,12 +182,16 @@ static ddprt_status move_on_host(ddprt_work *work) {
 }
 
 ddprt_status ddprt_stage_move(ddprt_work *work) {
-    ddprt_call *call = &work->call;
     if (!work->label.device)
         return move_on_host(work);
-    /* On NCCL's stream a send would hold up everything after it until the peer had reached its receive. */
-    if (call->comm->route == DDPRT_ROUTE_NCCL && call->kind != DDPRT_CALL_SENDRECV)
-        return ddprt_stage_launch_nccl(work);
+    /* On NCCL's stream a lone send would hold up everything after it until the peer had reached its receive. */
+    if (work->call.comm->route != DDPRT_ROUTE_NCCL || !ddprt_work_may_use_nccl(work))
+        return ddprt_stage_copy_to_host(work);
+    return work->call.kind == DDPRT_CALL_SENDRECV ? ddprt_stage_offer_nccl(work) : ddprt_stage_launch_nccl(work);
+}
+
+ddprt_status ddprt_stage_copy_to_host(ddprt_work *work) {
+    ddprt_call *call = &work->call;
     DDPRT_TRY(take_pinned(&work->pinned.sent, work, nbytes_of(work->sent)));
     call->sent = call->received = work->pinned.sent->data;
     if (!ddprt_call_is_in_place(call)) {

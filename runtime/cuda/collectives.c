@@ -6,8 +6,8 @@ static cudaStream_t stream_of(const ddprt_peers *peers) {
     return ddprt_peers_queue(peers)->stream;
 }
 
-/* The flag joins a collective's first group. A failure inside a group leaves it open, but it also ends the job. */
-static ddprt_status begin_group(ddprt_peers *peers) {
+/* A failure inside a group leaves it open, but it also ends the job. */
+ddprt_status ddprt_peers_begin(ddprt_peers *peers) {
     const int32_t *flag = peers->flag_to_send;
     peers->flag_to_send = NULL;
     DDPRT_NCCL_TRY(ddprt_nccl.GroupStart(), "ncclGroupStart");
@@ -18,42 +18,37 @@ static ddprt_status begin_group(ddprt_peers *peers) {
     return DDPRT_OK;
 }
 
-static ddprt_status end_group(void) {
+ddprt_status ddprt_peers_end(void) {
     return ddprt_nccl_status(ddprt_nccl.GroupEnd(), "ncclGroupEnd");
 }
 
-ddprt_status ddprt_peers_exchange(ddprt_peers *peers) {
-    DDPRT_TRY(begin_group(peers));
-    for (int peer = 0; peer < peers->size; peer++) {
-        ddprt_span out = peers->sent[peer], in = peers->received[peer];
-        if (peer != peers->rank && out.nbytes)
-            DDPRT_NCCL_TRY(ddprt_nccl.Send(out.data, out.nbytes, DDPRT_NCCL_U8, peer, peers->nccl, stream_of(peers)),
-                           "ncclSend");
-        if (peer != peers->rank && in.nbytes)
-            DDPRT_NCCL_TRY(ddprt_nccl.Recv(in.data, in.nbytes, DDPRT_NCCL_U8, peer, peers->nccl, stream_of(peers)),
-                           "ncclRecv");
-    }
-    return end_group();
+ddprt_status ddprt_peers_send(ddprt_peers *peers, ddprt_span sent, int to) {
+    if (to == peers->rank || !sent.nbytes)
+        return DDPRT_OK;
+    return ddprt_nccl_status(ddprt_nccl.Send(sent.data, sent.nbytes, DDPRT_NCCL_U8, to, peers->nccl, stream_of(peers)),
+                             "ncclSend");
 }
 
-/* NCCL rounds 16-bit sums at each hop, drops NaN from a minimum, and for a mean multiplies by a rounded 1 / size. */
+ddprt_status ddprt_peers_recv(ddprt_peers *peers, ddprt_span received, int from) {
+    if (from == peers->rank || !received.nbytes)
+        return DDPRT_OK;
+    return ddprt_nccl_status(
+        ddprt_nccl.Recv(received.data, received.nbytes, DDPRT_NCCL_U8, from, peers->nccl, stream_of(peers)),
+        "ncclRecv");
+}
+
 static bool suits_nccl(const ddprt_peers *peers, const ddprt_call *call) {
-    bool is_power_of_two = (peers->size & (peers->size - 1)) == 0;
-    return !peers->is_subgroup && call->kind == DDPRT_CALL_ALLREDUCE && call->dtype == DDPRT_F32 &&
-           call->wire == DDPRT_F32 && (call->op == DDPRT_SUM || (call->op == DDPRT_MEAN && is_power_of_two));
+    return !peers->is_subgroup && ddprt_call_suits_nccl(call);
 }
 
-ddprt_status ddprt_peers_reserve(const ddprt_peers *peers, const ddprt_call *call) {
-    if (call->wire != DDPRT_F32)
-        DDPRT_TRY(ddprt_peers_reserve_halves(peers, call));
-    bool only_moves =
-        call->kind == DDPRT_CALL_BROADCAST || call->kind == DDPRT_CALL_ALLGATHER || call->kind == DDPRT_CALL_ALLTOALL;
-    return peers->is_subgroup || !(only_moves || suits_nccl(peers, call)) ? ddprt_peers_reserve_inbox(peers) : DDPRT_OK;
-}
-
-void ddprt_cuda_free_scratch(void) {
-    ddprt_peers_free_inbox();
-    ddprt_peers_free_halves();
+bool ddprt_peers_need_inbox(const ddprt_peers *peers, const ddprt_call *call) {
+    switch (call->kind) {
+    case DDPRT_CALL_SENDRECV: return false;
+    case DDPRT_CALL_BROADCAST:
+    case DDPRT_CALL_ALLTOALL: return peers->is_subgroup; /* for the flag */
+    case DDPRT_CALL_ALLGATHER: return !ddprt_peers_gather_in_place(peers, call);
+    default: return !suits_nccl(peers, call);
+    }
 }
 
 ddprt_status ddprt_peers_take_max(ddprt_peers *peers, int32_t *value) {
@@ -65,55 +60,36 @@ ddprt_status ddprt_peers_take_max(ddprt_peers *peers, int32_t *value) {
     return ddprt_peers_reduce_in_slices(peers, &call);
 }
 
+/* A mean is a sum too: ncclAvg multiplies by a rounded 1 / size, and rules out the sums that a switch makes. */
 static ddprt_status allreduce(ddprt_peers *peers, const ddprt_call *call) {
     if (!suits_nccl(peers, call))
         return ddprt_peers_reduce_in_slices(peers, call);
-    DDPRT_TRY(begin_group(peers));
-    DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(call->sent, call->received, call->sent_count, DDPRT_NCCL_F32,
-                                        call->op == DDPRT_SUM ? DDPRT_NCCL_SUM : DDPRT_NCCL_AVERAGE, peers->nccl,
-                                        stream_of(peers)),
+    ddprt_divisors by = ddprt_divisors_of_mean(call->op == DDPRT_MEAN ? peers->size : 1);
+    if (by.before != 1)
+        ddprt_cuda_divide(call->received, by.before, call->sent_count, peers->stream);
+    DDPRT_TRY(ddprt_peers_begin(peers));
+    DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(call->sent, call->received, call->sent_count, DDPRT_NCCL_F32, DDPRT_NCCL_SUM,
+                                        peers->nccl, stream_of(peers)),
                    "ncclAllReduce");
-    return end_group();
+    DDPRT_TRY(ddprt_peers_end());
+    if (by.after != 1)
+        ddprt_cuda_divide(call->received, by.after, call->sent_count, peers->stream);
+    return DDPRT_OK;
 }
 
-static ddprt_status send_from_root(ddprt_peers *peers, const ddprt_call *call) {
-    size_t nbytes = ddprt_call_sent_nbytes(call);
-    for (int rank = 0; rank < peers->size; rank++) {
-        peers->sent[rank] = (ddprt_span){call->received, peers->rank == call->root ? nbytes : 0};
-        peers->received[rank] = (ddprt_span){call->received, rank == call->root ? nbytes : 0};
-    }
-    return ddprt_peers_exchange(peers);
-}
-
-static ddprt_status broadcast(ddprt_peers *peers, const ddprt_call *call) {
-    if (peers->is_subgroup)
-        return send_from_root(peers, call);
-    DDPRT_TRY(begin_group(peers));
-    DDPRT_NCCL_TRY(ddprt_nccl.Broadcast(call->sent, call->received, ddprt_call_sent_nbytes(call), DDPRT_NCCL_U8,
-                                        call->root, peers->nccl, stream_of(peers)),
-                   "ncclBroadcast");
-    return end_group();
-}
-
-static ddprt_status exchange_shares(ddprt_peers *peers, const ddprt_call *call) {
+static ddprt_status alltoall(ddprt_peers *peers, const ddprt_call *call) {
     ddprt_call_lay_out(peers->received, peers->sent, call);
     ddprt_span own = peers->sent[peers->rank];
     if (own.nbytes)
         DDPRT_CUDA_TRY(cudaMemcpyAsync(peers->received[peers->rank].data, own.data, own.nbytes,
                                        cudaMemcpyDeviceToDevice, stream_of(peers)),
                        "copying this rank's share");
-    return ddprt_peers_exchange(peers);
-}
-
-static ddprt_status allgather(ddprt_peers *peers, const ddprt_call *call) {
-    for (int rank = 0; rank < peers->size; rank++)
-        if (peers->is_subgroup || call->received_counts[rank] != call->sent_count)
-            return exchange_shares(peers, call);
-    DDPRT_TRY(begin_group(peers));
-    DDPRT_NCCL_TRY(ddprt_nccl.AllGather(call->sent, call->received, ddprt_call_sent_nbytes(call), DDPRT_NCCL_U8,
-                                        peers->nccl, stream_of(peers)),
-                   "ncclAllGather");
-    return end_group();
+    DDPRT_TRY(ddprt_peers_begin(peers));
+    for (int peer = 0; peer < peers->size; peer++) {
+        DDPRT_TRY(ddprt_peers_send(peers, peers->sent[peer], peer));
+        DDPRT_TRY(ddprt_peers_recv(peers, peers->received[peer], peer));
+    }
+    return ddprt_peers_end();
 }
 
 ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call) {
@@ -121,9 +97,10 @@ ddprt_status ddprt_peers_move(ddprt_peers *peers, const ddprt_call *call) {
         return ddprt_peers_move_narrowed(peers, call);
     switch (call->kind) {
     case DDPRT_CALL_ALLREDUCE: return allreduce(peers, call);
-    case DDPRT_CALL_BROADCAST: return broadcast(peers, call);
-    case DDPRT_CALL_ALLGATHER: return allgather(peers, call);
-    case DDPRT_CALL_ALLTOALL: return exchange_shares(peers, call);
+    case DDPRT_CALL_BROADCAST: return ddprt_peers_broadcast(peers, call);
+    case DDPRT_CALL_ALLGATHER: return ddprt_peers_allgather(peers, call);
+    case DDPRT_CALL_ALLTOALL: return alltoall(peers, call);
+    case DDPRT_CALL_REDUCE_SCATTER: return ddprt_peers_reduce_scatter(peers, call);
     default: return ddprt_peers_reduce_in_slices(peers, call);
     }
 }
@@ -143,8 +120,8 @@ ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int3
     if (call->sent_count || call->received_count || call->kind == DDPRT_CALL_ALLTOALL)
         DDPRT_TRY(ddprt_peers_move(peers, call));
     if (peers->flag_to_send) {
-        DDPRT_TRY(begin_group(peers));
-        DDPRT_TRY(end_group());
+        DDPRT_TRY(ddprt_peers_begin(peers));
+        DDPRT_TRY(ddprt_peers_end());
     }
     if (flag)
         ddprt_cuda_raise_if(flag, peers->flag_received, peers->stream);

@@ -9,9 +9,8 @@
 #endif
 #if NCCL_VERSION_CODE >= 21300
 _Static_assert(sizeof(ddprt_unique_id) == sizeof(ncclUniqueId), "NCCL's id has another size");
-_Static_assert(DDPRT_NCCL_SUM == (int)ncclSum && DDPRT_NCCL_MAX == (int)ncclMax && DDPRT_NCCL_AVERAGE == (int)ncclAvg &&
-                   DDPRT_NCCL_U8 == (int)ncclUint8 && DDPRT_NCCL_I32 == (int)ncclInt32 &&
-                   DDPRT_NCCL_F32 == (int)ncclFloat32,
+_Static_assert(DDPRT_NCCL_SUM == (int)ncclSum && DDPRT_NCCL_MAX == (int)ncclMax && DDPRT_NCCL_U8 == (int)ncclUint8 &&
+                   DDPRT_NCCL_I32 == (int)ncclInt32 && DDPRT_NCCL_F32 == (int)ncclFloat32,
                "NCCL has other numbers");
 #endif
 

@@ -6,7 +6,7 @@
 typedef struct ncclComm *ddprt_nccl_comm;
 
 /* NCCL's own numbers. */
-typedef enum { DDPRT_NCCL_SUM = 0, DDPRT_NCCL_MAX = 2, DDPRT_NCCL_AVERAGE = 4 } ddprt_nccl_op;
+typedef enum { DDPRT_NCCL_SUM = 0, DDPRT_NCCL_MAX = 2 } ddprt_nccl_op;
 typedef enum { DDPRT_NCCL_U8 = 1, DDPRT_NCCL_I32 = 2, DDPRT_NCCL_F32 = 7 } ddprt_nccl_dtype;
 
 /* An int result is an ncclResult_t. A ddprt_unique_id is an ncclUniqueId. */
@@ -38,7 +38,8 @@ extern ddprt_nccl_library ddprt_nccl;
 /* Fills ddprt_nccl. Safe to repeat. */
 ddprt_status ddprt_nccl_load(void);
 /* Fills ddprt_nccl with calls to a host instead. `members` is as in `adopt`, and must last. `free` frees `comm`. */
-ddprt_status ddprt_nccl_of_host(ddprt_nccl_comm *comm, const ddprt_gpu_group *group, const int *members, int size);
+ddprt_status ddprt_nccl_of_host(ddprt_nccl_comm *comm, const ddprt_gpu_group *group, const int *members,
+                                int most_messages);
 ddprt_status ddprt_nccl_status(int result, const char *doing);
 
 #define DDPRT_NCCL_TRY(call, doing) DDPRT_TRY(ddprt_nccl_status(call, doing))

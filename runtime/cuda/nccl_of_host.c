@@ -7,7 +7,7 @@ struct ncclComm {
     const ddprt_gpu_group *group;
     const int *members;
     int count;
-    ddprt_gpu_call messages[]; /* of the open group: at most a send and a receive for each rank */
+    ddprt_gpu_call messages[]; /* of the open group */
 };
 
 static char problem[DDPRT_PROBLEM_NBYTES];
@@ -44,9 +44,7 @@ static int group_end(void) {
 static int allreduce(const void *sent, void *received, size_t count, ddprt_nccl_dtype dtype, ddprt_nccl_op op,
                      ddprt_nccl_comm comm, cudaStream_t stream) {
     (void)dtype;
-    ddprt_gpu_call_kind kind = op == DDPRT_NCCL_SUM   ? DDPRT_GPU_SUM
-                               : op == DDPRT_NCCL_MAX ? DDPRT_GPU_MAX
-                                                      : DDPRT_GPU_MEAN;
+    ddprt_gpu_call_kind kind = op == DDPRT_NCCL_SUM ? DDPRT_GPU_SUM : DDPRT_GPU_MAX;
     return launch(comm, &(ddprt_gpu_call){kind, 0, sent, received, count * 4}, 1, stream);
 }
 
@@ -85,7 +83,8 @@ static int add_recv(void *received, size_t count, ddprt_nccl_dtype dtype, int pe
     return add_message(comm, (ddprt_gpu_call){DDPRT_GPU_RECV, peer, NULL, received, count}, stream);
 }
 
-ddprt_status ddprt_nccl_of_host(ddprt_nccl_comm *comm, const ddprt_gpu_group *group, const int *members, int size) {
+ddprt_status ddprt_nccl_of_host(ddprt_nccl_comm *comm, const ddprt_gpu_group *group, const int *members,
+                                int most_messages) {
     ddprt_nccl = (ddprt_nccl_library){.GetErrorString = get_error_string,
                                       .GetLastError = get_last_error,
                                       .GroupStart = group_start,
@@ -95,7 +94,7 @@ ddprt_status ddprt_nccl_of_host(ddprt_nccl_comm *comm, const ddprt_gpu_group *gr
                                       .AllGather = allgather,
                                       .Send = add_send,
                                       .Recv = add_recv};
-    *comm = malloc(sizeof **comm + sizeof(ddprt_gpu_call) * 2 * size);
+    *comm = malloc(sizeof **comm + sizeof(ddprt_gpu_call) * most_messages);
     DDPRT_TRY(ddprt_expect_memory(*comm));
     **comm = (struct ncclComm){.group = group, .members = members};
     return DDPRT_OK;

@@ -25,9 +25,8 @@ DDPRT_EXPORT ddprt_status ddprt_gpu_use_stream(void *stream);
 DDPRT_EXPORT void ddprt_gpu_free_scratch(void);
 
 typedef enum {
-    DDPRT_GPU_SUM,  /* of f32, in `received` */
-    DDPRT_GPU_MEAN, /* the same */
-    DDPRT_GPU_MAX,  /* of i32, in `received` */
+    DDPRT_GPU_SUM, /* of f32, in `received` */
+    DDPRT_GPU_MAX, /* of i32, in `received` */
     DDPRT_GPU_BROADCAST,
     DDPRT_GPU_ALLGATHER,
     DDPRT_GPU_SEND,

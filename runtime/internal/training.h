@@ -10,10 +10,12 @@ ddprt_dtype ddprt_device_swap_precision(ddprt_device *device, ddprt_dtype precis
 
 /* Multiplies `buffer` by `scale`, and does what ddprt_check_finite does, in one pass. */
 ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale);
-/* ddprt_check_finite, which on the CPU may wait for the first use of the buffer or the flag: see deferred_check.h. */
-ddprt_status ddprt_defer_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag);
+/* The same, but it may wait for the first use of the buffer or the flag: see deferred_check.h. */
+ddprt_status ddprt_defer_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag, float scale);
 /* Makes the check that waits, if one does. */
 void ddprt_finish_deferred_check(void);
+/* After an error: leaves the results of unfinished means as they are. See deferred_division.h. */
+void ddprt_drop_deferred_divisions(void);
 
 /* One step of PyTorch's SGD. `velocity` is NULL without momentum. */
 ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,

@@ -27,9 +27,8 @@ const char *ddprt_job_device_transport(void) {
 }
 
 static void set_nccl_environment(void) {
-    /* At 0 it makes every communicator return from calls that it has yet to queue. */
-    if (getenv("NCCL_COMM_BLOCKING"))
-        setenv("NCCL_COMM_BLOCKING", "1", 1);
+    /* At 0 it makes every communicator return from calls that it has yet to queue. Unset, nccl.conf could set it. */
+    setenv("NCCL_COMM_BLOCKING", "1", 1);
     const char *setting = getenv("DDPRT_NCCL");
     if (!setting || strcmp(setting, "force") != 0)
         return;

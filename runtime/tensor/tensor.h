@@ -84,6 +84,11 @@ void ddprt_tensor_release(ddprt_tensor *tensor);
 ddprt_status ddprt_tensor_new_flat(ddprt_tensor **tensor, ddprt_device *device, ddprt_dtype dtype, size_t count);
 /* Whether the spans of memory between their first and last elements meet. */
 bool ddprt_tensor_overlaps(const ddprt_tensor *a, const ddprt_tensor *b);
+/* Whether `tensor` is dense, and has just the elements of the dense `whole`. */
+static inline bool ddprt_tensor_is_all_of(const ddprt_tensor *tensor, const ddprt_tensor *whole) {
+    return tensor->storage == whole->storage && tensor->data == whole->data && tensor->count == whole->count &&
+           tensor->dtype == whole->dtype && ddprt_tensor_is_contiguous(tensor);
+}
 
 /* Comes before any use of the memory: checks that it is allowed, and waits for the work that holds it. */
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing);

@@ -1,6 +1,8 @@
 /* The operations that only the training loop needs. */
 #include "internal/training.h"
+#include "device/comm_stream.h"
 #include "element.h"
+#include "tensor/deferred_division.h"
 #include "tensor/operation.h"
 
 ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
@@ -47,12 +49,16 @@ ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *fl
     DDPRT_TRY(ddprt_tensor_expect_flag(flag));
     if (flag->device != buffer->device)
         return ddprt_fail(DDPRT_EINVAL, "the flag and the buffer are on different devices");
+    float divisor = scale == 1 ? ddprt_take_deferred_division(buffer) : 1;
     ddprt_operation op = ddprt_operation_begin(buffer);
     float *values = ddprt_operation_update(&op, buffer, DDPRT_F32);
-    ddprt_count_moved(buffer, DDPRT_F32, scale == 1 ? -1 : 0); /* it writes only what it scales */
+    ddprt_count_moved(buffer, DDPRT_F32, scale == 1 && divisor == 1 ? -1 : 0); /* it writes only what it scales */
     /* The flag is not claimed: it only ever goes up, so there is no need to wait for collectives that carry it. */
-    if (ddprt_operation_is_due(&op, buffer->count))
-        op.kernels->check_finite(values, (int32_t *)flag->data, scale, buffer->count, op.stream);
+    int32_t *raised = (int32_t *)flag->data;
+    if (ddprt_operation_is_due(&op, buffer->count) && divisor == 1)
+        op.kernels->check_finite(values, raised, scale, buffer->count, op.stream);
+    else if (ddprt_operation_is_due(&op, buffer->count))
+        op.device->backend.comm_stream->check_and_divide(values, raised, 1, divisor, buffer->count, op.stream);
     return ddprt_operation_end_finite(&op, buffer, true);
 }
 

@@ -32,8 +32,22 @@ describe("the choice of a transport for CUDA tensors #emulated", function()
     assert.are.equal("", notes(2, emulated { NCCL_COMM_BLOCKING = 0 }))
   end)
 
+  it("is NCCL where its own file asks it not to block", function()
+    assert.are.equal("", notes(2, emulated { NCCL_CONF_FILE = process.file("nccl.conf", "NCCL_COMM_BLOCKING=0\n") }))
+  end)
+
+  it("is NCCL where threads get small stacks, even if the queue's thread connects it", function()
+    local script = failing.script [[local handle = world:allreduce(ddprt.tensor { 2 }, "sum", { async = true })
+      ffi.C.usleep(1e6)
+      assert(handle:wait():item() == 4)]]
+    local words = { process.executable, "run", "-n", 2, "--device", "cuda", script }
+    local command = { "sh", "-c", 'ulimit -s 2048 && exec "$@"', "sh", unpack(words) }
+    assert.are.equal("", process.expect_success(process.execute(command, devices.emulated)).stderr)
+  end)
+
   for reason, env in pairs {
     ["ranks 0 and 2 share a GPU"] = { DDPRT_EMULATE_GPUS = 2 },
+    ["ranks 0 and 1 share a GPU"] = { DDPRT_EMULATE_PARTITIONED = 1 },
     ["NCCL did not load"] = { DDPRT_NCCL_LIBRARY = "/missing/libnccl.so.2" },
     ["DDPRT_NCCL is 0"] = { DDPRT_NCCL = 0 },
   } do
@@ -73,6 +87,22 @@ describe("the communication stream #emulated", function()
       return { count "host_waits" - waits, count "mallocs" - mallocs, count "nccl_calls" > calls, values:max() }
     end, devices.with(devices.emulated, { argument = process.build .. "/emulated/libcuda_emulation.so" }))
     assert.are.same({ 0, 0, true, 7 }, counted[1])
+  end)
+
+  it("takes its scratch from the allocator's idle blocks when memory is full", function()
+    local means = process.ranks(2, function(ddprt, world)
+      local values, filling = ddprt.zeros({ 4 }):fill(world.rank), {}
+      world:allreduce(values:clone(), "sum")
+      repeat
+        local fits, block = pcall(require("ddprt.ffi.tensor").empty, { 2 ^ 20 }, "f32", "cuda")
+        table.insert(filling, fits and block or nil)
+      until not fits
+      for _, block in ipairs(filling) do
+        block:close()
+      end
+      return world:with_wire("f16"):allreduce(values, "mean"):totable()
+    end, emulated { DDPRT_EMULATE_MEMORY_MB = 200 })
+    assert.are.same({ 0.5, 0.5, 0.5, 0.5 }, means[1])
   end)
 
   it("lets a receive go on while NCCL waits to connect to its sender", function()

@@ -70,12 +70,15 @@ end
 ---@param flag ddprt.Tensor
 ---@param scale number
 function training.defer_check_finite(buffer, flag, scale)
-  if scale ~= 1 then return training.check_finite(buffer, flag, scale) end
-  if not C.ddprt_tensor_is_known_finite(buffer) then try(nil, C.ddprt_defer_check_finite(buffer, flag)) end
+  if scale == 1 and C.ddprt_tensor_is_known_finite(buffer) then return end
+  try(nil, C.ddprt_defer_check_finite(buffer, flag, scale))
 end
 
 ---@type fun()
 training.finish_deferred_check = C.ddprt_finish_deferred_check
+
+---@type fun()
+training.drop_deferred_divisions = C.ddprt_drop_deferred_divisions
 
 --- The label that the cross-entropy leaves out unless told another, as in PyTorch.
 training.IGNORE_INDEX = -100

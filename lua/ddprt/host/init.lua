@@ -30,6 +30,9 @@ return function(verb, ...)
   local is_sound, result = xpcall(verbs[verb], blame.explain, job, ...)
   task.switch(task.SCRIPT) -- libddprt has one current journal and stream for all the process's jobs
   training.finish_deferred_check() -- a hook's error can leave one waiting, on memory that the host may then free
-  if not is_sound then error(result, 0) end
+  if not is_sound then
+    training.drop_deferred_divisions()
+    error(result, 0)
+  end
   return type(result) == "table" and json.encode(result) or result
 end

@@ -4,7 +4,8 @@
 #   libddprt_cuda.so               the CUDA device; name it in DDPRT_CUDA_MODULE
 #   libcuda_emulation.so           the runtime and cuBLAS; `int ddprt_emulation_count(const char *name)` counts
 #                                  "launches", "mallocs", "host_waits", "gemms", "nccl_calls" and "modules"
-#   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY
+#   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY.
+#                                  It tells hosts apart by their names, and counts what nccl/traffic.h lists
 #   driver/, nvrtc/                for LD_LIBRARY_PATH: the driver's calls that load a kernel; g++ in place of NVRTC
 #   mutants/NAME/libddprt_cuda.so  the device with one fault put in; the add_mutant lines list them
 #   selftest                       shows that the emulation is strict; spec/cuda_emulation_spec.lua runs it
@@ -13,6 +14,7 @@
 #   DDPRT_EMULATE_ORDER       forward: threads and blocks ascend, and other streams stay behind the one waited for
 #                             reverse: they descend, and other streams go first
 #                             alternate (the default): now one, now the other, repeatably
+#   DDPRT_EMULATE_PARTITIONED if set, the GPUs are instances of one card, as under MIG
 #   DDPRT_EMULATE_GPUS        how many there are (8; 0 for none)
 #   DDPRT_EMULATE_MEMORY_MB   each one's memory (4096)
 #   DDPRT_EMULATE_NO_DRIVER   1 for a machine without the driver

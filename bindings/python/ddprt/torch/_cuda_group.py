@@ -12,12 +12,8 @@ import torch.distributed as dist
 from ._connections import Connections
 from ._cuda import Gpu
 
-_SUM, _MEAN, _MAX, _BROADCAST, _ALLGATHER, _SEND, _RECV = range(7)
-_REDUCTIONS = {
-    _SUM: (dist.ReduceOp.SUM, torch.float32),
-    _MEAN: (dist.ReduceOp.AVG, torch.float32),
-    _MAX: (dist.ReduceOp.MAX, torch.int32),
-}
+_SUM, _MAX, _BROADCAST, _ALLGATHER, _SEND, _RECV = range(6)
+_REDUCTIONS = {_SUM: (dist.ReduceOp.SUM, torch.float32), _MAX: (dist.ReduceOp.MAX, torch.int32)}
 _WATCH_SECONDS = 2.0
 
 

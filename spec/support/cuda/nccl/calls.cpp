@@ -1,6 +1,7 @@
 // NCCL's operations: their checks, groups, and how they take their place in streams.
 #include "../runtime/memory.h"
 #include "reduction.h"
+#include "traffic.h"
 #include "transfer.h"
 
 using namespace emulated;
@@ -105,6 +106,7 @@ ncclResult_t end_group() {
     Group ended = std::exchange(group, {});
     if (ended.error || ended.calls.empty())
         return ended.error;
+    count_group(ended.calls);
     connect(ended.calls);
     launch_together(ended.calls);
     return ncclSuccess;

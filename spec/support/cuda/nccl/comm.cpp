@@ -5,7 +5,9 @@
 #include <cstdarg>
 #include <cstdio>
 #include <fcntl.h>
+#include <fstream>
 #include <map>
+#include <pthread.h>
 #include <random>
 #include <string_view>
 #include <sys/mman.h>
@@ -22,8 +24,8 @@ constexpr char id_prefix[] = "/ddprt-emulated-nccl-";
 // At the start of the shared memory, before the pipes. It begins as zeros.
 struct Roll {
     std::atomic<int> arrived, size;
-    std::atomic<int> device_after[most_ranks]; // each rank's device plus 1
-    std::atomic<size_t> host[most_ranks];      // a hash of each rank's NCCL_HOSTID
+    std::atomic<int> bus_after[most_ranks]; // each rank's GPU's place on the bus, plus 1
+    std::atomic<size_t> host[most_ranks];   // a hash of each rank's NCCL_HOSTID, or else of its host's name
     std::atomic<bool> is_inconsistent;
 };
 
@@ -46,13 +48,34 @@ ncclResult_t attach(ncclComm &comm, const char *name) {
     return ncclSuccess;
 }
 
-ncclResult_t call_roll(const ncclComm &comm) {
+// As in NCCL, the file's settings count only where the environment has none.
+void read_configuration() {
+    const char *path = getenv("NCCL_CONF_FILE");
+    std::ifstream file(path ? path : "");
+    for (std::string name, value; getline(file, name, '=') && getline(file, value);)
+        setenv(name.c_str(), value.c_str(), 0);
+}
+
+// NCCL's search for rings recurses deeply on some machines.
+bool has_small_stack() {
+    pthread_attr_t attributes;
+    size_t nbytes = 0;
+    if (gettid() == getpid() || pthread_getattr_np(pthread_self(), &attributes))
+        return false;
+    pthread_attr_getstacksize(&attributes, &nbytes);
+    pthread_attr_destroy(&attributes);
+    return nbytes < size_t(8) << 20;
+}
+
+ncclResult_t call_roll(ncclComm &comm, int bus) {
     Roll &roll = *static_cast<Roll *>(comm.shared);
     int size = roll.size.exchange(comm.size);
-    if ((size && size != comm.size) || roll.device_after[comm.rank].exchange(comm.device + 1))
+    if ((size && size != comm.size) || roll.bus_after[comm.rank].exchange(bus + 1))
         roll.is_inconsistent = true;
     const char *host = getenv("NCCL_HOSTID");
-    roll.host[comm.rank] = std::hash<std::string_view>()(host ? host : "");
+    char name[256] = "";
+    gethostname(name, sizeof name - 1);
+    roll.host[comm.rank] = std::hash<std::string_view>()(host ? host : name);
     roll.arrived++;
     auto deadline = std::chrono::steady_clock::now() + longest_start;
     while (roll.arrived < comm.size && !roll.is_inconsistent) {
@@ -62,11 +85,12 @@ ncclResult_t call_roll(const ncclComm &comm) {
     }
     if (roll.is_inconsistent)
         return refuse(ncclInvalidUsage, "the ranks disagree on their number, or two claim the same rank");
+    comm.hosts.assign(roll.host, roll.host + comm.size);
     for (int a = 0; a < comm.size; a++)
         for (int b = a + 1; b < comm.size; b++)
-            if (roll.device_after[a] == roll.device_after[b] && roll.host[a] == roll.host[b])
-                return refuse(ncclInvalidUsage, "duplicate GPU: ranks %d and %d are both on device %d", a, b,
-                              roll.device_after[a] - 1);
+            if (roll.bus_after[a] == roll.bus_after[b] && roll.host[a] == roll.host[b])
+                return refuse(ncclInvalidUsage, "duplicate GPU: ranks %d and %d are both at bus id %d", a, b,
+                              roll.bus_after[a] - 1);
     return ncclSuccess;
 }
 
@@ -159,10 +183,15 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int rank) {
+    cudaDeviceProp properties = {};
+    cudaGetDeviceProperties(&properties, current_device());
     Lock lock;
     *handle = nullptr;
     if (standing_error())
         return refuse(ncclUnhandledCudaError, "%s", cudaGetErrorString(standing_error()));
+    if (has_small_stack())
+        return refuse(ncclInternalError, "the calling thread has a stack of under 8 MB");
+    read_configuration();
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     if (blocking && strcmp(blocking, "0") == 0)
         return refuse(ncclInProgress, "NCCL_COMM_BLOCKING=0 has made the communicator non-blocking");
@@ -176,7 +205,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int
     comm->device = current_device();
     ncclResult_t result = attach(*comm, id.internal);
     if (result == ncclSuccess)
-        result = call_roll(*comm);
+        result = call_roll(*comm, properties.pciBusID);
     shm_unlink(id.internal); // from here on not even a killed rank leaves a file behind
     if (result == ncclSuccess)
         *handle = comms.emplace(comm.get(), comm).first->first;

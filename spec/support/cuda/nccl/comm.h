@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "../runtime/queue.h"
 
@@ -31,6 +32,7 @@ __attribute__((format(printf, 2, 3))) ncclResult_t refuse(ncclResult_t result, c
 
 struct ncclComm {
     int size = 0, rank = 0, device = 0;
+    std::vector<size_t> hosts; // a hash for each rank
     void *shared = nullptr;
     size_t shared_nbytes = 0;
     emulated::Marker last_work;

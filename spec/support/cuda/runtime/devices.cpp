@@ -25,7 +25,7 @@ cudaDeviceProp properties_of(int device) {
     properties.multiProcessorCount = 3; // few, so that grids are small and their loops go round
     properties.maxThreadsPerMultiProcessor = 2048;
     properties.canMapHostMemory = properties.unifiedAddressing = 1;
-    properties.pciBusID = device + 1;
+    properties.pciBusID = getenv("DDPRT_EMULATE_PARTITIONED") ? 1 : device + 1;
     return properties;
 }
 
