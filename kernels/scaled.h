@@ -83,9 +83,12 @@ DDPRT_INLINE float ddprt_scale_value(int format, uint32_t stored) {
 }
 
 /* The largest integer times its rounded inverse is exactly 1, so a block's largest magnitude comes back as it was. */
-DDPRT_INLINE float ddprt_scaled_value(int format, uint32_t code, float scale) {
-    float value = ddprt_code_value(format, code);
+DDPRT_INLINE float ddprt_times_scale(int format, float value, float scale) {
     return (ddprt_is_integer_format(format) ? value * (1 / ddprt_largest_integer(format)) : value) * scale;
+}
+
+DDPRT_INLINE float ddprt_scaled_value(int format, uint32_t code, float scale) {
+    return ddprt_times_scale(format, ddprt_code_value(format, code), scale);
 }
 
 /* A mean is the sum of the values times `share`, over `divisor`. `share` is a power of two, so that rounds as the plain

@@ -12,7 +12,7 @@ enum { UNIT = 32, HALF_UNIT = UNIT / 2 };
 /* GCC would unroll a loop of HALF_UNIT before it tries to vectorise it. */
 #define VECTORISED PRAGMA(omp simd)
 
-/* ---- A unit's codes, between 32 bits each and packed. GCC's own narrowing would cost more than the codec. ---- */
+/* ---- Packing a unit's codes, and unpacking their values. GCC's own narrowing would cost more than the codec. ---- */
 
 DDPRT_INLINE void pack_unit(uint8_t *packed, const uint32_t *codes, int bits) {
 #if defined __AVX512BW__
@@ -38,29 +38,51 @@ DDPRT_INLINE void pack_unit(uint8_t *packed, const uint32_t *codes, int bits) {
 #endif
 }
 
-DDPRT_INLINE void unpack_unit(uint32_t *codes, const uint8_t *packed, int bits) {
+#ifdef __AVX2__
+/* Sixteen codes' values. Each small float is also an f16, which the processor converts. */
+DDPRT_INLINE void widen_codes(float *values, __m128i codes, int format) {
+    const __m128i int4_values = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+    const __m128i e2m1_high_bytes = _mm_set_epi64x((int64_t)0xc6c4c2c0bebcb880U, 0x464442403e3c3800);
+    if (ddprt_scaled_bits(format) == 4)
+        codes = _mm_shuffle_epi8(format == DDPRT_INT4 ? int4_values : e2m1_high_bytes, codes);
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(codes), format == DDPRT_E4M3 ? 7 : 8);
+    if (format == DDPRT_E4M3) { /* its exponent is one bit shorter, so these are 256 times too small */
+        __m256i ones = _mm256_set1_epi16(0x3f80), is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(halves, ones), ones);
+        halves = _mm256_or_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves), is_nan);
+    }
+    float factor = format == DDPRT_E4M3 ? 256 : 1;
+#ifdef __AVX512BW__
+    if (ddprt_is_integer_format(format))
+        _mm512_storeu_ps(values, _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes)));
+    else
+        _mm512_storeu_ps(values, _mm512_cvtph_ps(halves) * factor);
+#else
+    __m128i parts[] = {_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)};
+    for (size_t i = 0; i < 2; i++, codes = _mm_srli_si128(codes, 8))
+        if (ddprt_is_integer_format(format))
+            _mm256_storeu_ps(values + 8 * i, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(codes)));
+        else
+            _mm256_storeu_ps(values + 8 * i, _mm256_cvtph_ps(parts[i]) * factor);
+#endif
+}
+#endif
+
+DDPRT_INLINE void unpack_unit(float *values, const uint8_t *packed, int format) {
+    bool are_bytes = ddprt_scaled_bits(format) == 8;
 #ifdef __AVX2__
     __m128i first = _mm_loadu_si128((const __m128i *)packed), nibble = _mm_set1_epi8(0xf);
     __m128i even = _mm_and_si128(first, nibble), odd = _mm_and_si128(_mm_srli_epi16(first, 4), nibble);
-    __m128i halves[] = {bits == 8 ? first : _mm_unpacklo_epi8(even, odd),
-                        bits == 8 ? _mm_loadu_si128((const __m128i *)packed + 1) : _mm_unpackhi_epi8(even, odd)};
-    for (size_t half = 0; half < 2; half++) {
-#ifdef __AVX512BW__
-        _mm512_storeu_si512(codes + 16 * half, _mm512_cvtepu8_epi32(halves[half]));
+    widen_codes(values, are_bytes ? first : _mm_unpacklo_epi8(even, odd), format);
+    widen_codes(values + HALF_UNIT,
+                are_bytes ? _mm_loadu_si128((const __m128i *)packed + 1) : _mm_unpackhi_epi8(even, odd), format);
 #else
-        __m256i *to = (__m256i *)codes + 2 * half;
-        _mm256_storeu_si256(to, _mm256_cvtepu8_epi32(halves[half]));
-        _mm256_storeu_si256(to + 1, _mm256_cvtepu8_epi32(_mm_srli_si128(halves[half], 8)));
-#endif
+    uint32_t codes[UNIT];
+    for (size_t i = 0; i < HALF_UNIT; i++) {
+        codes[2 * i] = are_bytes ? packed[2 * i] : packed[i] & 0xfU;
+        codes[2 * i + 1] = are_bytes ? packed[2 * i + 1] : packed[i] >> 4;
     }
-#else
-    for (size_t i = 0; i < (size_t)UNIT * bits / 8; i++)
-        if (bits == 8) {
-            codes[i] = packed[i];
-        } else {
-            codes[2 * i] = packed[i] & 0xfU;
-            codes[2 * i + 1] = packed[i] >> 4;
-        }
+    for (size_t i = 0; i < UNIT; i++)
+        values[i] = ddprt_code_value(format, codes[i]);
 #endif
 }
 
@@ -171,7 +193,7 @@ typedef struct {
 
 DDPRT_INLINE void add_unit(float *sums, const uint8_t *record, size_t done, size_t length, all_senders senders,
                            int format, bool is_first) {
-    uint32_t stored = 0, codes[UNIT];
+    uint32_t stored = 0;
     memcpy(&stored, record, ddprt_scale_nbytes(format));
     float scale = ddprt_scale_value(format, stored) * senders.mean.share;
     int bits = ddprt_scaled_bits(format);
@@ -180,9 +202,10 @@ DDPRT_INLINE void add_unit(float *sums, const uint8_t *record, size_t done, size
     uint8_t padded[UNIT];
     if (length < UNIT && senders.end - packed < UNIT)
         packed = memcpy(memset(padded, 0, UNIT), packed, ddprt_packed_nbytes(length, bits));
-    unpack_unit(codes, packed, bits);
+    float values[UNIT];
+    unpack_unit(values, packed, format);
     for (size_t i = 0; i < UNIT; i++) {
-        float value = ddprt_scaled_value(format, codes[i], scale);
+        float value = ddprt_times_scale(format, values[i], scale);
         sums[i] = is_first ? value : sums[i] + value;
     }
 }

@@ -70,6 +70,26 @@ local function cases(case)
     end
   end)
 
+  case("decode every byte as the plain codes do, also those that no encoder makes", function(ddprt, _, kit)
+    local bytes = ddprt.tensor(
+      kit.reference.list(256, function(i)
+        return i - 1
+      end),
+      { dtype = "u8" }
+    )
+    for format, how in pairs {
+      mxfp8 = { scale = { 127 }, wanted = bytes:decode "e4m3" },
+      mxfp4 = { scale = { 127 }, wanted = bytes:unpack_bits(512, 4):decode "e2m1" },
+      int8 = { scale = { 0, 0, 0xfe, 0x42 }, wanted = bytes:decode "int8" },
+      int4 = { scale = { 0, 0, 0xe0, 0x40 }, wanted = bytes:unpack_bits(512, 4):decode "int4" },
+    } do
+      local payload, wanted = ddprt.cat { ddprt.tensor(how.scale, { dtype = "u8" }), bytes }, how.wanted
+      local codec = { format = format, block = wanted:numel() }
+      local got = ddprt.compress.scaled_decode(ddprt.zeros_like(wanted), payload:view(1, -1), codec)
+      kit.close(wanted:where(wanted:eq(wanted), 999):totable(), got:where(got:eq(got), 999):totable(), 1e-7, format)
+    end
+  end)
+
   case("are laid out as documented", function(ddprt)
     local function rows(values, format)
       return ddprt.compress.scaled_encode(ddprt.tensor(values), { format = format, block = 3 }):totable()
