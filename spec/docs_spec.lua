@@ -110,6 +110,15 @@ describe("the manual", function()
     process.expect_success(process.ddprt { "run", "-n", 2, loop })
   end)
 
+  it("has methods, optimizers and policies that run as methods", function()
+    local files = snippets "docs/methods.md"
+    assert.is_true(#files >= 3)
+    for _, file in ipairs(files) do
+      local summary = process.summary { "train", "-n", 2, jobs.small(), "--steps", 60, "--method", file }
+      assert.is_true(summary.test_accuracy > 0.6, process.read(file))
+    end
+  end)
+
   it("starts, in --help, with commands that need no other file", function()
     local start = process.ddprt({ "--help" }).stdout:match "To start:\n(.-)\n\n"
     expect.mentions(type_in(process.folder(), start).stderr, "3 steps on 2 ranks")

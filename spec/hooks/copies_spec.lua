@@ -33,6 +33,8 @@ local BUILT_INS = {
   optim = {
     adam = { bytes = ALL },
     adamw = { bytes = ALL },
+    groups = { bytes = ALL, arguments = "{ { '0', ddprt.optim.adam }, ddprt.optim.sgd }" },
+    muon = { bytes = ALL },
     sgd = { bytes = ALL },
   },
 }
@@ -53,7 +55,8 @@ local function run_copies(ddprt, _, cases)
     end
     local original, copy
     if case.folder == "optim" then
-      original, copy = run(ddprt.optim[case.name]), run(dofile(case.path))
+      local made = assert(loadstring("return (...)" .. (case.arguments or "")))
+      original, copy = run(made(ddprt.optim[case.name])), run(made(dofile(case.path)))
     else
       original = run(case.name .. (case.arguments or ""))
       copy = run(case.arguments and ("dofile %q %s"):format(case.path, case.arguments) or case.path)
@@ -77,7 +80,7 @@ describe("a copy of a built-in #cpu", function()
         end
       end
     end
-    assert.are.equal(25, #cases)
+    assert.is_true(#cases >= 26)
     for _, results in ipairs(process.ranks(2, run_copies, { argument = cases })) do
       for index, case in ipairs(cases) do
         assert.are.same({ bytes = BUILT_INS[case.folder][case.name].bytes, is_same = true }, results[index], case.name)

@@ -59,6 +59,11 @@ local function properties(case)
         hooks.sign(),
         hooks.error_feedback(quantize),
         hooks.error_feedback(mixed),
+        hooks.quantized_allreduce {
+          format = ({ "int4", "int8", "mxfp8", "mxfp4" })[seed % 4 + 1],
+          error_feedback = true,
+        },
+        hooks.sparseloco { decay = 1, tile = roll(2, 12), k = roll(1, 9), average = "ranks" },
       } do
         check(hook, shapes, bucket_mb, ("seed %d, hook %d"):format(seed, index))
       end
@@ -80,6 +85,7 @@ local function properties(case)
           hooks.batched_powersgd { rank = roll(1, 3) },
           hooks.topk { ratio = roll(1, 100) / 100 },
           hooks.sign,
+          hooks.quantized_allreduce { error_feedback = true },
           hooks.error_feedback(hooks.per_parameter { { "[13]", hooks.quantize { bits = 4 } } }),
         } do
           local run = kit.run(hooks[name](inner), shapes, { bucket_mb = ({ 1e-6, 1e-3, 25 })[seed % 3 + 1] })
@@ -102,7 +108,8 @@ local function properties(case)
   case("take a bucket of no values, and one of a scalar", function(ddprt, _, kit)
     local hooks = ddprt.hooks
     local wrapped = hooks.error_feedback(hooks.per_parameter { { "", hooks.quantize } })
-    for _, hook in ipairs { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, hooks.quantize, wrapped } do
+    local all = { hooks.powersgd, hooks.batched_powersgd, hooks.topk, hooks.sign, hooks.quantize, wrapped }
+    for _, hook in ipairs { hooks.quantized_allreduce, hooks.sparseloco, unpack(all) } do
       local run = kit.run(hook, { { "empty", { 0 } }, { "scalar", {} } }, { bucket_mb = 1e-6 })
       assert.equal(2, #run.engine.tensors)
       local results, means = run:history(2)

@@ -37,16 +37,18 @@ local function expect_downhill(outcome, what)
 end
 
 devices.describe("every method and optimizer", function(device)
-  local is_brief, of_three = device ~= devices.cpu, nil
+  local of_three
 
   for _, ranks in ipairs { 3, 1, 8 } do
     describe(("on %d ranks"):format(ranks), function()
       local launched
-      local is_plain = is_brief and ranks == 8
+      -- Many ranks on few cores are slow, and so is the emulation.
+      local is_cpu = device == devices.cpu
+      local is_plain, is_brief = not is_cpu and ranks == 8, ranks == 8 or not is_cpu and ranks == 3
 
       lazy_setup(function()
-        of_three = of_three or launch(3, device, { is_brief = is_brief })
-        local options = { earlier = of_three.folder, is_brief = ranks == 8, is_plain = is_plain }
+        of_three = of_three or launch(3, device, { is_brief = not is_cpu })
+        local options = { earlier = of_three.folder, is_brief = is_brief, is_plain = is_plain }
         launched = ranks == 3 and of_three or launch(ranks, device, options)
       end)
 
@@ -87,14 +89,22 @@ devices.describe("every method and optimizer", function(device)
           assert.equal(1, trials.skipped.skipped)
           expect_same_weights(trials.skipped, trials.skipped_again, "with other gradients in that step")
           if trials.shorter then expect_same_weights(trials.shorter, trials.skipped, "against a run without it") end
+        end)
+      end)
+      if is_brief then return end
+
+      it("learns after a step that one rank skipped, and leaves alone only a parameter that no rank uses", function()
+        each_subject(launched, function(trials)
           expect_downhill(trials.skipped_alone, "after one rank's first step was skipped")
+          assert.same({ "convolution" }, trials.unused.uphill)
+          assert.same(trials.unused.start, trials.unused.weights[2])
         end)
       end)
 
       it("stays where it is on zero gradients, and learns after them", function()
         each_subject(launched, function(trials)
           -- Weight decay takes at most lr * 0.1 of a weight of 0.15 in each step.
-          if trials.zero then assert(trials.zero.moved < 0.005, "a weight moved by " .. trials.zero.moved) end
+          assert(trials.zero.moved < 0.005, "a weight moved by " .. trials.zero.moved)
           expect_downhill(trials.late, "after two steps of zeros")
         end)
       end)

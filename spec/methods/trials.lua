@@ -93,7 +93,7 @@ local function gradient(index, step)
   return slope(index):add(drawn(SHAPES[index][2], 1000 * step + 100 * world.rank + index, 0.2))
 end
 
---- `gradient_of(index, step)` gives each gradient, and `keys` adds to the job.
+--- `gradient_of(index, step)` gives each gradient, or nil to leave a parameter unused. `keys` adds to the job.
 local function train(make, gradient_of, keys)
   local model, job = {}, { optimizer = ddprt.optim.adamw, lr = 0.01, steps = STEPS, bucket_mb = BUCKET_MB }
   for index, entry in ipairs(SHAPES) do
@@ -108,8 +108,9 @@ local function train(make, gradient_of, keys)
     trainer:step(function()
       local loss
       for index, entry in ipairs(SHAPES) do
-        local term = (model[index][entry[1]] * gradient_of(index, step)):sum()
-        loss = loss and loss + term or term
+        local given = gradient_of(index, step)
+        local term = given and (model[index][entry[1]] * given):sum()
+        loss = loss and term and loss + term or loss or term
       end
       return loss
     end)
@@ -153,11 +154,17 @@ local function all_of(make, out, is_brief)
   outcomes.resumed = train(make, gradient, { out = out, resume = true })
   outcomes.skipped = train(make, spoilt(3, 1, math.huge, 1))
   outcomes.skipped_again = train(make, spoilt(3, #SHAPES, 0 / 0, -1000))
+  if is_brief then return outcomes end
   outcomes.skipped_alone = train(make, world.rank == 0 and spoilt(1, 4, math.huge, 1) or gradient)
   outcomes.late = train(make, function(index, step)
     return gradient(index, step):mul(step <= 2 and 0 or 1)
   end)
-  if is_brief then return outcomes end
+  -- No rank uses one matrix, and the ranks take turns to leave out another and a vector.
+  outcomes.unused = train(make, function(index, step)
+    local is_left_out = index == 2 or (index == 3 or index == 7) and step % world.size == world.rank and step > 2
+    return not is_left_out and gradient(index, step) or nil
+  end)
+  outcomes.unused.start = drawn(SHAPES[2][2], -2, 0.1):view(-1):totable()
   if not has_period(make()) then outcomes.shorter = train(make, gradient, { steps = STEPS - 1 }) end
   outcomes.zero, outcomes.tiny = train(make, scaled(0)), train(make, scaled(1e-30))
   outcomes.huge = train(make, scaled(1e30))

@@ -92,6 +92,21 @@ def expect_the_cpus_results(tmp_path, nccl):
 
 
 @pytest.mark.ranks(2)
+def test_a_lua_optimizer_and_a_policy_on_torchs_state_give_the_cpus_results():
+    def both():
+        model = mlp(seed=rank())
+        method = 'groups { { "bias", sgd{lr=0.1} }, sgd{lr=0.05, momentum=0.9} }'
+        train(model, ddprt.torch.optimizer(model, method, bucket_mb=SMALL_BUCKETS), 3)
+        policy = "{ on_weights = function(bucket) bucket:optimizer_state().velocity:mul(0.5) end }"
+        return torch.cat([weights(model), trained(policy=policy)])
+
+    on_cpu = both()
+    cuda = FakeCuda(True)
+    assert_close(both(), on_cpu)
+    assert cuda.count("launches") > 20
+
+
+@pytest.mark.ranks(2)
 def test_it_follows_the_current_stream_and_thread(tmp_path):
     # Nothing waits for this policy's work, which includes a call of cuBLAS.
     shrinking = """return { on_weights = function(bucket)

@@ -127,7 +127,7 @@ def test_the_manual_has_every_public_name():
         return {name for name in names if not name.startswith("_") and not re.search(rf"\b{name}\b", code)}
 
     names = {*Keywords.__annotations__, *vars(ddprt.torch.Sync), *vars(ddprt.torch.HookState)}
-    for function in (ddprt.torch.attach, ddprt.torch.comm_hook):
+    for function in (ddprt.torch.attach, ddprt.torch.comm_hook, ddprt.torch.optimizer):
         names |= set(inspect.signature(function).parameters) - {"keywords"}
     assert lacking(names, "docs/pytorch.md") == set()
     assert lacking(ddprt.torch.__all__, "docs/reference.md") == set()

@@ -1,4 +1,4 @@
-"""In a PyTorch job, hooks and policies give the results of `ddprt replay`, and PowerSGD gives those of PyTorch's."""
+"""In a PyTorch job, hooks and methods give the results of `ddprt replay`, and PowerSGD gives those of PyTorch's."""
 
 import json
 import os
@@ -35,6 +35,11 @@ ARGUMENTS = {
     "adaptive_frequency": "{period=2, threshold=0.6}",
     "masked_accumulation": "{period=2, threshold=0.6}",
     "phases": "{ {steps=3, hook=sign}, {steps=7, policy=local_sgd{period=2}}, {} }",
+}
+SMALL = {"period": 3, "first": 1, "second": 2, "tile": 8, "k": 6}
+OPTIMIZERS = {
+    "groups": '{ optimizer = groups { { "^h", sgd{lr=0.5, momentum=0.9} }, adamw }, clip_norm = 3 }',
+    "muon": "groups { { function(_, shape) return #shape > 1 end, muon }, adamw }",
 }
 
 
@@ -111,6 +116,33 @@ def test_a_hook_gives_replays_bits_under_attach_and_in_ddp(hook, size, on_ranks,
         expect_replays_bits(ddp, optimizer, state, tmp_path, summary)
 
     on_ranks(size, job)
+
+
+def method_scripts():
+    """Every built-in method and optimizer, with options under which twenty small steps do all that it can."""
+    listed, found = json.loads(subprocess.check_output([COMMAND, "list", "--json"])), {}
+    for entry in listed["methods"]:
+        options = [f"{each['name']}={SMALL[each['name']]}" for each in entry["options"] if each["name"] in SMALL]
+        found[entry["name"]] = f"{entry['name']}{{{', '.join(options)}}}"
+    found |= {entry["name"]: OPTIMIZERS.get(entry["name"], entry["name"]) for entry in listed["optim"]}
+    return [pytest.param(script, id=name) for name, script in found.items()]
+
+
+@pytest.mark.parametrize("method", method_scripts())
+def test_a_method_gives_replays_bits(method, on_ranks, tmp_path):
+    summary = replay(tmp_path, 3, "--method", method)
+
+    def job():
+        model = Parameters()
+        try:
+            optimizer = sync = ddprt.torch.optimizer(model, method, lr=LR, bucket_mb=BUCKET_MB, steps=STEPS)
+        except ddprt.torch.Error as error:
+            assert "there is no Lua optimizer" in str(error)
+            optimizer = torch.optim.SGD(model.parameters(), LR)
+            sync = ddprt.torch.attach(model, optimizer, method=method, bucket_mb=BUCKET_MB, steps=STEPS)
+        expect_replays_bits(model, optimizer, sync, tmp_path, summary)
+
+    on_ranks(3, job)
 
 
 @pytest.mark.parametrize("size", [2, 3])

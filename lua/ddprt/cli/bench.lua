@@ -20,6 +20,10 @@ local settings = require "ddprt.settings"
 local show = require "ddprt.show"
 local tensor = require "ddprt.ffi.tensor"
 
+---@class ddprt.Summary
+---@field optimizer_ms number?
+---@field mean_optimizer_ms number?
+
 local STEPS, GRADIENT_SIZE = 20, 0.01
 
 local EPILOG = [[

@@ -89,7 +89,7 @@ end
 local function loader(role, what)
   return function(text, flag)
     local loaded = loads.of_flag(role, function()
-      return declare["as_" .. role](what, evaluate(role, flag or "--" .. role, text))
+      return declare["as_" .. role](what, evaluate(role, flag or ("--" .. role), text))
     end)
     blame.fallback = nil
     return loaded

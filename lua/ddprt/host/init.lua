@@ -14,6 +14,7 @@ local job
 local verbs = {
   open = function(_, text)
     job = set_up((json.decode(text)))
+    return job.traits
   end,
 }
 for _, module in ipairs { require "ddprt.host.steps", require "ddprt.host.records", require "ddprt.host.state" } do

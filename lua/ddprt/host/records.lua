@@ -88,7 +88,7 @@ end
 ---@param job ddprt.HostJob
 local function expect_hook_called(job)
   local run, made = job.engine.run, declare.made(job.hook)
-  if run.step == 0 or not job.options.policy or made and made.name == "allreduce" then return end
+  if run.step == 0 or not job.traits.has_policy or made and made.name == "allreduce" then return end
   if comm.on_any_rank(run.comm, "the end of the run", job.engine.context.has_called_hook) then return end
   local format = "hook= was never called in %d steps: the policy makes its own collectives or has its own hooks, or "
     .. "the run ended before its turn. Leave it out, or have the policy call bucket:reduce"

@@ -1,4 +1,4 @@
---- Makes a host's job: its world, its hook and policy, its buckets and its stepper.
+--- Makes a host's job: its world, its hook, policy and optimizer, its buckets and its stepper.
 local blame = require "ddprt.base.blame"
 local borrowed = require "ddprt.ffi.borrowed"
 local byte_of = require("ddprt.checkpoint.index").byte_of
@@ -7,6 +7,7 @@ local ddprt = require "ddprt"
 local device = require "ddprt.ffi.device"
 local job = require "ddprt.ffi.job"
 local job_record = require "ddprt.resume.job_record"
+local load_parts = require "ddprt.host.parts"
 local loads = require "ddprt.watch.loads"
 local new_memory = require "ddprt.host.memory"
 local new_random_state = require "ddprt.resume.random_state"
@@ -14,7 +15,6 @@ local new_rows = require "ddprt.host.rows"
 local new_stepper = require "ddprt.train.stepper"
 local new_upvalues = require "ddprt.resume.upvalues"
 local pairs = require "ddprt.base.pairs"
-local scripts = require "ddprt.cli.scripts"
 local seed = require "ddprt.train.seed"
 local set = require "ddprt.cli.set"
 local settings = require "ddprt.settings"
@@ -24,12 +24,17 @@ local task = require "ddprt.ffi.task"
 ---@class ddprt.HostOptions
 ---@field comm number the address of its root communicator
 ---@field gather number see ddprt.host.memory
+---@field lend number likewise
+---@field caller "attach"|"comm_hook"|"optimizer"
 ---@field device string
 ---@field shares_nccl boolean whether its collectives go through an NCCL communicator that the host's program uses too
 ---@field parameters ddprt.NamedShape[] that are trained, in model order
 ---@field facts string[]
----@field hook string
+---@field hook string|false
 ---@field policy string|false
+---@field method string|false
+---@field optimizer string|false
+---@field lr number|false
 ---@field bucket_mb number
 ---@field seed integer
 ---@field steps integer|false
@@ -48,6 +53,11 @@ local task = require "ddprt.ffi.task"
 ---@field options ddprt.HostOptions
 ---@field hook ddprt.Hook
 ---@field policy ddprt.Policy
+---@field optimizer ddprt.Optimizer?
+---@field schedule ddprt.Schedule? the optimizer's, which then takes the place of the host's rate
+---@field traits table what the host must know of the method
+---@field updated integer[] the buckets that the optimizer is to update in this step
+---@field spares_gradients boolean? whether the optimizer has left them as they were, in every step so far
 ---@field memory ddprt.HostMemory
 ---@field stepper ddprt.Stepper
 ---@field engine ddprt.Engine
@@ -61,6 +71,8 @@ local task = require "ddprt.ffi.task"
 local SPELLINGS = {
   ["--hook"] = "hook=",
   ["--policy"] = "policy=",
+  ["--method"] = "method=",
+  ["--optimizer"] = "optimizer=",
   ["--out"] = "out=",
   ["--overwrite"] = "overwrite=True",
   ["--resume"] = "load()",
@@ -72,12 +84,15 @@ local DEFAULT_BUCKET_MB = 25
 --- Stands in for the command line, which a run's description and messages go by.
 ---@param options ddprt.HostOptions
 local function take_settings(options)
-  local is_plain = options.hook == "allreduce" and options.policy
+  local hook = options.hook or "allreduce"
+  local is_plain = options.method and not options.hook or hook == "allreduce" and (options.policy or options.optimizer)
   settings.spellings, settings.flags =
     SPELLINGS, {
       script = options.script,
-      hook = not is_plain and options.hook or nil,
+      hook = not is_plain and hook or nil,
       policy = options.policy or nil,
+      method = options.method or nil,
+      optimizer = options.optimizer or nil,
       set = options.args,
       watch = options.watch,
       bucket_mb = options.bucket_mb ~= DEFAULT_BUCKET_MB and options.bucket_mb or nil,
@@ -94,6 +109,7 @@ end
 local function note_start(self)
   local options, engine, watcher = self.options, self.engine, self.stepper.watcher
   local described = { hook = self.hook, policy = self.policy, seed = options.seed, steps = options.steps or nil }
+  described.optimizer, described.lr = self.optimizer, self.schedule
   local parts = { job = described, engine = engine, stepper = self.stepper, recorder = self.rows.recorder }
   parts.upvalues, parts.random_state = new_upvalues(parts), new_random_state()
   self.parts, self.record = parts, job_record.of(parts.job, engine.tensors, parts.upvalues)
@@ -125,12 +141,19 @@ return function(options)
   take_settings(options)
   if options.watch then loads.track() end
   local self = { options = options, loss_scale = 1, world_collectives = 0 }
-  seed.run_script(options.seed, function()
-    self.hook = scripts.hook(options.hook, "hook")
-    self.policy = options.policy and scripts.policy(options.policy, "policy") or {}
-    return self
+  local chosen = seed.run_script(options.seed, function()
+    return load_parts(options)
   end, ddprt)
-  self.memory = new_memory(options.parameters, options.bucket_mb, options.gather)
+  self.hook, self.policy, self.optimizer = chosen.hook, chosen.policy or {}, chosen.optimizer
+  self.schedule = type(chosen.lr) ~= "number" and chosen.lr or nil
+  self.traits = {
+    has_policy = chosen.policy ~= nil,
+    has_optimizer = chosen.optimizer ~= nil,
+    has_schedule = self.schedule ~= nil,
+    refuses_clipping = chosen.refuses_clipping,
+    lr = ("%.17g"):format(self.schedule and (chosen.peak_lr or 0) or chosen.lr or 0),
+  }
+  self.memory = new_memory(options.parameters, options.bucket_mb, options.gather, options.lend)
   self.stepper = new_stepper {
     parameters = options.parameters,
     bucket_mb = options.bucket_mb,
@@ -138,6 +161,8 @@ return function(options)
     host_weights = self.memory.weights,
     hook = self.hook,
     policy = self.policy,
+    optimizer = self.optimizer,
+    clip_norm = chosen.clip_norm,
     measure_error = options.measure_error or nil,
     facts = options.facts,
     checks_replicas = true,
@@ -145,7 +170,8 @@ return function(options)
   }
   set.warn_of_unmentioned()
   self.engine = self.stepper.engine
-  local run = self.engine.run
+  local run, context = self.engine.run, self.engine.context
+  context.peak_lr, context.optimizer_state = chosen.peak_lr, context.optimizer_state or self.memory.optimizer_state
   run.planned_steps, run.steps_per_epoch = options.steps or math.huge, options.steps_per_epoch or math.huge
   self.rows = new_rows(options)
   note_start(self)

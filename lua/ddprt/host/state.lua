@@ -81,6 +81,36 @@ local function borrow(arrays)
   return tensors
 end
 
+--- Comes before `start`, or after a verb that has told of `is_optimizer_due`, for whose step the bytes then count. The
+--- tensors are averaged in place, and those that this rank lacked are offered. Numbers are text, to keep every digit.
+---@param job ddprt.HostJob
+---@param text string in JSON, the `numbers` and the float `tensors` of the optimizer's state, by name
+---@param is_step_open 0|1
+---@return { numbers: [string, string][], added: table[] }
+function verbs.average_optimizer(job, text, is_step_open)
+  local request, last, numbers, added = json.decode(text), job.rows.last, {}, {}
+  local all = borrow(request.tensors) ---@type table<string, any>
+  for name, number in pairs(request.numbers) do
+    all[name] = tonumber(number)
+  end
+  job.engine:average_optimizer(all)
+  for _, name in ipairs(check.sorted_keys(all)) do
+    if type(all[name]) == "number" then
+      table.insert(numbers, { name, ("%.17g"):format(all[name]) })
+    elseif not request.tensors[name] then
+      added[name] = all[name]
+    end
+  end
+  if is_step_open == 0 then
+    local payload_bytes, link_bytes, host_bytes = job.engine:take_traffic()
+    if last then -- like the first weights, it is otherwise no step's traffic
+      last.payload_bytes, last.link_bytes = last.payload_bytes + payload_bytes, last.link_bytes + link_bytes
+      last.host_bytes = last.host_bytes + host_bytes
+    end
+  end
+  return { numbers = numbers, added = offer(added) }
+end
+
 ---@param address number
 ---@param nbytes integer
 ---@return string
@@ -112,6 +142,7 @@ end
 local function record_of(job, request)
   local record = job.record
   record.tensors = setmetatable(request.described, nil)
+  if job.optimizer then return record end -- it has the Lua optimizer's identity
   record.fixed.optimizer = request.optimizer and { text = request.optimizer, source = "", values = "" } or nil
   return record
 end

@@ -2,8 +2,10 @@
 local borrowed = require "ddprt.ffi.borrowed"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
+local journal = require "ddprt.ffi.journal"
 local json = require "ddprt.json"
 local pairs = require "ddprt.base.pairs"
+local rate = require "ddprt.declare.rate"
 
 local steps = {}
 
@@ -46,12 +48,20 @@ function steps.leave_weights_unchecked(job)
   job.engine.context.replicas.are_equal = false
 end
 
+--- The rate of the step to come.
+---@param job ddprt.HostJob
+---@param lr number the host's
+---@return number
+local function next_lr(job, lr)
+  return rate.at(job.schedule or lr, job.engine.run.step + 1, job.engine.run)
+end
+
 --- Runs the policy's `on_start`.
 ---@param job ddprt.HostJob
 ---@param lr number
 ---@return table
 function steps.start(job, _, lr)
-  job.stepper:start(lr)
+  job.stepper:start(next_lr(job, lr))
   job.engine:leave()
   job.started_on = job.memory:digest_fetched()
   return { written = job.memory:hand_back_weights() }
@@ -79,6 +89,7 @@ end
 function steps.begin(job, _, lr, is_new_step, threads)
   local engine, run = job.engine, job.engine.run
   device.set_threads(threads)
+  if is_new_step == 1 then lr = next_lr(job, lr) end
   if job.started_on then start_again_if_loaded(job, lr) end
   if is_new_step == 1 then
     job.rows:expect_started()
@@ -107,9 +118,11 @@ function steps.advance(job, _, first, stop, loss_scale)
   return job.engine.run.comm._rank_state.drain and "" or nil
 end
 
+--- Whether the buffers are needed after backward for more than `.grad`.
 ---@param job ddprt.HostJob
 ---@return boolean
 local function acts_after_update(job)
+  if job.optimizer and (job.traits.refuses_clipping or not job.spares_gradients) then return true end
   return job.policy.on_weights ~= nil or job.policy.on_step ~= nil
 end
 
@@ -131,7 +144,8 @@ function steps.reduce(job, unused, first, loss_scale, loss)
     engine:bucket_ready(index, 1 / loss_scale)
   end
   local is_updated = {}
-  for _, index in ipairs(engine:finish_reductions()) do
+  job.updated = engine:finish_reductions()
+  for _, index in ipairs(job.updated) do
     is_updated[index] = true
   end
   for index, tensors in ipairs(engine.tensors) do
@@ -154,6 +168,42 @@ function steps.reduce(job, unused, first, loss_scale, loss)
   return next(news) and news or nil
 end
 
+--- Runs the Lua optimizer, between `reduce` and `update`.
+---@param job ddprt.HostJob
+---@param missing string in JSON, the names of the parameters that have no gradient by now; or ""
+---@param lr number the host's, which it may have set since backward
+---@return table
+function steps.optimize(job, missing, lr)
+  local engine, context, is_missing = job.engine, job.engine.context, {}
+  for _, name in ipairs(missing == "" and NONE or json.decode(missing)) do
+    is_missing[name] = true
+  end
+  if not job.schedule then engine.run.lr = lr end
+  -- An optimizer that communicates learns from this which parameters no rank has used.
+  context.contributions.own = { count = 1, unused = is_missing, wider = {} }
+  local versions = {}
+  for _, index in ipairs(job.updated) do
+    local tensors = engine.tensors[index]
+    job.memory.weights.fetch(index)
+    -- Such a method gets the hook's result, and not the copy that the script's scaler has unscaled.
+    if job.traits.refuses_clipping and job.loss_scale ~= 1 then tensors.buffer:div(job.loss_scale) end
+    for position, name in ipairs(tensors.names) do
+      if is_missing[name] then
+        context.unused[index] = context.unused[index] or {}
+        context.unused[index][name] = true
+        tensors.gradients[position]:fill(0)
+      end
+    end
+    versions[index] = journal.version(tensors.buffer)
+  end
+  job.stepper.optimizer:update(job.updated)
+  for index, version in pairs(versions) do
+    job.spares_gradients = job.spares_gradients ~= false and version == journal.version(engine.tensors[index].buffer)
+  end
+  job.memory:hand_back_gradients()
+  return { written = job.memory:hand_back_weights(), lr = ("%.17g"):format(engine.run.lr) }
+end
+
 --- Ends a step, after the host's optimizer.
 ---@param job ddprt.HostJob
 ---@param loss number
@@ -166,7 +216,7 @@ function steps.update(job, _, loss)
   local news = { communicated = engine.context:world_collectives() > job.world_collectives or nil }
   job.rows:add(engine:take_metrics(), loss, engine.run.skipped, news.communicated == true)
   -- The exchange costs two round trips, so a job with nothing to tell the other ranks makes none.
-  if stepper.watcher or job.options.policy then
+  if stepper.watcher or job.traits.has_policy then
     stepper:share({} --[[@as any]], {})
   end
   engine:leave()
@@ -174,23 +224,6 @@ function steps.update(job, _, loss)
   news.written, news.stopped = written[1] and written, stepper.is_stopped or nil
   news.is_optimizer_due = engine.is_optimizer_due
   return next(news) and news or nil
-end
-
---- Comes before `start`, or after a verb that has told of `is_optimizer_due`, for whose step the bytes then count.
----@param job ddprt.HostJob
----@param text string in JSON, the float tensors of the optimizer's state by name
----@param is_step_open 0|1
-function steps.average_optimizer(job, text, is_step_open)
-  local state, last = {}, job.rows.last
-  for name, lent in pairs((json.decode(text))) do
-    state[name] = borrowed.array(lent.address, lent.dtype, lent.shape)
-  end
-  job.engine:average_optimizer(state)
-  if is_step_open == 1 then return end
-  local payload_bytes, link_bytes, host_bytes = job.engine:take_traffic()
-  if not last then return end -- like the first weights, it is no step's traffic
-  last.payload_bytes, last.link_bytes = last.payload_bytes + payload_bytes, last.link_bytes + link_bytes
-  last.host_bytes = last.host_bytes + host_bytes
 end
 
 --- Ends the run, with the same weights on every rank.

@@ -21,7 +21,7 @@ local POLL_SECONDS = 0.15
 
 local NOTHING = "--watch has no file to watch: give a .lua file as --hook, --policy, --optimizer or --method, or have "
   .. "the job take one of those from dofile or require"
-local NOTHING_IN_HOST = "--watch has no file to watch: give a .lua file as --hook, --policy or --method"
+local NOTHING_IN_HOST = "--watch has no file to watch: give a .lua file as --hook or --policy, or as --method"
 
 ---@class ddprt.Watcher
 ---@field is_due boolean whether all ranks know that a file was saved

@@ -101,7 +101,8 @@ local function make_switchable(load, value)
     load.value, load.parts = refill({}, value), {}
     for _, role in ipairs(method.PARTS) do
       if value[role] then
-        load.parts[role] = { role = role, is_of_flag = load.is_of_flag or role == "policy" } --[[@as ddprt.Load]]
+        local part = { role = role, is_of_flag = load.is_of_flag or role == "policy" }
+        load.parts[role] = part --[[@as any]]
         make_switchable(load.parts[role], value[role])
         load.value[role] = load.parts[role].value
       end

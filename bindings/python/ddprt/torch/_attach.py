@@ -19,14 +19,25 @@ from ._options import Keywords, Options, Script
 def attach(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer],
-    hook: Script = "allreduce",
+    hook: Script | None = None,
     policy: Script | None = None,
     *,
+    method: Script | None = None,
     broadcast_buffers: bool = True,
     **keywords: Unpack[Keywords],
 ) -> "Sync":
     """Trains `model` data-parallel, in place of DDP. Every rank calls it, and then runs its loop unchanged."""
-    return Sync(_model.unwrap(model), optimizer, Options(hook, policy, **keywords), broadcast_buffers)
+    options = Options(hook, policy, method, None, None, "attach", **keywords)
+    return Sync(open_job(_model.unwrap(model), options, broadcast_buffers), optimizer, broadcast_buffers)
+
+
+def _replicated(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return list(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def open_job(model: nn.Module, options: Options, broadcast_buffers: bool) -> Job:
+    facts = [options.caller, f"broadcast_buffers={broadcast_buffers}"]
+    return Job(model, options, lambda: facts + _model.describe(_replicated(model)))
 
 
 class Sync:
@@ -34,13 +45,9 @@ class Sync:
 
     __module__ = "ddprt.torch"
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], options: Options, broadcast_buffers: bool
-    ) -> None:
-        state = list(itertools.chain(model.named_parameters(), model.named_buffers()))
-        facts = ["attach", f"broadcast_buffers={broadcast_buffers}"]
-        self._job = Job(model, options, lambda: facts + _model.describe(state))
-        self._loop = Loop(self._job, optimizer, [tensor for _, tensor in state], broadcast_buffers, self)
+    def __init__(self, job: Job, optimizer: Optimizer | Sequence[Optimizer], broadcast_buffers: bool) -> None:
+        self._job = job
+        self._loop = Loop(job, optimizer, [tensor for _, tensor in _replicated(job.model)], broadcast_buffers, self)
         self._summary: dict[str, Any] = {}
 
     @property
@@ -57,7 +64,7 @@ class Sync:
         self, name: str | dict[str, Any] | None = None, value: Metric | torch.Tensor = None, /, **more: Any
     ) -> None:
         """Adds to the record of the step under way, or else of the last: `log("top1", a)`, or `log(top1=a)`."""
-        self._job.log(({name: value} if isinstance(name, str) else name or {}) | more)
+        self._job.log(name, value, **more)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -36,21 +36,34 @@ def fits(tensor: torch.Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
+def new_flat(parameters: list[nn.Parameter]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Float32 for the parameters end to end, and a view of it for each."""
+    counts = [parameter.numel() for parameter in parameters]
+    with torch.inference_mode(False):
+        flat = _new_floats(max(sum(counts), 1), parameters[0].device)
+        parts = flat[: sum(counts)].split(counts)
+        return flat, [part.view(p.shape).detach() for part, p in zip(parts, parameters, strict=True)]
+
+
+def in_place_of(runtime: Runtime, tensor: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """Copies a tensor to a view of a flat one. Returns that memory if it can take the tensor's place."""
+    view.copy_(tensor)
+    is_aligned = not runtime.is_on_gpu or view.data_ptr() % _CUDA_ALIGNMENT == 0
+    is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes > 0
+    if not (fits(tensor) and is_aligned and is_whole):
+        return tensor
+    runtime.let_go(tensor)
+    return torch.from_dlpack(view)  # a storage of its own, or savers would take them for tied
+
+
 class Bucket:
     def __init__(self, runtime: Runtime, index: int, parameters: list[nn.Parameter]) -> None:
         self._runtime, self._index, self.parameters = runtime, index, parameters
         self._weights: list[torch.Tensor] = []
         self._allocate_gradients()
 
-    def _new_flat(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        counts = [parameter.numel() for parameter in self.parameters]
-        with torch.inference_mode(False):
-            flat = _new_floats(max(sum(counts), 1), self.parameters[0].device)
-            parts = flat[: sum(counts)].split(counts)
-            return flat, [part.view(p.shape).detach() for part, p in zip(parts, self.parameters, strict=True)]
-
     def _allocate_gradients(self) -> None:
-        self._flat, self.gradients = self._new_flat()
+        self._flat, self.gradients = new_flat(self.parameters)
         self._runtime.call("place", b"", self._index, self._flat.data_ptr())
         self._runtime.keep(("gradients", self._index), self._flat)
         self._own_uses = _use_count(self._flat)
@@ -71,14 +84,11 @@ class Bucket:
 
     def gather_weights(self) -> torch.Tensor:
         """They become the parameters' own memory where they can, and then cost no copy."""
-        flat, views = self._new_flat()
+        flat, views = new_flat(self.parameters)
         for parameter, view in zip(self.parameters, views, strict=True):
-            view.copy_(parameter.detach())
-            is_aligned = not self._runtime.is_on_gpu or view.data_ptr() % _CUDA_ALIGNMENT == 0
-            is_whole = parameter.untyped_storage().nbytes() == parameter.nbytes > 0
-            if fits(parameter) and is_aligned and is_whole:
-                self._runtime.let_go(parameter.data)
-                parameter.data = torch.from_dlpack(view)  # a storage of its own, or savers would take them for tied
+            own = parameter.data
+            if (placed := in_place_of(self._runtime, own, view)) is not own:
+                parameter.data = placed
         self._weights = views
         self._runtime.keep(("weights", self._index), flat)
         return flat

@@ -27,12 +27,21 @@ _PICKLED = ("args", "bucket_mb", "seed", "steps", "steps_per_epoch", "measure_er
 
 
 def comm_hook(
-    module: nn.Module, hook: Script = "allreduce", *, optimizer: Optimizer | None = None, **keywords: Unpack[Keywords]
+    module: nn.Module,
+    hook: Script | None = None,
+    *,
+    method: Script | None = None,
+    optimizer: Optimizer | None = None,
+    **keywords: Unpack[Keywords],
 ) -> tuple["HookState", Callable[["HookState", dist.GradBucket], _Future]]:
     """The arguments of `ddp.register_comm_hook`, for `ddp.module`. Every rank calls it."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         module = module.module
-    return HookState(_model.unwrap(module), Options(hook, None, **keywords), optimizer), run_hook
+    if isinstance(optimizer, str | os.PathLike):
+        raise TypeError("DDP cannot run a Lua optimizer: use ddprt.torch.optimizer(model, optimizer=...)")
+    return HookState(
+        _model.unwrap(module), Options(hook, None, method, None, None, "comm_hook", **keywords), optimizer
+    ), run_hook
 
 
 def run_hook(state: "HookState", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -70,7 +79,9 @@ class HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         """It leaves out what belongs to this process: the group, the optimizer, the scaler, `out` and `watch`."""
-        options = {name: getattr(self._options, name) for name in _PICKLED} | {"hook": os.fspath(self._options.hook)}
+        options = {name: getattr(self._options, name) for name in _PICKLED}
+        for name, script in (("hook", self._options.hook), ("method", self._options.method)):
+            options[name] = script and os.fspath(script)
         options["scaler"] = False if self._options.scaler is False else None
         return {"options": options, "texts": self._options.read_texts(), "state": self.state_dict()}
 
@@ -124,7 +135,7 @@ class HookState:
         self, name: str | dict[str, Any] | None = None, value: Metric | torch.Tensor = None, /, **more: Any
     ) -> None:
         """Adds to the last step's record."""
-        self._opened().log(({name: value} if isinstance(name, str) else name or {}) | more)
+        self._opened().log(name, value, **more)
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:

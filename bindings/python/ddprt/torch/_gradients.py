@@ -1,6 +1,7 @@
 """Takes gradients from autograd into the buckets as backward makes them, and leaves the result in `.grad`."""
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
 
@@ -25,7 +26,9 @@ class Gradients:
         self.is_accumulating = False
         self.reduced: Reduced | None = None  # None while `.grad` holds something that has not been reduced
         self._ending: Ending | None = None
-        self._reduces, self._may_share = False, not job.options.policy
+        self._reduces, self._may_share = False, not (job.traits["has_policy"] or job.traits["has_optimizer"])
+        self._has_warned_of_edit = False
+        self._versions: list[tuple[torch.Tensor, int]] = []
         # A reentrant checkpoint can give a parameter several gradients in one backward. The first shows how many.
         self._arrived = [0] * len(job.slots)
         self._expected = [0] * len(job.slots)
@@ -128,6 +131,17 @@ class Gradients:
         for slot in job.slots:
             if slot.name not in self.reduced.unused:
                 self._deliver(slot)
+        if job.traits["refuses_clipping"] and not self._has_warned_of_edit:
+            self._versions = [(p.grad, p.grad._version) for p in job.parameters.values() if p.grad is not None]
+
+    def warn_if_edited(self) -> None:
+        """Comes before the update. Only a method that must not be clipped minds a write to `.grad` since backward."""
+        versions, self._versions = self._versions, []
+        if any(gradient._version > version for gradient, version in versions):  # a scaler's writes do not count
+            self._has_warned_of_edit = True
+            result = "ddprt leaves that out" if self._job.traits["has_optimizer"] else "leave that out"
+            message = f"ddprt: this method must not be clipped, but the script has changed .grad: {result}"
+            warnings.warn(message, stacklevel=1)
 
     def _deliver(self, slot: Slot) -> None:
         parameter, view = slot.parameter, self._job.view(slot)

@@ -1,4 +1,4 @@
-"""The engine's steps, as `attach` and `comm_hook` both take them."""
+"""The engine's steps, as `attach`, `comm_hook` and `optimizer` all take them."""
 
 import contextlib
 import json
@@ -23,7 +23,8 @@ from . import _autograd, _model, _optimizer_state
 from ._buckets import Buckets
 from ._connections import timeout_of
 from ._errors import Error
-from ._options import Options
+from ._lent_state import LentState
+from ._options import PARTS, Options
 from ._runtime import Runtime
 
 _MOST_SKIPS_IN_A_ROW = 50
@@ -64,6 +65,8 @@ class Job:
         timeout = options.timeout or (timeout_of(group, self.device) if group else dist.default_pg_timeout)
         self.runtime = Runtime(group, self.device, timeout)
         self.buckets = Buckets(self.runtime)
+        self.lent_state = LentState(self.runtime, self.buckets)
+        self.traits: dict[str, Any] = {}  # of the method: see ddprt.host.setup
         self.scaler: GradScaler | None = options.scaler or None
         self.optimizers: list[Optimizer] = []  # whose state a policy can average
         self.on_scaler: Callable[[], None] = lambda: None
@@ -86,12 +89,13 @@ class Job:
             {"name": name, "shape": list(p.shape)} | ({"role": roles[p]} if p in roles else {})
             for name, p in self.parameters.items()
         ]
-        facts = facts + [f"{name}={getattr(self.options, name)}" for name in ("seed", "steps", "steps_per_epoch")]
-        facts += [f"{name}={bool(getattr(self.options, name))}" for name in ("policy", "out", "overwrite", "watch")]
+        facts = facts + [f"{name}={getattr(self.options, name)}" for name in ("seed", "steps", "steps_per_epoch", "lr")]
+        facts += [f"{name}={bool(getattr(self.options, name))}" for name in (*PARTS[1:], "out", "overwrite", "watch")]
         facts.append(f"args={sorted(self.options.args or ())}")
         if self.options.watch:  # rank 0 reads the files for all
-            facts += [f"watch=True with {name}={getattr(self.options, name)}" for name in ("hook", "policy")]
+            facts += [f"watch=True with {name}={getattr(self.options, name)}" for name in PARTS]
         own: dict[str, object] = {"comm": self.runtime.comm_address, "gather": self.buckets.gather_address}
+        own["lend"] = self.lent_state.address
         own |= {"device": "cuda" if self.runtime.is_on_gpu else "cpu", "shares_nccl": self.runtime.uses_nccl}
         facts += [f"device={own['device']}", f"NCCL={self.runtime.uses_nccl}"]
         self._fixed = own | {"parameters": shapes, "facts": facts, "script": sys.argv[0], "id": secrets.token_hex(8)}
@@ -109,7 +113,9 @@ class Job:
             earlier, _writing_to[out] = _writing_to.get(out, self), self
             if earlier is not self:
                 earlier.runtime.try_call("close")
-        self.runtime.ask("open", self.options.for_lua() | self._fixed | {"threads": torch.get_num_threads()})
+        fields = self.options.for_lua() | self._fixed | {"threads": torch.get_num_threads()}
+        self.traits = self.runtime.ask("open", fields)
+        self.traits["lr"] = float(self.traits["lr"])
         self.openings += 1
 
     def reopen(self) -> None:
@@ -119,12 +125,13 @@ class Job:
         self._open_lua()
         for bucket in self.buckets.all:
             bucket.place_again()
+        self.lent_state.forget()
         self.is_step_open, self._losses, self._logged_loss, self._skips_in_a_row = False, [], None, 0
         self.before_next_step = None
 
     def finish(self, before_parting: Callable[[], object] = lambda: None) -> dict[str, Any]:
         """Ends the run, and returns its summary. Every rank calls it."""
-        self.buckets.ask_with_weights("finish")
+        self.ask_policy("finish")
         before_parting()
         summary: dict[str, Any] = self.runtime.ask("sum_up")
         self.runtime.call("part")
@@ -139,11 +146,19 @@ class Job:
             self.runtime.abandon(str(error) or type(error).__name__)
             raise
 
+    def ask_policy(self, verb: str, argument: object = None, *numbers: float) -> Any:
+        """Calls a verb in which a policy may use the weights and the optimizer's state."""
+        self.runtime.follow_stream()
+        self.lent_state.read()
+        news = self.buckets.ask_with_weights(verb, argument, *numbers)
+        self.lent_state.write()
+        return news
+
     def view(self, slot: Slot) -> torch.Tensor:
         return self.buckets.all[slot.bucket].gradients[slot.position]
 
     def start(self, lr: float) -> None:
-        self.buckets.ask_with_weights("start", None, lr)
+        self.ask_policy("start", None, lr)
 
     def note_backward(self) -> None:
         """Called once in every backward, those that only accumulate too."""
@@ -187,6 +202,7 @@ class Job:
             check()
         for bucket in self.buckets.all:
             bucket.read_weights()
+        self.lent_state.read()
         self.runtime.call("begin", b"", lr, not self.is_step_open, torch.get_num_threads())
         self.is_step_open, self._handed_over, self._is_waiting = True, 0, False
         self._missing = [len(bucket.parameters) for bucket in self.buckets.all]
@@ -221,14 +237,19 @@ class Job:
             self.view(slot).zero_()
         names = [slot.name for slot in unused] or None
         news = self.runtime.ask("reduce", names, self._handed_over, self._loss_scale, self._loss())
+        self.lent_state.write()
         self._average_optimizers_if_due(news)
         skipped = {index - 1 for index in news.get("skipped", ())}
         self._is_skipped = bool(skipped)
         return Reduced(skipped, set(news.get("unused", ())), "overflowed" in news, "needs_copy" in news)
 
+    def optimize(self, lr: float, missing: list[str]) -> float:
+        """Runs the Lua optimizer on the buckets, but for the parameters in `missing`. Returns the rate that it had."""
+        return float(self.buckets.ask_with_weights("optimize", missing or None, lr)["lr"])
+
     def update(self) -> bool:
         """Ends the step. Returns whether it had a collective of all ranks."""
-        news = self.buckets.ask_with_weights("update", None, self._loss())
+        news = self.ask_policy("update", None, self._loss())
         self.is_step_open, self._losses, self._logged_loss = False, [], None
         self._average_optimizers_if_due(news)
         self.is_stopped = "stopped" in news
@@ -252,7 +273,8 @@ class Job:
         is_sound, record = self.runtime.try_call("metrics")
         return dict(json.loads(record)) if is_sound and record else {}
 
-    def log(self, values: dict[str, Any]) -> None:
+    def log(self, first: str | dict[str, Any] | None = None, second: object = None, /, **more: Any) -> None:
+        values = ({first: second} if isinstance(first, str) else first or {}) | more
         plain: dict[str, Any] = {name: v.item() if hasattr(v, "item") else v for name, v in values.items()}
         for name, value in plain.items():
             if not isinstance(name, str):

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _optimizers_of(given: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    if isinstance(given, str | os.PathLike):
+        raise TypeError("the optimizer must be a torch.optim.Optimizer: for Lua's, use ddprt.torch.optimizer")
     listed: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
     if not listed or not all(isinstance(optimizer, Optimizer) for optimizer in listed):
         raise TypeError(f"the optimizer must be a torch.optim.Optimizer, or a list of them, not {given!r}")
@@ -71,10 +74,10 @@ class Loop:
         self._scaler_step: _ScalerStep | None = None
         self._optimized_count = -1
         with job.failing_together():
-            self._optimizers = job.optimizers = _optimizers_of(optimizer)
+            self._optimizers = job.optimizers = job.lent_state.optimizers = _optimizers_of(optimizer)
             self._frozen = [(name, p) for name, p in job.model.named_parameters() if not p.requires_grad]
             self._expect_known_parameters()
-            if self._replace_earlier() and not job.options.policy:
+            if self._replace_earlier() and not job.traits["has_policy"]:
                 _optimizer_state.average(job.runtime, self._optimizers, False)
             self.buffers = _model.persistent_buffers(job.model) if broadcast_buffers else []
             broadcast(job.runtime, "the broadcast of the first weights", state)
@@ -133,7 +136,7 @@ class Loop:
             for handle in other._handles:
                 handle.remove()
             _attached.discard(other)
-            had_policy |= bool(other._job.options.policy and set(other._optimizers) & set(self._optimizers))
+            had_policy |= bool(other._job.traits["has_policy"] and set(other._optimizers) & set(self._optimizers))
         return had_policy
 
     def _lr(self) -> float:
@@ -205,6 +208,7 @@ class Loop:
             if self.gradients.reduced is None:
                 self.gradients.reduce_now()
             job.confirm_scaler()
+            self.gradients.warn_if_edited()
             self._depth = 1
         # An optimizer leaves alone a parameter that has no gradient.
         assert self.gradients.reduced

@@ -1,4 +1,4 @@
-"""The arguments that `attach` and `comm_hook` share."""
+"""The arguments that `attach`, `comm_hook` and `optimizer` share."""
 
 import contextlib
 import math
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import GradScaler
 
 Script = str | os.PathLike[str]
+
+PARTS = ("hook", "policy", "method", "optimizer")
 
 
 class Keywords(TypedDict, total=False):
@@ -35,8 +37,12 @@ def _is_finite(value: float | str) -> bool:
 
 @dataclass
 class Options:
-    hook: Script = "allreduce"
+    hook: Script | None = None
     policy: Script | None = None
+    method: Script | None = None
+    optimizer: Script | None = None
+    lr: float | None = None
+    caller: Literal["attach", "comm_hook", "optimizer"] = "comm_hook"
     group: dist.ProcessGroup | None = None
     bucket_mb: float = 25
     out: Script | None = None
@@ -49,7 +55,7 @@ class Options:
     measure_error: int | None = None
     timeout: timedelta | None = None
     args: dict[str, float | str | bool] | None = None
-    texts: dict[str, bytes] = field(default_factory=dict, init=False)  # of the hook's and the policy's files
+    texts: dict[str, bytes] = field(default_factory=dict, init=False)  # of the files among PARTS
 
     def resolve_group(self) -> dist.ProcessGroup | None:
         if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
@@ -64,13 +70,15 @@ class Options:
         return None
 
     def check(self) -> None:
-        for name in ("hook", "policy", "out"):
+        for name in (*PARTS, "out"):
             value = getattr(self, name)
-            if not (isinstance(value, (str, os.PathLike)) or (value is None and name != "hook")):
+            if not isinstance(value, str | os.PathLike | None):
                 what = "a folder" if name == "out" else "a .lua file, or a Lua expression such as 'powersgd{rank=4}'"
                 raise TypeError(f"{name} must be {what}, not {value!r}")
             if value == "":
                 raise ValueError(f"{name} is empty")
+        if not (self.lr is None or (type(self.lr) in (int, float) and 0 <= self.lr < math.inf)):
+            raise ValueError(f"lr must be a number of 0 or more, not {self.lr!r}")
         if type(self.bucket_mb) not in (int, float) or not 0 < self.bucket_mb < math.inf:
             raise ValueError(f"bucket_mb must be a number over 0, not {self.bucket_mb!r}")
         for name, least in (("seed", 0), ("steps", 1), ("steps_per_epoch", 1), ("measure_error", 1)):
@@ -91,7 +99,7 @@ class Options:
     def read_texts(self) -> dict[str, bytes]:
         """Unless they are watched, the files are read once, so that a load or a pickle has the code that has run."""
         texts = dict(self.texts)
-        for path in (os.fspath(script) for script in (self.hook, self.policy) if script):
+        for path in (os.fspath(script) for script in (self.hook, self.policy, self.method, self.optimizer) if script):
             if path.lower().endswith(".lua") and path not in texts:
                 with contextlib.suppress(OSError):  # Lua says why
                     texts[path] = Path(path).read_bytes()
@@ -101,8 +109,8 @@ class Options:
 
     def for_lua(self) -> dict[str, object]:
         """The fields of ddprt.HostOptions."""
-        paths = {name: getattr(self, name) and os.fspath(getattr(self, name)) for name in ("hook", "policy", "out")}
-        plain = ("bucket_mb", "overwrite", "watch", "seed", "steps", "steps_per_epoch", "measure_error")
+        paths = {name: getattr(self, name) and os.fspath(getattr(self, name)) for name in (*PARTS, "out")}
+        plain = ("lr", "caller", "bucket_mb", "overwrite", "watch", "seed", "steps", "steps_per_epoch", "measure_error")
         texts = {} if self.watch else {path: text.hex() for path, text in self.read_texts().items()}
         args = [{"name": name, "value": value} for name, value in sorted((self.args or {}).items())]
         return paths | {name: getattr(self, name) for name in plain} | {"texts": texts, "args": args}

@@ -75,7 +75,7 @@ def restore(job: Job, request: dict[str, object], load_model: Callable[[Tensors]
         job.reopen()
         news = job.buckets.ask_with_weights("restore", request)
         load_model(_state_values.take(job.runtime, news["tensors"]))
-        job.is_stopped = job.buckets.ask_with_weights("resume")["stopped"]
+        job.is_stopped = job.ask_policy("resume")["stopped"]
 
 
 def expect_weights(job: Job, digest: str, are_apart: bool) -> None:

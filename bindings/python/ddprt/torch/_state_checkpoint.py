@@ -30,6 +30,11 @@ def _request_of(job: Job, folder: Script, optimizers: Sequence[Optimizer]) -> di
     return _state.request_of(job, folder=path, optimizer=" and ".join(described) or "not given")
 
 
+def _torchs(job: Job, optimizer: Optimizer) -> Any:
+    """Of ddprt's own optimizer, only what torch keeps: the checkpoint has Lua's state anyway."""
+    return super(type(optimizer), optimizer) if job.traits["has_optimizer"] else optimizer
+
+
 def _model_state(job: Job) -> dict[str, Any]:
     return {_model.plain_name(name): value for name, value in job.model.state_dict().items()}
 
@@ -44,7 +49,7 @@ def save(job: Job, folder: Script, optimizers: Sequence[Optimizer], extras: dict
         given = ({"scaler": job.scaler} if job.scaler and job.scaler.is_enabled() else {}) | extras
         root = {
             "model": _model_state(job),
-            "optimizers": [optimizer.state_dict() for optimizer in optimizers],
+            "optimizers": [_torchs(job, optimizer).state_dict() for optimizer in optimizers],
             "extras": {name: x.state_dict() if hasattr(x, "state_dict") else x for name, x in given.items()},
             "digest": _state_values.digest(job.runtime, job.parameters.values()),
         }
@@ -100,7 +105,7 @@ def load(job: Job, folder: Script, optimizers: Sequence[Optimizer], targets: dic
         own.update({name: saved["model"][_model.plain_name(name)] for name in own})
         job.model.load_state_dict(own)
         for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
+            _torchs(job, optimizer).load_state_dict(state)
         for name, target in targets.items():
             target.load_state_dict(saved["extras"][name])
 
