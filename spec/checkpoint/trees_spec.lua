@@ -216,3 +216,20 @@ describe("a safetensors file that all ranks write at once", function()
     assert.are.equal("model.safetensors\n", process.execute({ "ls", folder }).stdout)
   end)
 end)
+
+describe("a checkpoint's file", function()
+  alone("has each tensor aligned for its dtype", function(ddprt, _, folder)
+    local tree, widths = {}, { U8 = 1, F16 = 2, F32 = 4, I64 = 8 }
+    for index, dtype in ipairs { "u8", "f16", "f32", "u8", "i64" } do
+      tree[index] = ddprt.zeros({ 3 }, { dtype = dtype }):fill(index)
+    end
+    ddprt.checkpoint.save(folder, tree)
+    local bytes = io.open(folder .. "/checkpoint-1-rank0.safetensors"):read "*a"
+    local seen = 0
+    for _, entry in pairs((require("dkjson").decode(bytes, 9))) do
+      assert.are.equal(0, entry.data_offsets[1] % widths[entry.dtype])
+      seen = seen + 1
+    end
+    assert.are.same({ 6, 0 }, { seen, bytes:byte() % 8 })
+  end)
+end)

@@ -85,8 +85,11 @@ devices.describe("nn.load and nn.save", function(device)
       a = { dtype = "F32", shape = { 1 }, data_offsets = { 0, 4 } },
       mask = { dtype = "BOOL", shape = { 2 }, data_offsets = { 4, 6 } },
       small = { dtype = "I8", shape = { 1 }, data_offsets = { 6, 7 } },
+      nibbles = { dtype = "F4", shape = { 2 }, data_offsets = { 7, 8 } },
+      sixes = { dtype = "F6_E2M3", shape = { 4 }, data_offsets = { 8, 11 } },
+      unsigned_zero = { dtype = "F8_E4M3FNUZ", shape = { 1 }, data_offsets = { 11, 12 } },
     }
-    process.write(folder .. "/masks", jobs.safetensors(header, "\0\0\0\64\1\0\5"))
+    process.write(folder .. "/masks", jobs.safetensors(header, "\0\0\0\64\1\0\5\1\2\3\4\5"))
     found = process.ranks(1, try_everything, devices.with(device, { argument = folder }))[1]
   end)
 
@@ -108,7 +111,7 @@ devices.describe("nn.load and nn.save", function(device)
   end)
 
   it("pass over dtypes that are not needed, and fill a buffer from bools", function()
-    assert.are.same({ "mask", "small" }, found.unneeded)
+    assert.are.same({ "mask", "nibbles", "sixes", "small", "unsigned_zero" }, found.unneeded)
     assert.are.same({ a = { 2 }, mask = { 1, 0 } }, found.masked)
     expect.mentions(found.refusals.foreign, "'small' is i8")
   end)

@@ -77,7 +77,9 @@ function placing.arrays_of(entries, comm)
       end
     end
   end
-  return arrays
+  return header.widest_first(arrays, function(array)
+    return array.dtype
+  end)
 end
 
 --- What this rank tells the others about its arrays.

@@ -11,8 +11,10 @@ local LONGEST_HEADER = 1e8
 local NBYTES = { F32 = 4, F16 = 2, BF16 = 2, F64 = 8, I32 = 4, I64 = 8, U8 = 1 }
 
 --- A file may also hold these, though a tensor cannot.
-local FOREIGN_NBYTES =
-  { BOOL = 1, I8 = 1, I16 = 2, U16 = 2, U32 = 4, U64 = 8, F8_E4M3 = 1, F8_E5M2 = 1, F8_E8M0 = 1, C64 = 8 }
+local FOREIGN_NBYTES = { I16 = 2, U16 = 2, U32 = 4, U64 = 8, C64 = 8, F4 = 4 / 8, F6_E2M3 = 6 / 8, F6_E3M2 = 6 / 8 }
+for dtype in ("BOOL I8 F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ"):gmatch "%S+" do
+  FOREIGN_NBYTES[dtype] = 1
+end
 
 ---@class ddprt.StoredTensor
 ---@field dtype string as ddprt names it
@@ -27,6 +29,22 @@ local FOREIGN_NBYTES =
 function header.nbytes_of(dtype, shape)
   local element_nbytes = NBYTES[dtype:upper()]
   return element_nbytes and element_nbytes * tensor.count_of(shape)
+end
+
+--- The list with wider dtypes first, and otherwise in its order. End to end, each tensor is then aligned for its dtype,
+--- which a reader that maps the file needs.
+---@generic T
+---@param list T[]
+---@param dtype_of fun(entry: T): string
+---@return T[]
+function header.widest_first(list, dtype_of)
+  local sorted = {}
+  for _, nbytes in ipairs { 8, 4, 2, 1 } do
+    for _, entry in ipairs(list) do
+      if NBYTES[dtype_of(entry):upper()] == nbytes then sorted[#sorted + 1] = entry end
+    end
+  end
+  return sorted
 end
 
 --- All that comes before the tensors, which lie end to end in this order.

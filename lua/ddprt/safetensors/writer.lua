@@ -65,7 +65,10 @@ end
 ---@param metadata table<string, string>?
 function writer.write(path, entries, metadata)
   local own = job.rank() == 0 and path or ("%s.rank%d"):format(path, job.rank())
-  local file = writer.open(own, entries, metadata)
+  local sorted = header.widest_first(entries, function(entry)
+    return entry.tensor:dtype()
+  end)
+  local file = writer.open(own, sorted, metadata)
   file:advance(#entries)
   file:close()
   if own ~= path then folders.rename(own, path) end
