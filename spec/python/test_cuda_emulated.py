@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from jobs import (
     assert_close,
     assert_same_on_all_ranks,
     batch,
+    gathered,
     loss_of,
     lua_file,
     mlp,
@@ -89,6 +91,66 @@ def expect_the_cpus_results(tmp_path, nccl):
     assert cuda.count("launches") > 100 and cuda.count("mallocs") == 0 and cuda.count("nccl_calls") == 0
     assert any(name.startswith("allreduce") for name in cuda.collectives) == nccl
     assert cuda.current_device() == 0
+
+
+def record_messages():
+    """Returns a list that gets the (rank, bytes) of each group's sends."""
+    groups, batch_isend_irecv = [], dist.batch_isend_irecv
+
+    def recording(ops):
+        groups.append([(op.peer, op.tensor.numel()) for op in ops if op.op is dist.isend])
+        return batch_isend_irecv(ops)
+
+    dist.batch_isend_irecv = recording
+    return groups
+
+
+@pytest.mark.ranks(5)
+def test_between_hosts_a_share_or_a_hosts_sum_crosses_once(tmp_path):
+    names = "abaab"
+    socket.gethostname = lambda: names[rank()]
+    FakeCuda(nccl=True)
+    groups = record_messages()
+    # A group has only sends and receives. This one has three ranks on one host, and one on the other.
+    in_group = """return function(bucket)
+      local g, comm = bucket:buffer(), bucket:comm():group { 4, 3, 2, 0 }
+      if comm then
+        local shares = comm:allgather(g, { equal = true })
+        assert(shares[1]:eq(5):sum() + shares[2]:eq(4):sum() + shares[4]:eq(1):sum() == 3 * g:numel())
+        assert(comm:broadcast(g:clone(), 0):min() == 5 and comm:allreduce(g:clone(), "mean"):min() == 3.25)
+      end
+      g:fill(3)
+    end"""
+    for hook, tensors in ("allreduce", 0), ("fp16", 1), (lua_file(tmp_path, in_group), 4 + 1 + 2):
+        model = torch.nn.Linear(100, 30, bias=False)
+        sync = ddprt.torch.attach(model, optimizer := sgd(model), hook)
+        groups.clear()
+        (model.weight * (rank() + 1)).sum().backward()
+        optimizer.step()
+        crossed = sum(nbytes for group in groups for peer, nbytes in group if names[peer] != names[rank()])
+        assert gathered(torch.tensor(crossed)).sum() == pytest.approx(tensors * 12000, abs=64)  # with the flags
+        torch.testing.assert_close(model.weight.grad, torch.full((30, 100), 3.0), rtol=1e-3, atol=0)
+        sync.finish()
+
+
+@pytest.mark.ranks(2)
+def test_a_sendrecv_is_one_group_unless_the_script_has_a_collective_between_its_ends(tmp_path):
+    FakeCuda(nccl=True)
+    groups, model = record_messages(), torch.nn.Linear(5, 3, bias=False)
+    swapping = """return { on_gradients = function(bucket)
+      local g, other = bucket:buffer(), 1 - bucket:comm().rank
+      bucket:comm():sendrecv(g, other, g, other)
+    end }"""
+    ddprt.torch.attach(model, optimizer := sgd(model), policy=lua_file(tmp_path, swapping))
+    for is_between in False, True:
+        optimizer.zero_grad()
+        groups.clear()
+        early = dist.all_reduce(torch.ones(1), async_op=True) if is_between and rank() == 1 else None
+        (model.weight * (rank() + 1)).sum().backward()
+        if is_between:
+            (early or dist.all_reduce(torch.ones(1), async_op=True)).wait()
+        optimizer.step()
+        assert groups == ([] if is_between else [[(1 - rank(), 60)]]) and model.weight.grad.eq(2 - rank()).all()
 
 
 @pytest.mark.ranks(2)
