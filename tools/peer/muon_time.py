@@ -15,7 +15,7 @@ from common import resnet18_shapes
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     weights = [torch.zeros(shape).flatten(1).requires_grad_() for shape in resnet18_shapes() if len(shape) > 1]
@@ -27,4 +27,4 @@ if __name__ == "__main__":
         start = time.perf_counter()
         optimizer.step()
         times.append(time.perf_counter() - start)
-    print(json.dumps({"step_ms": round(1e3 * statistics.median(times[2:]), 2)}))
+    print(json.dumps({"optimizer_ms": round(1e3 * statistics.median(times[2:]), 2)}))

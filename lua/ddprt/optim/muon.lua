@@ -6,24 +6,37 @@ local check = ddprt.check
 -- Every rank computes the update for itself, and all must get the same bits.
 local REPRODUCIBLE, SYMMETRIC = { reproducible = true }, { symmetric = true }
 
+---@param out ddprt.Tensor
+---@param left ddprt.Tensor
+---@param right ddprt.Tensor
+---@return ddprt.Tensor out
+local function multiply_into(out, left, right)
+  return left:matmul(right, { out = out, symmetric = true })
+end
+
 --- Takes X to (a + b A + c A A) X, where A = X X', `steps` times. The factors are polynomials in the first A, so they
 --- commute, and only small symmetric matrices are multiplied until the end. A tall X is treated as its transpose.
----@param x ddprt.Tensor a batch
+---@param x ddprt.Tensor a batch, which it closes
 ---@param steps integer
 ---@param coefficients number[]
 ---@return ddprt.Tensor
 local function newton_schulz(x, steps, coefficients)
   local a, b, c = unpack(coefficients)
-  local is_tall = x:shape(2) > x:shape(3)
-  local gram = is_tall and x:transpose():matmul(x, SYMMETRIC) or x:matmul(x:transpose(), SYMMETRIC)
-  local product
+  local is_tall, turned = x:shape(2) > x:shape(3), x:transpose()
+  local gram = is_tall and turned:matmul(x, SYMMETRIC) or x:matmul(turned, SYMMETRIC)
+  local factor, product, spare = ddprt.zeros_like(gram), ddprt.zeros_like(gram), ddprt.zeros_like(gram)
+  local diagonal = factor:diagonal()
   for step = 1, steps do
-    local factor = gram:matmul(gram, { out = gram:clone(), alpha = c, beta = b, symmetric = true })
-    factor:diagonal():add(a)
-    product = product and factor:matmul(product, SYMMETRIC) or factor
-    if step < steps then gram = factor:matmul(gram, SYMMETRIC):matmul(factor, SYMMETRIC) end
+    gram:matmul(gram, { out = factor:copy(gram), alpha = c, beta = b, symmetric = true })
+    diagonal:add(a)
+    product, spare = step == 1 and spare:copy(factor) or multiply_into(spare, factor, product), product
+    if step < steps then multiply_into(gram, multiply_into(spare, factor, gram), factor) end
   end
-  return is_tall and x:matmul(product, REPRODUCIBLE) or product:matmul(x, REPRODUCIBLE)
+  local result = is_tall and x:matmul(product, REPRODUCIBLE) or product:matmul(x, REPRODUCIBLE)
+  for _, t in ipairs { x, turned, gram, factor, product, spare, diagonal } do
+    t:close() -- so that the next matrix gets the same memory
+  end
+  return result
 end
 
 --- Each step multiplies the rounding error in A by up to a^2, so A is computed afresh after this many.
@@ -53,24 +66,62 @@ local descend = ddprt.fuse(function(weights, update, kept, lr)
   weights:mul(kept):sub(update, lr)
 end)
 
+--- Parameters that are matrices of one size.
+---@class ddprt.MuonBatch
+---@field rows integer
+---@field columns integer
+---@field [integer] { weights: ddprt.Tensor, gradient: ddprt.Tensor, velocity: ddprt.Tensor, decay: number }
+
+---@param batch ddprt.MuonBatch
+---@param lr number
+---@param options table
+local function update_batch(batch, lr, options)
+  local rows, columns, count = batch.rows, batch.columns, batch.rows * batch.columns
+  local x = ddprt.zeros({ #batch, rows, columns }, { device = batch[1].weights:device() })
+  local function each_matrix(action)
+    local flat = x:view(-1)
+    for index, parameter in ipairs(batch) do
+      local part = flat:narrow(1, (index - 1) * count, count)
+      action(part, parameter)
+      part:close()
+    end
+    flat:close()
+  end
+  each_matrix(function(direction, of)
+    add_momentum(direction, of.velocity, of.gradient, options.momentum, options.nesterov)
+  end)
+  x = orthogonalize(x, options)
+  local scale = options.adjust_lr_fn == "original" and math.sqrt(math.max(1, rows / columns))
+    or 0.2 * math.sqrt(math.max(rows, columns))
+  each_matrix(function(update, of)
+    descend(of.weights, update, 1 - lr * of.decay, lr * scale)
+  end)
+  x:close()
+end
+
 local NO_MATRIX = "muon takes only matrices, but '%s' has shape [%s]. Give the rest to another optimizer: "
   .. "ddprt.optim.groups { { function(name, shape) return #shape >= 2 end, ddprt.optim.muon() }, ddprt.optim.adamw() }"
 
---- The positions of the parameters to update, in batches of one size as matrices.
+--- Leaves out the parameters that no rank used.
 ---@param bucket ddprt.Bucket
----@return { rows: integer, columns: integer, [integer]: integer }[]
-local function batches_of(bucket)
-  local batches, by_size, names, unused = {}, {}, bucket:names(), bucket:unused()
-  for index, gradient in ipairs(bucket:gradients()) do
-    local shape = gradient:shape()
-    if #shape < 2 then check.fail(NO_MATRIX:format(names[index], table.concat(shape, ", "))) end
-    if gradient:numel() > 0 and not unused[names[index]] then
-      local size = shape[1] .. " of " .. gradient:numel()
+---@param state table
+---@param options table
+---@return ddprt.MuonBatch[]
+local function batches_of(bucket, state, options)
+  local gradients, weights, velocities = bucket:gradients(), bucket:parameters(), bucket:split(state.velocity)
+  local batches, by_size, unused, roles = {}, {}, bucket:unused(), bucket:roles()
+  for index, name in ipairs(bucket:names()) do
+    local shape, count = weights[index]:shape(), weights[index]:numel()
+    if #shape < 2 then check.fail(NO_MATRIX:format(name, table.concat(shape, ", "))) end
+    if count > 0 and not unused[name] then
+      local size, parameter = shape[1] .. " of " .. count, { weights = weights[index], gradient = gradients[index] }
+      parameter.velocity = velocities[index]
+      parameter.decay = ddprt.picks(options.no_decay, name, shape, roles[name]) and 0 or options.weight_decay
       if not by_size[size] then
-        by_size[size] = { rows = shape[1], columns = gradient:numel() / shape[1] }
+        by_size[size] = { rows = shape[1], columns = count / shape[1] }
         table.insert(batches, by_size[size])
       end
-      table.insert(by_size[size], index)
+      table.insert(by_size[size], parameter)
     end
   end
   return batches
@@ -123,24 +174,9 @@ return ddprt.optimizer {
   },
   make = function(options)
     local function update(bucket, state)
-      local names, gradients, weights, lr = bucket:names(), bucket:gradients(), bucket:parameters(), bucket:lr()
       prepare(bucket, state)
-      local velocities, roles = bucket:split(state.velocity), bucket:roles()
-      for _, batch in ipairs(batches_of(bucket)) do
-        local rows, columns = batch.rows, batch.columns
-        local x = ddprt.zeros({ #batch, rows, columns }, { device = state.velocity:device() })
-        for slot, index in ipairs(batch) do
-          local direction = x:narrow(1, slot - 1, 1):view(-1)
-          add_momentum(direction, velocities[index], gradients[index], options.momentum, options.nesterov)
-        end
-        x = orthogonalize(x, options)
-        local scale = options.adjust_lr_fn == "original" and math.sqrt(math.max(1, rows / columns))
-          or 0.2 * math.sqrt(math.max(rows, columns))
-        for slot, index in ipairs(batch) do
-          local is_exempt = ddprt.picks(options.no_decay, names[index], weights[index]:shape(), roles[names[index]])
-          local decay = is_exempt and 0 or options.weight_decay
-          descend(weights[index], x:narrow(1, slot - 1, 1):view(-1), 1 - lr * decay, lr * scale)
-        end
+      for _, batch in ipairs(batches_of(bucket, state, options)) do
+        update_batch(batch, bucket:lr(), options)
       end
     end
     return update, { prepare = prepare }
