@@ -60,6 +60,36 @@ static void mirror_tile(float *c, size_t side, tile at) {
     }
 }
 
+/* Rows of memory, as a strip of b lies there. */
+typedef struct {
+    const float *first;
+    size_t rows, floats, stride;
+} region;
+
+static region strip_in_b(const ddprt_product *of, size_t left, size_t first) {
+    if (first == of->k)
+        return (region){0};
+    size_t columns = least(STRIP, of->n - left), depth = least(DEPTH, of->k - first);
+    return of->b_transposed ? (region){of->b + left * of->k + first, columns, depth, of->k}
+                            : (region){of->b + first * of->n + left, depth, columns, of->n};
+}
+
+/* The next strip's rows lie too far apart for the hardware to prefetch, so a few are asked for after each few rows. */
+DDPRT_INLINE void multiply_and_prefetch(strip_product of, region next) {
+    size_t top = 0;
+    for (size_t row = 0; top + MOST_STRIP_ROWS <= of.rows && of.rows - top != 8; top += MOST_STRIP_ROWS) {
+        for (; row < next.rows && row * of.rows < (top + 2 * MOST_STRIP_ROWS) * next.rows; row++)
+            for (size_t i = 0; i < next.floats; i += LINE_FLOATS)
+                __builtin_prefetch(next.first + row * next.stride + i, 0, 2);
+        multiply_rows(of, top, MOST_STRIP_ROWS);
+    }
+    of.a += top * of.a_row;
+    of.c += top * of.c_row;
+    of.start = of.start ? of.c : NULL;
+    of.rows -= top;
+    multiply_strip(of);
+}
+
 static size_t scratch_floats(size_t side) {
     return side * (PADDED_DEPTH + side + LINE_FLOATS);
 }
@@ -75,17 +105,20 @@ static void multiply_tile(const ddprt_product *of, tile at, size_t side, float *
             size_t skipped = of->symmetric && left > at.top ? left - at.top : 0;
             float *of_strip = sums + skipped * sums_row + (left - at.left);
             pack_strip(strip, of, left, first, depth);
-            multiply_strip((strip_product){.c = of_strip,
-                                           .start = first ? of_strip : NULL,
-                                           .a = rows + skipped * PADDED_DEPTH,
-                                           .b = strip,
-                                           .rows = at.bottom - at.top - skipped,
-                                           .depth = depth,
-                                           .c_row = sums_row,
-                                           .start_row = sums_row,
-                                           .a_row = PADDED_DEPTH,
-                                           .a_step = 1,
-                                           .b_step = STRIP});
+            bool is_last = left + STRIP >= at.right;
+            multiply_and_prefetch((strip_product){.c = of_strip,
+                                                  .start = first ? of_strip : NULL,
+                                                  .a = rows + skipped * PADDED_DEPTH,
+                                                  .b = strip,
+                                                  .rows = at.bottom - at.top - skipped,
+                                                  .depth = depth,
+                                                  .c_row = sums_row,
+                                                  .start_row = sums_row,
+                                                  .a_row = PADDED_DEPTH,
+                                                  .a_step = 1,
+                                                  .b_step = STRIP},
+                                  is_last ? strip_in_b(of, at.left, first + depth)
+                                          : strip_in_b(of, left + STRIP, first));
         }
     }
     write_tile(of, at, sums, sums_row);

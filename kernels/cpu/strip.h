@@ -6,6 +6,13 @@
 
 enum { STRIP = 2 * LANES, STRIP_ROWS = 6, LINE_FLOATS = 16 };
 
+/* The rows whose sums fit in registers, which only a product with many rows gains from. */
+#ifdef __AVX512F__
+enum { MOST_STRIP_ROWS = 12 };
+#else
+enum { MOST_STRIP_ROWS = STRIP_ROWS };
+#endif
+
 /* c[i * c_row + j] = start[i * start_row + j] + the sum over k of a[i * a_row + k * a_step] * b[k * b_step + j], for j
  * up to STRIP. A NULL `start` is zeros. */
 typedef struct {
@@ -15,7 +22,7 @@ typedef struct {
 } strip_product;
 
 DDPRT_INLINE void multiply_rows(strip_product of, size_t top, size_t rows) {
-    vector sums[STRIP_ROWS][2] = {0};
+    vector sums[MOST_STRIP_ROWS][2] = {0};
     const float *a = of.a + top * of.a_row, *b = of.b;
     /* With 16 registers there is one to spare, so unrolling this loop makes the compiler spill the sums. */
     for (const float *end = b + of.depth * of.b_step; b < end; a += of.a_step, b += of.b_step) {
