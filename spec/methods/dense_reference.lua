@@ -1,5 +1,5 @@
---- Muon, Dion, DiLoCo and DES-LOC from their definitions, in Lua's doubles, with all ranks in one process. A matrix is a
---- list of rows. An optimizer is a function that updates one parameter's flat weights from its flat gradient.
+--- Muon, Dion, DiLoCo and DES-LOC from their definitions, in Lua's doubles, with all ranks in one process. A matrix is
+--- a list of rows. An optimizer updates one parameter's flat weights from its flat gradient.
 local reference = {}
 
 local function matrix(rows, columns, value_at)

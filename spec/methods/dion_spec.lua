@@ -41,15 +41,18 @@ end
 
 devices.describe("dion", function(device)
   for _, ranks in ipairs(device == devices.cpu and { 1, 3, 8 } or { 3 }) do
-    it(("on %d ranks agrees with one rank on their mean gradient in f64, and sends only factors"):format(ranks), function()
-      local results = process.ranks(ranks, against_reference, device)[1]
-      for name, result in pairs(results) do
-        expect.near(0, result.error, F32, "the error for " .. name)
-        assert.is_true(result.is_shared, name)
+    it(
+      ("on %d ranks agrees with one rank on their mean gradient in f64, and sends only factors"):format(ranks),
+      function()
+        local results = process.ranks(ranks, against_reference, device)[1]
+        for name, result in pairs(results) do
+          expect.near(0, result.error, F32, "the error for " .. name)
+          assert.is_true(result.is_shared, name)
+        end
+        local bytes = 4 * (2 * (13 + 7) + 5 + 2 + 8 + 8 + 1 + 2 * (5 + 18) + 2 * (6 + 6) + 9 * (33 + 37))
+        assert.are.same({ bytes, bytes, bytes, bytes }, results.defaults.payload)
       end
-      local bytes = 4 * (2 * (13 + 7) + 5 + 2 + 8 + 8 + 1 + 2 * (5 + 18) + 2 * (6 + 6) + 9 * (33 + 37))
-      assert.are.same({ bytes, bytes, bytes, bytes }, results.defaults.payload)
-    end)
+    )
   end
 end)
 

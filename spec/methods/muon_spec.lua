@@ -26,7 +26,8 @@ end
 local function against_reference(ddprt, world)
   local dense, simulate, errors = require "spec.methods.dense_reference", require "spec.policies.simulate", {}
   local function try(name, shapes, gradient)
-    local keys = { optimizer = ddprt.optim.muon { lr = 0.1 }, bucket_mb = 25, precision = name == "bf16" and name or nil }
+    local keys =
+      { optimizer = ddprt.optim.muon { lr = 0.1 }, bucket_mb = 25, precision = name == "bf16" and name or nil }
     local case = { ranks = world.size, steps = 3, shapes = shapes, gradient = gradient, keys = keys }
     case.matrices = dense.muon(0.1, 0.1)
     errors[name] = dense.error(dense.train(case), simulate.run(case).final, shapes)

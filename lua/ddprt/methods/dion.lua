@@ -85,7 +85,7 @@ local function options_with(lr)
     lr = lr,
     fraction = { default = 0.25, kind = FRACTION, help = "Q's columns, as a share of the matrix's shorter side" },
     momentum = { default = 0.95, kind = check.share, help = "the share of P R' that M keeps" },
-    weight_decay = { default = 0.01, kind = check.not_negative, help = "a step takes lr times this share off a weight" },
+    weight_decay = { default = 0.01, kind = check.not_negative, help = "a step takes lr times this share off w" },
     adamw = { kind = check.table, help = "AdamW's options for the other parameters, such as an lr of their own" },
     hidden = { kind = check.selector, help = "Dion's matrices; by default all but embeddings" },
     seed = ddprt.hooks.powersgd.options.seed,
@@ -115,10 +115,11 @@ local optimizer = ddprt.optimizer {
   end,
 }
 
---- The gradients stay local. With a collective here, the ranks still weight them, and skip steps together.
+--- The gradients stay local. With a collective here, the ranks still weight them, and skip steps together. Unlike
+--- a barrier, an empty all-reduce does not make the host wait for a GPU.
 ---@param bucket ddprt.Bucket
 local function meet(bucket)
-  bucket:comm():barrier()
+  bucket:comm():allreduce(ddprt.zeros(0, { device = bucket:buffer():device() }), "sum")
 end
 
 local policy = ddprt.policy {

@@ -57,7 +57,10 @@ function factors.new(bucket, layout)
       table.insert(others, { g = g, p = p })
     elseif not unused[name] then
       local r, shape = all.r:narrow(1, r_offset, rank * part.columns):view(rank, -1), { g:shape(1), -1 }
-      table.insert(matrices, { name = name, g = g:view(shape), w = weights[index]:view(shape), p = p:view(rank, -1), r = r })
+      table.insert(
+        matrices,
+        { name = name, g = g:view(shape), w = weights[index]:view(shape), p = p:view(rank, -1), r = r }
+      )
     end
     p_offset, r_offset = p_offset + p:numel(), r_offset + rank * part.columns
   end
