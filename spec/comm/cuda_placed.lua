@@ -2,6 +2,7 @@
 -- results that round, and for each kind of call the bytes that it sent to other hosts and those that ddprt counted.
 local cases = require "spec.comm.cases"
 local counts = require "spec.comm.counts"
+local ddprt = require "ddprt"
 
 local world = ddprt.world()
 local rank, size = world.rank, world.size
