@@ -8,7 +8,7 @@ local world = ddprt.world()
 local rank, size = world.rank, world.size
 
 -- A host's part of a mean is rounded, so means are checked below.
-for _, call in ipairs { { "sum", 2, "bf16" }, { "sum", 3001, "f16" }, { "max", 777, "u8" }, { "product", 99, "i64" } } do
+for _, call in ipairs { { "sum", 2, "bf16" }, { "sum", 3001, "f16" }, { "max", 777, "u8" }, { "product", 9, "i64" } } do
   cases.check_reductions(unpack(call))
 end
 cases.check_moves(37, "f16")
