@@ -49,7 +49,7 @@ local expectations = {
   refuses_too_little_storage_for_cub = { says = "wrote 1 bytes at %w+, outside every allocation" },
 
   nccl_refuses_bad_arguments = { says = "the buffers overlap" },
-  nccl_refuses_two_ranks_on_one_gpu = { says = "ranks 0 and 2 are both on device 0" },
+  nccl_refuses_two_ranks_on_one_gpu = { says = "ranks 0 and 2 are both at bus id 1" },
   nccl_reports_a_mismatch = {
     says = "rank 0 called ncclAllReduce %(count 1,[^\n]*rank 1 called ncclAllReduce %(count 2,",
   },
