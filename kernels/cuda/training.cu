@@ -2,7 +2,6 @@
 #include "block.cuh"
 #include "combine.h"
 #include "entries.cuh"
-#include "optim.h"
 
 namespace ddprt {
 namespace {
@@ -37,36 +36,6 @@ __global__ void zero_if_flagged_kernel(float *x, int32_t *flag, const int32_t *b
     for_each(span, [&](size_t i, auto width) { store(x + i, Values<float, decltype(width)::value>{}); });
     if (thread_index() == 0)
         *flag = 1;
-}
-
-template <bool Momentum>
-__global__ void sgd_kernel(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, Floats span) {
-    for_each(span, [&](size_t i, auto width) {
-        constexpr int N = decltype(width)::value;
-        Values<float, N> w = load<N>(weights + i), g = load<N>(gradients + i);
-        Values<float, N> v = Momentum ? load<N>(velocity + i) : Values<float, N>{};
-#pragma unroll
-        for (int e = 0; e < N; e++)
-            w.at[e] -= settings.lr * ddprt_sgd_direction(Momentum ? &v.at[e] : nullptr, w.at[e], g.at[e], settings);
-        store(weights + i, w);
-        if (Momentum)
-            store(velocity + i, v);
-    });
-}
-
-__global__ void adam_kernel(float *weights, float *mean, float *square, const float *gradients, ddprt_adam_factors by,
-                            Floats span) {
-    for_each(span, [&](size_t i, auto width) {
-        constexpr int N = decltype(width)::value;
-        Values<float, N> w = load<N>(weights + i), g = load<N>(gradients + i);
-        Values<float, N> m = load<N>(mean + i), v = load<N>(square + i);
-#pragma unroll
-        for (int e = 0; e < N; e++)
-            w.at[e] = ddprt_adam_weight(&m.at[e], &v.at[e], w.at[e], g.at[e], by);
-        store(weights + i, w);
-        store(mean + i, m);
-        store(square + i, v);
-    });
 }
 
 // Returns the index of the first largest logit, among the classes that an i32 label can name.
@@ -152,19 +121,6 @@ extern "C" void ddprt_cuda_check_and_divide(float *x, int32_t *flag, float scale
 
 void check_finite(float *x, int32_t *flag, float scale, size_t count, ddprt_stream *stream) {
     ddprt_cuda_check_and_divide(x, flag, scale, 1, count, stream);
-}
-
-void sgd(float *weights, float *velocity, const float *gradients, ddprt_sgd settings, size_t count,
-         ddprt_stream *stream) {
-    Floats span = span_of<WIDE<float>>(count, weights, velocity, gradients);
-    launch(velocity ? sgd_kernel<true> : sgd_kernel<false>, span.grid(stream), stream, weights, velocity, gradients,
-           settings, span);
-}
-
-void adam(float *weights, float *mean, float *square, const float *gradients, ddprt_adam_factors by, size_t count,
-          ddprt_stream *stream) {
-    Floats span = span_of<WIDE<float>>(count, weights, mean, square, gradients);
-    launch(adam_kernel, span.grid(stream), stream, weights, mean, square, gradients, by, span);
 }
 
 void cross_entropy(float *losses, float *gradient, uint8_t *hits, float *counted, const float *logits,

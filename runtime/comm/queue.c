@@ -258,8 +258,8 @@ static ddprt_status wait_on_stream(ddprt_work *work) {
     DDPRT_TRY(work->stream->stream_wait_event(ddprt_device_stream(work->device), work->pending->end));
     ddprt_tensor *tensors[] = {work->sent, work->received, work->flag};
     for (int i = 0; i < 3; i++)
-        if (tensors[i] && tensors[i]->device == work->device && tensors[i]->storage->block)
-            tensors[i]->storage->block->streams |= 1U << work->device->current;
+        if (tensors[i] && tensors[i]->device == work->device)
+            ddprt_tensor_note_use(tensors[i], tensors[i] != work->sent);
     return DDPRT_OK;
 }
 

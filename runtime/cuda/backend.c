@@ -1,15 +1,21 @@
-/* The CUDA device: one GPU, and its two streams. */
+/* The CUDA device: one GPU, and its streams. */
 #include <string.h>
 
 #include "backend.h"
 #include "device/device.h"
 
+enum { SMALL_NBYTES = 4000 };
+
+typedef struct {
+    ddprt_fault fault;
+    char downloaded[SMALL_NBYTES];
+} mapped_memory;
+
 typedef struct {
     ddprt_cuda_queue queue; /* first, so that a stream's `native` points to this struct too */
-    cudaEvent_t reached;    /* re-recording it does not affect earlier waits, so one is enough */
     ddprt_staging staging;
     void *blas_workspace;
-    ddprt_fault *fault;
+    mapped_memory *mapped;
 } stream_state;
 
 static int gpu;
@@ -98,20 +104,74 @@ static ddprt_status upload(void *data, const void *host, size_t nbytes, ddprt_st
     return ddprt_staging_upload(data, host, nbytes, &state->staging, state->queue.stream);
 }
 
-static ddprt_status download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
-    /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So this waits first. */
-    DDPRT_TRY(synchronize(stream));
-    DDPRT_CUDA_TRY(cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, state_of(stream)->queue.stream),
-                   "a download");
-    return synchronize(stream);
+static ddprt_status start_download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
+    return ddprt_cuda_status(
+        cudaMemcpyAsync(host, data, nbytes, cudaMemcpyDeviceToHost, state_of(stream)->queue.stream), "a download");
 }
 
-static ddprt_status order(ddprt_stream *later, ddprt_stream *earlier) {
-    stream_state *first = state_of(earlier);
-    DDPRT_CUDA_TRY(cudaEventRecord(first->reached, first->queue.stream), "ordering two streams");
-    DDPRT_CUDA_TRY(cudaStreamWaitEvent(state_of(later)->queue.stream, first->reached, 0), "ordering two streams");
+static ddprt_status download(void *host, const void *data, size_t nbytes, ddprt_stream *stream) {
+    void *pinned = nbytes <= SMALL_NBYTES ? state_of(stream)->mapped->downloaded : NULL;
+    /* A copy to pageable memory blocks inside the driver, where it can hold up other threads. So this waits first. */
+    if (!pinned)
+        DDPRT_TRY(synchronize(stream));
+    DDPRT_TRY(start_download(pinned ? pinned : host, data, nbytes, stream));
+    DDPRT_TRY(synchronize(stream));
+    if (pinned)
+        memcpy(host, pinned, nbytes);
     return DDPRT_OK;
 }
+
+static ddprt_status record(void **event, ddprt_stream *stream, bool is_timed) {
+    if (!*event)
+        DDPRT_CUDA_TRY(
+            cudaEventCreateWithFlags((cudaEvent_t *)event, is_timed ? cudaEventDefault : cudaEventDisableTiming),
+            "creating an event");
+    return ddprt_cuda_status(cudaEventRecord(*event, state_of(stream)->queue.stream), "recording an event");
+}
+
+static ddprt_status follow(ddprt_stream *stream, void *event) {
+    return ddprt_cuda_status(cudaStreamWaitEvent(state_of(stream)->queue.stream, event, 0), "ordering two streams");
+}
+
+static bool is_reached(void *event) {
+    return cudaEventQuery(event) != cudaErrorNotReady;
+}
+
+static ddprt_status wait_for(void *event) {
+    cudaError_t error = cudaEventSynchronize(event);
+    ddprt_cuda_halt_if_aborted();
+    return ddprt_cuda_status(error, "queued work");
+}
+
+static ddprt_status seconds_between(double *seconds, void *first, void *second) {
+    float milliseconds = 0;
+    DDPRT_CUDA_TRY(cudaEventElapsedTime(&milliseconds, first, second), "timing a step");
+    *seconds = milliseconds / 1e3;
+    return DDPRT_OK;
+}
+
+static void destroy(void *event) {
+    cudaEventDestroy(event);
+}
+
+static ddprt_status pin(void **data, size_t nbytes) {
+    return ddprt_cuda_pin(data, nbytes, "for a step's metrics");
+}
+
+static void unpin(void *data) {
+    cudaFreeHost(data);
+}
+
+static const ddprt_async ASYNC = {.record = record,
+                                  .follow = follow,
+                                  .is_reached = is_reached,
+                                  .wait = wait_for,
+                                  .seconds_between = seconds_between,
+                                  .destroy = destroy,
+                                  .pin = pin,
+                                  .unpin = unpin,
+                                  .start_download = start_download,
+                                  .guarded = &ddprt_cuda_guarded};
 
 static ddprt_status open_stream(ddprt_stream *stream, stream_state *state, int priority) {
     ddprt_cuda_queue *queue = &state->queue;
@@ -122,15 +182,14 @@ static ddprt_status open_stream(ddprt_stream *stream, stream_state *state, int p
     else
         DDPRT_CUDA_TRY(cudaStreamCreateWithPriority(&queue->stream, cudaStreamNonBlocking, priority),
                        "creating a stream");
-    DDPRT_CUDA_TRY(cudaEventCreateWithFlags(&state->reached, cudaEventDisableTiming), "creating an event");
 
     /* With unified addressing, which 64-bit Linux always has, kernels reach mapped memory at the host's address. */
-    void *fault = NULL;
-    DDPRT_CUDA_TRY(cudaHostAlloc(&fault, sizeof(ddprt_fault), cudaHostAllocMapped), "mapping host memory");
-    state->fault = memset(fault, 0, sizeof(ddprt_fault));
+    void *mapped = NULL;
+    DDPRT_CUDA_TRY(cudaHostAlloc(&mapped, sizeof(mapped_memory), cudaHostAllocMapped), "mapping host memory");
+    state->mapped = memset(mapped, 0, sizeof(mapped_memory));
     queue->launch_compiled = ddprt_cuda_launch_compiled;
     stream->native = state;
-    stream->fault = state->fault;
+    stream->fault = &state->mapped->fault;
 
     ddprt_cuda_probe(stream);
     DDPRT_TRY(synchronize(stream));
@@ -141,10 +200,8 @@ static ddprt_status open_stream(ddprt_stream *stream, stream_state *state, int p
 static void close_stream(stream_state *state) {
     ddprt_cuda_blas_close(&state->queue, state->blas_workspace);
     ddprt_staging_close(&state->staging);
-    if (state->fault)
-        cudaFreeHost(state->fault);
-    if (state->reached)
-        cudaEventDestroy(state->reached);
+    if (state->mapped)
+        cudaFreeHost(state->mapped);
     if (state->queue.stream && !is_the_hosts(state))
         cudaStreamDestroy(state->queue.stream);
     memset(state, 0, sizeof *state);
@@ -167,10 +224,10 @@ ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
     int lowest = 0, highest = 0;
     DDPRT_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "opening the GPU");
 
-    /* The hooks' stream has priority: other ranks wait for what they send, and backward can fill the gaps. */
+    /* The hooks' streams have priority: other ranks wait for what they send, and backward can fill the gaps. */
     ddprt_status status = DDPRT_OK;
     for (int id = 0; id < DDPRT_STREAM_COUNT && status == DDPRT_OK; id++)
-        status = open_stream(&backend->streams[id], &states[id], id == DDPRT_STREAM_HOOKS ? highest : lowest);
+        status = open_stream(&backend->streams[id], &states[id], id == DDPRT_STREAM_COMPUTE ? lowest : highest);
     if (status == DDPRT_OK)
         status = ddprt_cuda_comm_stream_open(&backend->comm_stream, gpu, highest);
     if (status != DDPRT_OK) {
@@ -186,7 +243,7 @@ ddprt_status ddprt_module_open(ddprt_backend *backend, int local_rank) {
     backend->free = release;
     backend->upload = upload;
     backend->download = download;
-    backend->order = order;
+    backend->async = &ASYNC;
     backend->is_idle = is_idle;
     backend->synchronize = synchronize;
     backend->check = check;

@@ -9,6 +9,7 @@
 #endif
 
 enum { SMALLEST = 256, CLASSES_TO_DOUBLE = 8, SPARE_NBYTES = 32 << 20 };
+enum { SLAB_NBYTES = 32 << 20, LARGEST_IN_SLAB = 1 << 20 };
 
 /* Eight sizes to each doubling, so that at most a ninth of a block is wasted. */
 static int size_class_of(size_t *nbytes) {
@@ -24,7 +25,7 @@ static void free_older(ddprt_allocator *allocator, ddprt_backend *backend, uint6
     for (int size_class = 0; size_class < DDPRT_SIZE_CLASSES; size_class++)
         for (ddprt_block **link = &allocator->idle[size_class]; *link;) {
             ddprt_block *block = *link;
-            if (block->given_at >= since) {
+            if (block->given_at >= since || block->is_in_slab) {
                 link = &block->next;
                 continue;
             }
@@ -51,50 +52,72 @@ static void make_room(ddprt_allocator *allocator, ddprt_backend *backend) {
         free_older(allocator, backend, allocator->given - age);
 }
 
-static ddprt_status allocate(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, size_t nbytes,
-                             int size_class) {
-    make_room(allocator, backend);
-    void *data;
-    if (backend->allocate(&data, nbytes) != DDPRT_OK) {
-        ddprt_allocator_trim(allocator, backend);
-        DDPRT_TRY(backend->allocate(&data, nbytes));
-    }
-    *block = malloc(sizeof **block);
-    if (!*block) {
-        backend->free(data, nbytes);
-        return ddprt_fail(DDPRT_ENOMEM, "out of memory");
-    }
-    **block = (ddprt_block){.data = data, .nbytes = nbytes, .size_class = size_class};
-    return DDPRT_OK;
+/* A hook's small temporaries pile up until Lua collects them, and each would cost a call of the device's allocator. So
+ * they are cut from one slab, which is never freed, for as long as that has room. */
+static void *cut_from_slab(ddprt_allocator *allocator, ddprt_backend *backend, ddprt_stream_id id, size_t nbytes) {
+    if (!allocator->seen || id == DDPRT_STREAM_COMPUTE || nbytes > LARGEST_IN_SLAB)
+        return NULL;
+    size_t offset = allocator->slabs[id].used_nbytes, end = offset + (nbytes + SMALLEST - 1) / SMALLEST * SMALLEST;
+    if (end > SLAB_NBYTES ||
+        (!offset && backend->allocate((void **)&allocator->slabs[id].data, SLAB_NBYTES) != DDPRT_OK))
+        return NULL;
+    allocator->slabs[id].used_nbytes = end;
+    return allocator->slabs[id].data + offset;
 }
 
-/* The link to an idle block that the stream should take, or NULL if a new one is better. A block that another stream
- * has used makes this one wait for all of that one's queue. */
-static ddprt_block **find_idle(ddprt_allocator *allocator, const ddprt_backend *backend, ddprt_stream_id id,
-                               int size_class) {
-    ddprt_block **shared = NULL;
-    for (ddprt_block **link = &allocator->idle[size_class]; *link; link = &(*link)->next) {
-        if (backend->is_host || (*link)->streams == 1U << id)
+static ddprt_status ask_device(void **data, ddprt_allocator *allocator, ddprt_backend *backend, size_t nbytes) {
+    make_room(allocator, backend);
+    if (backend->allocate(data, nbytes) == DDPRT_OK)
+        return DDPRT_OK;
+    ddprt_allocator_trim(allocator, backend);
+    return backend->allocate(data, nbytes);
+}
+
+static ddprt_status allocate(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend,
+                             ddprt_stream_id id, size_t nbytes, int size_class) {
+    ddprt_block *made = malloc(sizeof *made);
+    DDPRT_TRY(ddprt_expect_memory(made));
+    void *data = cut_from_slab(allocator, backend, id, nbytes);
+    *made = (ddprt_block){.data = data, .nbytes = nbytes, .size_class = size_class, .is_in_slab = data != NULL};
+    ddprt_status status = data ? DDPRT_OK : ask_device(&made->data, allocator, backend, nbytes);
+    if (status == DDPRT_OK)
+        *block = made;
+    else
+        free(made);
+    return status;
+}
+
+/* Whether a stream is ordered after the events that cover the other streams' uses of an idle block. */
+static bool is_free_for(const ddprt_block *block, const ddprt_allocator *allocator, ddprt_stream_id id) {
+    for (unsigned other = 0; other < DDPRT_STREAM_COUNT; other++)
+        if ((block->streams >> other & 1) && block->idle_from.of[other] > allocator->seen[id].of[other])
+            return false;
+    return true;
+}
+
+static ddprt_block **find_in_class(ddprt_allocator *allocator, ddprt_stream_id id, int size_class, bool may_steal) {
+    for (ddprt_block **link = &allocator->idle[size_class]; *link; link = &(*link)->next)
+        if (!allocator->seen || (((*link)->owner == id || may_steal) && is_free_for(*link, allocator, id)))
             return link;
-        if (!shared && ((*link)->streams >> id & 1))
-            shared = link;
-    }
-    if (shared || !is_full(allocator))
-        return shared;
-    for (int larger = size_class; larger <= size_class + CLASSES_TO_DOUBLE; larger++)
-        if (allocator->idle[larger])
-            return &allocator->idle[larger];
     return NULL;
 }
 
-static ddprt_status reuse(ddprt_block **block, ddprt_allocator *allocator, ddprt_backend *backend, ddprt_stream_id id,
-                          ddprt_block **link) {
-    for (unsigned other = 0; other < DDPRT_STREAM_COUNT; other++)
-        if (other != id && ((*link)->streams >> other & 1))
-            DDPRT_TRY(backend->order(&backend->streams[id], &backend->streams[other]));
+/* The link to an idle block that the stream should take, or NULL if a new one is better. A stream keeps to its own
+ * pool while there is room, or the pools would never settle. A hook's sizes may follow its data, so it takes a larger
+ * block sooner than a new one. */
+static ddprt_block **find_idle(ddprt_allocator *allocator, ddprt_stream_id id, int size_class) {
+    ddprt_block **link = find_in_class(allocator, id, size_class, false);
+    bool is_short = !link && is_full(allocator),
+         may_be_larger = is_short || (allocator->seen && id != DDPRT_STREAM_COMPUTE);
+    for (int larger = size_class; !link && may_be_larger && larger <= size_class + CLASSES_TO_DOUBLE; larger++)
+        link = find_in_class(allocator, id, larger, is_short);
+    return link;
+}
+
+static ddprt_status reuse(ddprt_block **block, ddprt_allocator *allocator, ddprt_block **link) {
     *block = *link;
     *link = (*block)->next;
-    allocator->idle_nbytes -= (*block)->nbytes;
+    allocator->idle_nbytes -= (*block)->is_in_slab ? 0 : (*block)->nbytes;
     return DDPRT_OK;
 }
 
@@ -127,10 +150,11 @@ ddprt_status ddprt_allocator_take(ddprt_block **block, ddprt_allocator *allocato
     int size_class = size_class_of(&nbytes);
     if (DDPRT_CHECKS_ADDRESSES && backend->is_host)
         ddprt_allocator_trim(allocator, backend); /* reusing a block would hide a stale pointer to it */
-    ddprt_block **link = find_idle(allocator, backend, id, size_class);
+    ddprt_block **link = find_idle(allocator, id, size_class);
     DDPRT_TRY(allocator->lender ? borrow(block, allocator->lender, id, wanted)
-              : link            ? reuse(block, allocator, backend, id, link)
-                                : allocate(block, allocator, backend, nbytes, size_class));
+              : link            ? reuse(block, allocator, link)
+                                : allocate(block, allocator, backend, id, nbytes, size_class));
+    (*block)->owner = id;
     (*block)->streams = 1U << id;
     (*block)->is_host = backend->is_host;
     ddprt_block_expose(*block, wanted);
@@ -149,7 +173,9 @@ void ddprt_allocator_give(ddprt_allocator *allocator, ddprt_block *block) {
     }
     ddprt_block_expose(block, 0);
     block->given_at = allocator->given++;
+    for (int id = 0; allocator->seen && id < DDPRT_STREAM_COUNT; id++)
+        block->idle_from.of[id] = allocator->seen[id].of[id];
     block->next = allocator->idle[block->size_class];
     allocator->idle[block->size_class] = block;
-    allocator->idle_nbytes += block->nbytes;
+    allocator->idle_nbytes += block->is_in_slab ? 0 : block->nbytes;
 }

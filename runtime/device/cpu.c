@@ -50,10 +50,6 @@ static ddprt_status copy(void *dst, const void *src, size_t nbytes, ddprt_stream
     return DDPRT_OK;
 }
 
-static ddprt_status order(ddprt_stream *later, ddprt_stream *earlier) {
-    return DDPRT_OK;
-}
-
 static bool is_idle(ddprt_stream *stream) {
     return true;
 }
@@ -90,12 +86,11 @@ ddprt_status ddprt_cpu_open(ddprt_backend *backend) {
         .name = "cpu",
         .is_host = true,
         .kernels = &ddprt_cpu.kernels,
-        .streams = {{.fault = &fault}, {.fault = &fault}},
+        .streams = {{.fault = &fault}, {.fault = &fault}, {.fault = &fault}},
         .allocate = allocate,
         .free = release,
         .upload = copy,
         .download = copy,
-        .order = order,
         .is_idle = is_idle,
         .synchronize = synchronize,
         .check = check,

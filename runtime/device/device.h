@@ -3,16 +3,19 @@
 
 #include <ddprt.h>
 
+#include "device/async.h"
 #include "device/gpu_host.h"
+#include "internal/streams.h"
 #include "kernels.h"
 
-enum { DDPRT_STREAM_COUNT = 2 };
+enum { DDPRT_STREAM_COUNT = 1 + DDPRT_HOOK_STREAMS };
 
 typedef struct {
     const char *name;
     bool is_host; /* the CPU can address its memory, and its kernels are done when they return */
     const ddprt_kernels *kernels;
     const struct ddprt_comm_stream *comm_stream; /* NULL if it is the host */
+    const ddprt_async *async;                    /* likewise */
     /* The device sets `native` and `fault`, which both the host and kernels can address. The runtime sets `scratch`. */
     ddprt_stream streams[DDPRT_STREAM_COUNT];
 
@@ -23,7 +26,6 @@ typedef struct {
     ddprt_status (*upload)(void *data, const void *host, size_t nbytes, ddprt_stream *stream);
     ddprt_status (*download)(void *host, const void *data, size_t nbytes, ddprt_stream *stream);
 
-    ddprt_status (*order)(ddprt_stream *later, ddprt_stream *earlier);
     bool (*is_idle)(ddprt_stream *stream); /* true after a failure too, which `check` then reports */
     ddprt_status (*synchronize)(ddprt_stream *stream);
     /* Reports a launch or a library call that failed since the last check. It does not wait. */

@@ -63,8 +63,11 @@ ddprt_status ddprt_device_open(ddprt_device **device, const char *name) {
             found->backend.name = NULL;
             return status;
         }
-        for (int id = 0; id < DDPRT_STREAM_COUNT; id++)
+        for (int id = 0; id < DDPRT_STREAM_COUNT; id++) {
             found->backend.streams[id].scratch = scratch;
+            found->seen[id].of[id] = 1;
+        }
+        found->allocator.seen = cpu ? NULL : found->seen;
     }
     *device = found;
     return DDPRT_OK;
@@ -140,14 +143,6 @@ const char *ddprt_device_name(const ddprt_device *device) {
 
 void ddprt_device_use_stream(ddprt_device *device, ddprt_stream_id id) {
     device->current = id;
-}
-
-ddprt_status ddprt_device_order(ddprt_device *device, ddprt_stream_id later, ddprt_stream_id earlier) {
-    return device->backend.order(&device->backend.streams[later], &device->backend.streams[earlier]);
-}
-
-bool ddprt_device_stream_is_idle(ddprt_device *device, ddprt_stream_id id) {
-    return device->backend.is_idle(&device->backend.streams[id]);
 }
 
 ddprt_status ddprt_device_wait(ddprt_device *device) {

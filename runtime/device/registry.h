@@ -10,6 +10,9 @@ struct ddprt_device {
     ddprt_stream_id current;
     ddprt_block *scratch[DDPRT_STREAM_COUNT];
     ddprt_status scratch_status;
+    ddprt_clocks seen[DDPRT_STREAM_COUNT]; /* by each stream; its own clock is the present one */
+    ddprt_mark ends[DDPRT_STREAM_COUNT];
+    void *checked[DDPRT_STREAM_COUNT]; /* the event after each stream's last non-finite check */
 };
 
 static inline ddprt_stream *ddprt_device_stream(ddprt_device *device) {

@@ -26,6 +26,17 @@ ddprt_status ddprt_journal_keep(ddprt_tensor *tensor);
 ddprt_status ddprt_journal_undo(ddprt_journal *journal, ddprt_journaling which);
 void ddprt_journal_end(ddprt_journal *journal);
 
+/* ---- For a device whose flag the host has not read ---- */
+
+/* Until the journal ends, the optimizers' kernels do nothing if the flag is up, and what they write is not kept. */
+void ddprt_journal_guard(ddprt_journal *journal, const ddprt_tensor *flag);
+/* Queues the putting back of the storages on the flag's device, if the flag is up, and forgets them. Without
+ * `with_recorded` it puts back only the DDPRT_ALWAYS ones, and forgets the recorded writes. */
+ddprt_status ddprt_journal_undo_if(ddprt_journal *journal, const ddprt_tensor *flag, bool with_recorded);
+/* Ends the journal, but keeps what is left for `settle`. Returns whether that has any storage, and not only handles. */
+bool ddprt_journal_postpone(ddprt_journal *journal);
+ddprt_status ddprt_journal_settle(ddprt_journal *journal, bool undoes);
+
 /* It rises whenever the tensor's storage is written. */
 double ddprt_tensor_version(const ddprt_tensor *tensor);
 /* It rises whenever the storage is read. */

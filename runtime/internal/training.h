@@ -37,6 +37,9 @@ typedef struct {
 ddprt_status ddprt_adam_step(ddprt_tensor *weights, ddprt_tensor *mean, ddprt_tensor *square,
                              const ddprt_tensor *gradients, const ddprt_adam *settings);
 
+/* Sets `total` to the joint norm of `norms`, both f64. If that is over `most`, it scales the buffer by most / total. */
+ddprt_status ddprt_clip(ddprt_tensor *buffer, ddprt_tensor *total, const ddprt_tensor *norms, double most);
+
 /* Swaps the views of two handles, unless one is closed, so that a handle can follow a parameter that moves. */
 void ddprt_tensor_trade_places(ddprt_tensor *a, ddprt_tensor *b);
 

@@ -79,7 +79,7 @@ static ddprt_status copy_between_devices(ddprt_tensor *dst, const ddprt_tensor *
     return ddprt_operation_end(&to);
 }
 
-ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
+static ddprt_status copy(ddprt_tensor *dst, const ddprt_tensor *src) {
     ddprt_tensor from = *src;
     if (src->count == 1)
         from = (ddprt_tensor){src->storage, src->device, src->data, src->dtype, dst->count, .shape = dst->shape};
@@ -94,6 +94,12 @@ ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
     DDPRT_TRY(ddprt_tensor_claim(dst, true));
     return ddprt_tensor_overlaps(dst, src) ? transfer_through_temporary(dst, &from, src->dtype)
                                            : ddprt_tensor_transfer(dst, &from);
+}
+
+ddprt_status ddprt_tensor_copy(ddprt_tensor *dst, const ddprt_tensor *src) {
+    DDPRT_TRY(copy(dst, src));
+    ddprt_tensor_note_labels(dst, src);
+    return DDPRT_OK;
 }
 
 static ddprt_status wrap_host(ddprt_tensor **wrapped, const void *host, ddprt_dtype dtype, const ddprt_tensor *like) {

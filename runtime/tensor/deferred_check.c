@@ -28,6 +28,8 @@ static void check_on_gpu(const ddprt_tensor *buffer, float divisor) {
     device->current = deferred_on;
     device->backend.comm_stream->check_and_divide((float *)buffer->data, (int32_t *)on_flag.view->data, deferred_scale,
                                                   divisor, buffer->count, ddprt_device_stream(device));
+    ddprt_tensor_note_use(buffer, true);
+    ddprt_device_note_check(device);
     device->current = asking;
     ddprt_count_moved(buffer, DDPRT_F32, deferred_scale == 1 && divisor == 1 ? 1 : 2);
 }

@@ -44,6 +44,7 @@ ddprt_status ddprt_tensor_new(ddprt_tensor **tensor, ddprt_device *device, ddprt
     if (status != DDPRT_OK)
         return ddprt_tensor_deliver(tensor, status);
     (*tensor)->data = storage->data = storage->block->data;
+    ddprt_tensor_note_use(*tensor, true); /* a kernel may fill it with no claim */
     counters.allocations++;
     counters.allocated_nbytes += (double)storage->nbytes;
     return DDPRT_OK;
@@ -104,6 +105,7 @@ void ddprt_tensor_release(ddprt_tensor *tensor) {
         ddprt_device_wait(tensor->device); /* the owner may free memory that queued kernels still use */
         storage->release(storage->owner);
     }
+    free(storage->labels);
     free(storage);
 }
 
@@ -172,6 +174,14 @@ static ddprt_status wait_for_holds(const ddprt_tensor *tensor, bool writing) {
     return DDPRT_OK;
 }
 
+void ddprt_tensor_note_use(const ddprt_tensor *tensor, bool writing) {
+    if (!tensor->device->backend.async)
+        return;
+    ddprt_uses_add(&tensor->storage->uses, tensor->device, writing);
+    if (tensor->storage->block)
+        tensor->storage->block->streams |= 1U << tensor->device->current;
+}
+
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing) {
     DDPRT_TRY(ddprt_fusion_make_way(tensor, writing));
     return ddprt_tensor_claim_for_later(tensor, writing);
@@ -188,8 +198,9 @@ ddprt_status ddprt_tensor_claim_for_later(const ddprt_tensor *tensor, bool writi
         if (tensor->strides[dim] == 0 && tensor->shape.sizes[dim] > 1)
             return ddprt_fail(DDPRT_EINVAL, "an expanded view cannot be written: clone it first");
     DDPRT_TRY(wait_for_holds(tensor, writing));
-    if (storage->block)
-        storage->block->streams |= 1U << tensor->device->current;
+    if (tensor->device->backend.async)
+        DDPRT_TRY(ddprt_uses_wait(&storage->uses, tensor->device, writing));
+    ddprt_tensor_note_use(tensor, writing);
     storage->reads += !writing;
     if (!writing)
         return DDPRT_OK;

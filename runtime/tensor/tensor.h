@@ -4,6 +4,13 @@
 #include "error.h"
 #include "internal/journal.h"
 
+/* The host's copy of whole numbers that it has uploaded. It lets a loss count its labels with no wait. */
+typedef struct {
+    uint64_t version; /* of the storage, while they are its values */
+    ddprt_dtype dtype;
+    int32_t values[];
+} ddprt_labels;
+
 typedef struct {
     size_t references;
     ddprt_block *block; /* NULL if the memory is wrapped */
@@ -20,6 +27,8 @@ typedef struct {
     bool is_pinned;      /* its address was given out, so it may be written with no claim */
     bool is_borrowed;    /* from a host, which says when it uses it, and may move it */
     ddprt_tensor *views; /* of borrowed memory, closed ones too */
+    ddprt_uses uses;     /* by a device's streams */
+    ddprt_labels *labels;
 } ddprt_storage;
 
 struct ddprt_tensor {
@@ -92,7 +101,11 @@ static inline bool ddprt_tensor_is_all_of(const ddprt_tensor *tensor, const ddpr
 
 /* Comes before any use of the memory: checks that it is allowed, and waits for the work that holds it. */
 ddprt_status ddprt_tensor_claim(const ddprt_tensor *tensor, bool writing);
-/* The same for an operation that a fusion records, which sees to the order of the recorded ones itself. */
+/* Says that the current stream has come to use the memory, by following work that does. */
+void ddprt_tensor_note_use(const ddprt_tensor *tensor, bool writing);
+/* Comes after a copy. If `dst` is on a device and may be labels, it keeps the values, where the host has them. */
+void ddprt_tensor_note_labels(const ddprt_tensor *dst, const ddprt_tensor *src);
+/* A claim for an operation that a fusion records, which sees to the order of the recorded ones itself. */
 ddprt_status ddprt_tensor_claim_for_later(const ddprt_tensor *tensor, bool writing);
 /* Runs the recorded operations that must come before this use. */
 ddprt_status ddprt_fusion_make_way(const ddprt_tensor *tensor, bool writing);
@@ -106,6 +119,10 @@ uint64_t ddprt_journal_number(void);
 bool ddprt_journal_is_due(const ddprt_tensor *tensor);
 ddprt_status ddprt_journal_save(const ddprt_tensor *tensor);
 ddprt_status ddprt_journal_move(const void **values, ddprt_tensor *tensor);
+/* For a kernel that can read the journal's guard, and so needs no copy of what it writes. Returns the guard, or NULL
+ * if there is none or the tensors, which may be NULL, are not all f32. The caller's claims come before the `end`. */
+const int32_t *ddprt_journal_begin_guarded(const ddprt_tensor *weights, const ddprt_tensor *a, const ddprt_tensor *b);
+void ddprt_journal_end_guarded(void);
 /* Returns false if the handle must stay open, because its closing could not be undone. */
 bool ddprt_journal_note_close(ddprt_tensor *tensor);
 

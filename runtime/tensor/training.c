@@ -5,18 +5,6 @@
 #include "tensor/deferred_division.h"
 #include "tensor/operation.h"
 
-ddprt_status ddprt_sgd_step(ddprt_tensor *weights, ddprt_tensor *velocity, const ddprt_tensor *gradients,
-                            const ddprt_sgd *settings) {
-    DDPRT_TRY(ddprt_tensor_expect_float(weights, "the weights"));
-    DDPRT_TRY(ddprt_tensor_expect_floats(weights, gradients, "its gradient"));
-    DDPRT_TRY(ddprt_tensor_expect_floats(weights, velocity, "its velocity"));
-    ddprt_operation op = ddprt_operation_begin(weights);
-    float *values = ddprt_operation_update(&op, weights, DDPRT_F32);
-    float *moving = ddprt_operation_update(&op, velocity, DDPRT_F32);
-    const float *grads = ddprt_operation_read(&op, gradients, DDPRT_F32);
-    return DDPRT_RUN(&op, weights->count, sgd, values, moving, grads, *settings, weights->count);
-}
-
 ddprt_status ddprt_cross_entropy(ddprt_tensor *losses, ddprt_tensor *gradient, ddprt_tensor *hits,
                                  ddprt_tensor *counted, const ddprt_tensor *logits, const ddprt_tensor *labels,
                                  const ddprt_cross_entropy_options *options) {
@@ -59,7 +47,8 @@ ddprt_status ddprt_scale_and_check_finite(ddprt_tensor *buffer, ddprt_tensor *fl
         op.kernels->check_finite(values, raised, scale, buffer->count, op.stream);
     else if (ddprt_operation_is_due(&op, buffer->count))
         op.device->backend.comm_stream->check_and_divide(values, raised, 1, divisor, buffer->count, op.stream);
-    return ddprt_operation_end_finite(&op, buffer, true);
+    DDPRT_TRY(ddprt_operation_end_finite(&op, buffer, true));
+    return ddprt_device_note_check(op.device);
 }
 
 ddprt_status ddprt_check_finite(ddprt_tensor *buffer, ddprt_tensor *flag) {

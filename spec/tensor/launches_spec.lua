@@ -123,9 +123,9 @@ describe("the cache of emulated CUDA's memory #emulated", function()
       return count "mallocs" - before
     end
     local found = { first = mallocs_for(1, 1), again = mallocs_for(1, 1) }
-    device.use_hook_stream(true)
+    device.use_hook_stream(1)
     found.other_stream = mallocs_for(1, 1)
-    device.use_hook_stream(false)
+    device.use_hook_stream(nil)
     found.back = mallocs_for(1, 1)
     for _ = 1, 4 do
       found.changing_sizes = mallocs_for(18, 32) -- 200 MiB in all, where the cache may hold 72

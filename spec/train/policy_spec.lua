@@ -74,7 +74,9 @@ devices.describe("the policy interface", function(device)
       trainer:finish()
       return { talked, apart, model.w:tensor():max() }
     end, device)
-    assert.are.same({ { { 8, 16 }, -35, -38 }, { { 8, 16 }, -41, -38 } }, results)
+    -- A GPU's record of a step is sent during the next, where nothing waits for it.
+    local talked = device == devices.cpu and { 8, 16 } or { 8, 9, 16, 17 }
+    assert.are.same({ { talked, -35, -38 }, { talked, -41, -38 } }, results)
   end)
 end)
 

@@ -33,10 +33,10 @@ function device.open(name)
   return handles[name]
 end
 
---- Sends the default device's work to the hooks' stream, or back to the one that backward uses.
----@param in_hooks boolean
-function device.use_hook_stream(in_hooks)
-  C.ddprt_device_use_stream(device.open(), in_hooks and C.DDPRT_STREAM_HOOKS or C.DDPRT_STREAM_COMPUTE)
+--- Sends the default device's work to one of the hooks' streams, or back to the one that backward uses.
+---@param which integer? from 1
+function device.use_hook_stream(which)
+  C.ddprt_device_use_stream(device.open(), which and C.DDPRT_STREAM_HOOKS + which - 1 or C.DDPRT_STREAM_COMPUTE)
 end
 
 function device.order_hooks_after_compute()
@@ -63,11 +63,8 @@ function device.synchronize()
   try(nil, C.ddprt_device_synchronize(device.open()))
 end
 
----@param handle ffi.cdata*
----@return boolean
-function device.is_hook_stream_idle(handle)
-  return C.ddprt_device_stream_is_idle(handle, C.DDPRT_STREAM_HOOKS)
-end
+---@type fun(handle: ffi.cdata*): boolean
+device.is_current_stream_idle = C.ddprt_device_is_current_stream_idle
 
 ---@return string
 function device.cpu_path()

@@ -40,6 +40,27 @@ function journal.undo(self, which)
   try("the undoing of a skipped step", C.ddprt_journal_undo(self, when))
 end
 
+---@type fun(self: ddprt.Journal, flag: ddprt.Tensor)
+journal.guard = C.ddprt_journal_guard
+
+--- Queues the undoing of the writes to tensors on the flag's device, if the flag is up.
+---@param self ddprt.Journal
+---@param flag ddprt.Tensor
+---@param with_recorded boolean or else only of those that it always covers
+function journal.undo_if(self, flag, with_recorded)
+  try("the undoing of a skipped step", C.ddprt_journal_undo_if(self, flag, with_recorded))
+end
+
+--- Returns whether `settle` has values to put back, and not only closed handles.
+---@type fun(self: ddprt.Journal): boolean
+journal.postpone = C.ddprt_journal_postpone
+
+---@param self ddprt.Journal
+---@param undoes boolean
+function journal.settle(self, undoes)
+  try("the undoing of a skipped step", C.ddprt_journal_settle(self, undoes))
+end
+
 ---@param t ddprt.Tensor whose writes are never undone
 function journal.never_cover(t)
   C.ddprt_journal_cover(t, C.DDPRT_NEVER)

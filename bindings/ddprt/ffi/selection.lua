@@ -1,4 +1,5 @@
 --- Picking a tensor's elements by mask, position or size. Positions count from 0.
+local changes = require "ddprt.ffi.changes"
 local check = require "ddprt.base.check"
 local flat = require "ddprt.ffi.flat"
 local library = require "ddprt.ffi.library"
@@ -26,7 +27,7 @@ local ALONG = { dim = tiles.DIMS }
 ---@return ddprt.Tensor
 function Tensor:pack(mask)
   check.value("pack: the mask", mask, tensor.kind)
-  return tensor.make("pack", C.ddprt_tensor_pack, self, mask, mask:norm(0))
+  return tensor.make("pack", C.ddprt_tensor_pack, self, mask, changes.count_once(mask))
 end
 
 --- Puts `packed` back where `mask` is true, and leaves the other elements.

@@ -47,7 +47,7 @@ local task = {}
 ---@field journal ddprt.Journal?
 ---@field is_recording boolean? whether the journal keeps what it overwrites
 ---@field fusion ddprt.Fusion?
----@field uses_hook_stream boolean?
+---@field hook_stream integer? which of the hooks' streams it uses, if any
 ---@field thread thread?
 ---@field may_suspend boolean? whether a wait lets backward go on
 ---@field stops_at_waits boolean? whether each wait for a collective pauses it, with that handle
@@ -83,10 +83,10 @@ function task.switch(entered)
   -- Recorded operations belong to their task's stream and journal.
   if left.fusion then library.try("fuse", library.C.ddprt_fusion_close()) end
   if entered.fusion then library.try("fuse", library.C.ddprt_fusion_open()) end
-  if left.uses_hook_stream then device.use_hook_stream(false) end
+  if left.hook_stream then device.use_hook_stream(nil) end
   task.current, left.device = entered, device.default
   device.default = entered.device
-  if entered.uses_hook_stream then device.use_hook_stream(true) end
+  if entered.hook_stream then device.use_hook_stream(entered.hook_stream) end
   if entered.site ~= left.site then blame.fallback = entered.site end
   if entered.activity ~= left.activity then job.watch(entered.activity) end
   job.set_position(entered.step, entered.bucket)
@@ -179,7 +179,7 @@ end
 --- Lets other work go on until `is_done(subject)`. Where there is none it returns at once, and the caller blocks in C.
 ---@generic T
 ---@param is_done fun(subject: T): boolean
----@param subject T
+---@param subject T?
 ---@param idle? fun()
 function task.wait_until(is_done, subject, idle)
   local self = task.current
@@ -195,7 +195,7 @@ end
 ---@param handle ffi.cdata* the device
 function task.wait_for_device(handle)
   if task.current.fusion then task.current.fusion:settle() end
-  task.wait_until(device.is_hook_stream_idle, handle)
+  task.wait_until(device.is_current_stream_idle, handle)
 end
 
 --- Returns `action(...)`, in which a wait does not let backward go on.

@@ -80,6 +80,15 @@ training.finish_deferred_check = C.ddprt_finish_deferred_check
 ---@type fun()
 training.drop_deferred_divisions = C.ddprt_drop_deferred_divisions
 
+--- Fills `total` with the joint norm of `norms`, and scales the buffer down if that is over `most`. It does not wait.
+---@param buffer ddprt.Tensor
+---@param total ddprt.Tensor
+---@param norms ddprt.Tensor
+---@param most number
+function training.clip(buffer, total, norms, most)
+  try("clip_norm", C.ddprt_clip(buffer, total, norms, most))
+end
+
 --- The label that the cross-entropy leaves out unless told another, as in PyTorch.
 training.IGNORE_INDEX = -100
 

@@ -8,6 +8,7 @@ local generator = require "ddprt.ffi.generator"
 local pairs = require "ddprt.base.pairs"
 local read_array = require "ddprt.data.array"
 local storage = require "ddprt.ffi.storage"
+local streams = require "ddprt.ffi.streams"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
 local values = require "ddprt.ffi.values"
@@ -219,6 +220,11 @@ local function normalized(self, inputs)
   return inputs
 end
 
+--- Whole labels are picked on the host, so that a loss can count them without waiting for the device.
+local on_host = streams.remembering(function(labels)
+  return labels:device() ~= "cpu" and not tensor.is_float(labels) and labels:to "cpu" or nil
+end)
+
 local BATCH = { epoch = { kind = check.count } }
 
 --- New tensors of the samples at `positions`, on the run's device. With an epoch it is a training batch, and augmented.
@@ -233,7 +239,8 @@ function Dataset:batch(positions, options)
   local epoch = options and check.options("batch", options, BATCH).epoch
   local rows = self._rows and gather(self._rows, positions) or positions:view()
   local inputs = onto_device(gather(self._inputs, rows), self._dtype)
-  local labels = onto_device(gather(self._labels, rows), self._dtype)
+  local all_labels = rows:device() == "cpu" and on_host(self._labels) or self._labels
+  local labels = onto_device(gather(all_labels, rows), self._dtype)
   if epoch and self._augment then
     local whole = inputs
     rows = onto_device(rows, false)

@@ -45,6 +45,7 @@ local declare = {}
 ---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
 ---@field rollback? boolean false if a skipped step need not undo what the hook wrote
 ---@field starts_apart? boolean the policy does not average a copy of the gradients in its first step
+---@field guarded? boolean the optimizer may run in a step that turns out to be skipped, which then undoes it
 
 ---@class ddprt.Constructor: ddprt.Declaration
 ---@field role ddprt.Role
@@ -66,6 +67,7 @@ local Constructor = {}
 ---@field replicas_differ boolean
 ---@field rollback boolean
 ---@field starts_apart boolean?
+---@field guarded boolean?
 ---@field check_run function? raises if the policy does not fit a run
 ---@field given_lr any the option `lr`, unless it was left to its default
 ---@field wraps ddprt.Optimizer[]? the optimizers that this one runs; the last one's `lr` is the job's
@@ -266,6 +268,10 @@ function Constructor:__call(...)
     made.wraps, made.check_parameters = own.wraps or declare.made(body) and { body }, own.check_parameters
     local last = made.wraps and declare.made(made.wraps[#made.wraps])
     if last and not self.options.lr then made.given_lr = last.given_lr end
+    made.guarded = self.guarded or self.guarded == nil and declare.made(body) ~= nil
+    for _, inner in ipairs(made.wraps or {}) do
+      made.guarded = made.guarded and (declare.made(inner) or {}).guarded == true
+    end
     made.prepare = own.prepare or (declare.made(body) or {}).prepare
   end
 
@@ -287,9 +293,9 @@ local KEYS = {
   make = { kind = check.callable },
 }
 local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, rollback = BOOLEAN }
-local POLICY_KEYS = { starts_apart = BOOLEAN }
+local POLICY_KEYS, OPTIMIZER_KEYS = { starts_apart = BOOLEAN }, { guarded = BOOLEAN }
 for _, key in ipairs(check.sorted_keys(KEYS)) do
-  HOOK_KEYS[key], POLICY_KEYS[key] = KEYS[key], KEYS[key]
+  HOOK_KEYS[key], POLICY_KEYS[key], OPTIMIZER_KEYS[key] = KEYS[key], KEYS[key], KEYS[key]
 end
 
 ---@param role ddprt.Role
@@ -307,7 +313,7 @@ local function declarer(role, keys)
 end
 
 declare.hook, declare.policy = declarer("hook", HOOK_KEYS), declarer("policy", POLICY_KEYS)
-declare.optimizer, declare.schedule = declarer("optimizer", KEYS), declarer("schedule", KEYS)
+declare.optimizer, declare.schedule = declarer("optimizer", OPTIMIZER_KEYS), declarer("schedule", KEYS)
 declare.method = declarer("method", KEYS)
 
 return declare

@@ -1,7 +1,5 @@
 --- The verbs for a host's metrics.
-local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
 local json = require "ddprt.json"
 local pairs = require "ddprt.base.pairs"
@@ -84,22 +82,12 @@ function records.log(job, text, is_open)
   end
 end
 
---- The run's figures would pass for the hook's.
----@param job ddprt.HostJob
-local function expect_hook_called(job)
-  local run, made = job.engine.run, declare.made(job.hook)
-  if run.step == 0 or not job.traits.has_policy or made and made.name == "allreduce" then return end
-  if comm.on_any_rank(run.comm, "the end of the run", job.engine.context.has_called_hook) then return end
-  local format = "hook= was never called in %d steps: the policy makes its own collectives or has its own hooks, or "
-    .. "the run ended before its turn. Leave it out, or have the policy call bucket:reduce"
-  blame.raise_at(blame.origin(job.hook), format, run.step)
-end
-
 --- Comes after `finish`. It completes the files, and returns the summary.
 ---@param job ddprt.HostJob
 ---@return string
 function records.sum_up(job)
-  expect_hook_called(job)
+  local is_default = declare.made(job.hook) and declare.made(job.hook).name == "allreduce"
+  if job.traits.has_policy and not is_default then job.stepper:expect_hook_called "hook=" end
   local summary = encode(job.rows:finish(job.engine:take_traffic()))
   set.expect_all_read()
   return summary

@@ -162,7 +162,7 @@ function steps.reduce(job, unused, first, loss_scale, loss)
     end
   end
   news.is_optimizer_due = engine.is_optimizer_due
-  news.overflowed = not engine.has_finite_gradients or nil
+  news.overflowed = not engine.outcome.is_finite or nil
   -- A policy may use the buffer as scratch after the update, and a buffer whose address is known cannot move.
   news.needs_copy = job.memory:hand_back_gradients() or acts_after_update(job) or nil
   return next(news) and news or nil

@@ -94,6 +94,7 @@ end
 
 local optimizer = ddprt.optimizer {
   name = "dion",
+  guarded = true,
   options = options_with { default = 0.01, kind = inner.LR.kind },
   make = function(options)
     local adamw = inner.make(ddprt.optim.adamw, options.adamw, { weight_decay = options.weight_decay })

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local gradients = require "ddprt.nn.gradient"
+local streams = require "ddprt.ffi.streams"
 local tape = require "ddprt.nn.tape"
 local tensor = require "ddprt.ffi.tensor"
 local training = require "ddprt.ffi.training"
@@ -67,7 +68,9 @@ function losses.cross_entropy(logits, labels, options)
     grad_logits:close()
     divisor:close()
   end
-  return tape.note_mean(loss, { count = counted, kind = "loss", ignore_index = options and options.ignore_index })
+  local ignored = options and options.ignore_index
+  local count = streams.count_labels(labels, ignored or training.IGNORE_INDEX) or counted
+  return tape.note_mean(loss, { count = count, kind = "loss", ignore_index = ignored })
 end
 
 --- The squared difference between each output and its target.

@@ -14,6 +14,7 @@ end)
 
 return ddprt.optimizer {
   name = "adam",
+  guarded = true,
   help = "Adam, as PyTorch defines it",
   options = elementwise.with_options(0.001, {
     betas = { kind = BETAS, help = "the share of each moment that a step keeps; by default { 0.9, 0.999 }" },

@@ -5,6 +5,7 @@ local elementwise = require "ddprt.optim.shared.elementwise"
 
 return ddprt.optimizer {
   name = "adamw",
+  guarded = true,
   help = "Adam with decoupled weight decay",
   options = elementwise.with_options(0.001, {
     betas = adam.options.betas,

@@ -75,6 +75,7 @@ end
 
 return ddprt.optimizer {
   name = "groups",
+  guarded = true,
   help = "gives each parameter the first optimizer that picks it, and the others to the last",
   arguments = "{ { which, optimizer }, ..., rest }",
   make = function(given)

@@ -152,6 +152,7 @@ end)
 
 return ddprt.optimizer {
   name = "muon",
+  guarded = true,
   help = "momentum orthogonalised by Newton-Schulz steps, as PyTorch defines it; for matrices only",
   options = {
     lr = {

@@ -4,6 +4,7 @@ local check = ddprt.check
 
 return ddprt.optimizer {
   name = "sgd",
+  guarded = true,
   help = "stochastic gradient descent, as PyTorch defines it",
   options = elementwise.with_options(nil, {
     momentum = { default = 0, kind = check.not_negative, help = "the share of the last update that is kept" },

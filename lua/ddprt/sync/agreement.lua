@@ -1,6 +1,5 @@
 --- Checks that the ranks hold the same thing.
 local blame = require "ddprt.base.blame"
-local changes = require "ddprt.ffi.changes"
 local comm = require "ddprt.ffi.comm"
 local storage = require "ddprt.ffi.storage"
 local texts = require "ddprt.ffi.comm_texts"
@@ -29,12 +28,12 @@ end
 ---@param communicator ddprt.Comm
 ---@param mask ddprt.Tensor
 ---@param selected integer
+---@param digest integer? nil for one rank
 ---@return fun()
-function agreement.on_mask(communicator, mask, selected)
-  if communicator.size == 1 then
+function agreement.on_mask(communicator, mask, selected, digest)
+  if not digest then
     return function() end
   end
-  local digest = changes.digest(mask)
   -- The ranks compare the subject before they run the collective; its data is for --no-check.
   local subject = ("reduce under a mask that selects %d of %d (digest %012x)"):format(selected, mask:numel(), digest)
   local handle =

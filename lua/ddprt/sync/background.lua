@@ -34,8 +34,7 @@ Background.__index = Background
 ---@return integer
 local function advance(reduction)
   local started, caller, own = spans.now(), task.current, assert(reduction.task)
-  own.step, own.bucket, own.stage, own.uses_hook_stream =
-    caller.step, caller.bucket, caller.stage, caller.uses_hook_stream
+  own.step, own.bucket, own.stage, own.hook_stream = caller.step, caller.bucket, caller.stage, caller.hook_stream
   -- The optimizer waits for whatever carries the flag, so only the gradients' reduction may.
   own.flag, own.world_collectives = reduction.is_of_gradients and caller.flag or nil, 0
   local awaited = task.resume(own)
@@ -142,6 +141,15 @@ function Background:complete_gradients()
   self:complete(function(reduction)
     return reduction.is_of_gradients
   end)
+end
+
+--- Whether the skipping of this step would undo a reduction that is not complete.
+---@return boolean
+function Background:has_recorded()
+  for _, reduction in ipairs(self.pending) do
+    if reduction.recorded_in == self.run.step and not reduction.is_done then return true end
+  end
+  return false
 end
 
 --- Completes the reductions that the skipping of this step undoes.

@@ -317,6 +317,10 @@ function buckets.run_hook(self, key, hook, tensors, communicator, on_sent)
     return
   end
   local context, made = self._context, declare.made(hook)
+  if context.is_optimizer_guarded and task.current.stage == "optimizer" then
+    blame.raise "a guarded optimizer cannot run a hook: use bucket:comm(), or leave out `guarded`"
+  end
+  if context.guard then context.guard:settle_hooks() end
   context.has_called_hook = context.has_called_hook or hook == context.hook
   if made and made.replicas_differ then context.differing_calls = context.differing_calls + 1 end
   local has_paused_recording = made and not made.rollback and task.set_recording(false)

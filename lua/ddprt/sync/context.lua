@@ -42,6 +42,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field has_called_hook boolean in the run so far
 ---@field averaging_steps integer see `weighting.first_averaging_steps`
 ---@field optimizer_communicates boolean whether its last update had a collective of all ranks
+---@field is_optimizer_guarded boolean?
 ---@field measure_every integer?
 ---@field host_weights ddprt.HostWeights?
 ---@field late_unused table<string, boolean>? this rank's, from a host that learns of them during backward
@@ -49,6 +50,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field background ddprt.Background
 ---@field contributions ddprt.Contributions
 ---@field error_meter ddprt.ErrorMeter
+---@field guard ddprt.Guard? for a host that lets a GPU decide on skipping
 ---@field replicas ddprt.Replicas
 ---@field rollback ddprt.Rollback
 ---@field timer ddprt.StepTimer

@@ -102,6 +102,13 @@ function Contributions:weight(index, communicator, is_whole)
   return weight_in(part, whole)
 end
 
+--- Whether all of a communicator's ranks have joined in this step, and so skip it together.
+---@param communicator ddprt.Comm
+---@return boolean
+function Contributions:has_all(communicator)
+  return communicator.size == 1 or self.groups[communicator._plain] ~= nil
+end
+
 --- Whether other ranks may have had a say in a bucket's gradients.
 ---@param index integer
 ---@return boolean

@@ -4,7 +4,7 @@
 ---
 --- A ready bucket goes down through scheduler.lua (when), gradients.lua (the non-finite check, and the policy),
 --- reduce.lua (its weight and mask) and bucket.lua (the hook's call). gradients.lua then decides whether the step is
---- skipped, and optimizer.lua runs an optimizer that is written in Lua.
+--- skipped, and optimizer.lua runs an optimizer that is written in Lua. On a GPU, guard.lua lets that decision wait.
 local agreement = require "ddprt.sync.agreement"
 local average_states = require "ddprt.sync.optimizer_state"
 local blame = require "ddprt.base.blame"
@@ -15,6 +15,7 @@ local job = require "ddprt.ffi.job"
 local journal = require "ddprt.ffi.journal"
 local new_bucket = require "ddprt.sync.policy_bucket"
 local new_context = require "ddprt.sync.context"
+local new_guard = require "ddprt.sync.guard"
 local new_run = require "ddprt.sync.run"
 local new_scheduler = require "ddprt.sync.scheduler"
 local spans = require "ddprt.ffi.spans"
@@ -55,13 +56,15 @@ local COUNTED_TWICE = "step %d has a second backward, but the policy has kept th
 ---@field measure_error integer? compare with the exact mean every so many steps
 ---@field checks_replicas boolean? whether replicas that drift apart unasked are an error
 ---@field host_weights ddprt.HostWeights?
+---@field settles_late boolean? whether the host can do without a step's outcome until it calls `settle`
 ---@field facts string[]? more that the ranks must agree on
 
 ---@class ddprt.Engine
 ---@field run ddprt.Run
 ---@field tensors ddprt.BucketTensors[]
 ---@field context ddprt.Context
----@field has_finite_gradients boolean in the last step, on every rank that this one reduced them with
+---@field outcome ddprt.Outcome the last step's
+---@field loss_of (fun(): number)? what `run.loss` will be, while that is on its way
 ---@field wants_stop boolean whether the policy has called `run.stop` on this rank
 ---@field logged table<string, any> since the last `take_metrics`
 ---@field optimizer_nodes? { state: table }[] the host's optimizer's state for each bucket, for `run.average_replicas`
@@ -129,6 +132,7 @@ local function close_last_backward(self)
   local context = enter(self)
   local own = context.task
   -- A script may have caught an error that ended it.
+  if context.guard then context.guard:finish() end
   self.scheduler:recover()
   context.background:complete_gradients()
   own.traffic, own.seconds, own.stage, own.is_reducing = nil, nil, nil, nil
@@ -142,6 +146,7 @@ end
 function Engine:begin_step(epoch, lr, started, is_last)
   local run, context = self.run, close_last_backward(self)
   if run.is_last_step then
+    self:settle()
     generator.enter { step = run.step, name = "" }
     tell_policy(self, "on_extend")
   end
@@ -185,7 +190,7 @@ end
 ---@param index integer
 ---@param scale number? multiplies its gradients first
 function Engine:bucket_ready(index, scale)
-  self.scheduler.scales[index] = scale or 1
+  self.scheduler:add(index, scale or 1)
 end
 
 --- Runs the ready buckets' hooks as far as they go without waiting. A host that calls it during backward gets overlap.
@@ -194,16 +199,46 @@ function Engine:advance(to_end)
   self.scheduler:run(not to_end)
 end
 
---- Waits for all hooks. Returns the indexes of the buckets that the optimizer must update: none if the step is skipped.
+--- Learns what became of the last step. A host that `settles_late` calls it before a bucket is ready.
+function Engine:settle()
+  if self.context.guard then self.context.guard:settle() end
+end
+
+--- A function of its own, because the JIT compiler gives up on one that has a closure.
+---@param self ddprt.Engine
+---@param action fun(outcome: ddprt.Outcome, first: any, second: any)
+---@param first any
+---@param second any
+local function call_later(self, action, first, second)
+  local outcome = self.outcome
+  self.context.guard:later(function()
+    action(outcome, first, second)
+  end)
+end
+
+--- Calls a function when this step's outcome is known, which on the CPU is now. It must make no collective.
+---@param action fun(outcome: ddprt.Outcome, first: any, second: any)
+---@param first any
+---@param second any
+function Engine:when_settled(action, first, second)
+  if self.context.guard then return call_later(self, action, first, second) end
+  action(self.outcome, first, second)
+end
+
+--- Waits for all hooks. Returns the indexes of the buckets that the optimizer must update: none if the step is known to
+--- be skipped.
+---@param is_guarded boolean? whether the optimizer may run before that is known
 ---@return integer[]
-function Engine:finish_reductions()
+function Engine:finish_reductions(is_guarded)
   local context, draining = enter(self), spans.now()
+  if context.guard then context.guard:end_backward() end
   self.scheduler:finish()
   local drained = job.seconds()
   context.task.traffic = context.traffic
-  local indexes, is_finite = gradients.finish(context)
+  local indexes, outcome = gradients.finish(context, is_guarded)
   spans.add("exposed sync", 0, draining)
-  self.run.skipped, self.has_finite_gradients = #indexes < #self.tensors, is_finite
+  self.outcome = outcome
+  rawset(self.run, "skipped", outcome.skipped)
   protect_weights(self, nil)
   if context.observers.reduced then context.timer:exclude(context.observers.reduced) end
   context.timer:add_wait(drained)
@@ -222,32 +257,44 @@ local function hand_weights_to_policy(context)
   end
 end
 
---- Whether a policy has reduced something that was not finite, after the gradients or asynchronously.
+--- Reads whether a policy has reduced something that was not finite, after the gradients or asynchronously.
 ---@param context ddprt.Context
----@return boolean
-local function has_zeroed(context)
-  local is_up = context.may_have_flagged and context.late_flag:add(context.flag):item() ~= 0
-  if is_up then context.late_flag:fill(0) end
+---@return number|fun(): number flag
+local function read_late_flag(context)
+  if not context.may_have_flagged then return 0 end
+  context.late_flag:add(context.flag)
+  local flag = context.guard and context.guard.readout:read(context.late_flag) or context.late_flag:item()
+  if flag ~= 0 then context.late_flag:fill(0) end
   context.may_have_flagged = false
-  return is_up
+  return flag
+end
+
+---@param outcome ddprt.Outcome
+---@param logged table<string, any>
+---@param flag number|fun(): number
+local function log_zeroed(outcome, logged, flag)
+  if type(flag) == "function" then flag = flag() end
+  if (flag ~= 0 or not outcome.is_finite) and not outcome.skipped then logged.zeroed = true end
 end
 
 --- Call it after the optimizer, in a skipped step too. It runs the policy's `on_weights` and `on_step`.
 function Engine:after_update()
   local run, context, started = self.run, enter(self), job.seconds()
-  local timer, earlier = context.timer, run.sync_seconds
+  if context.guard then context.guard:finish() end
+  local timer = context.timer
   context.replicas:after_optimizer(context.is_reduced, context.differing_calls > 0)
   hand_weights_to_policy(context)
   task.set_position(run.step, 0)
   started = timer:add_wait(started)
-  run.sync_seconds = earlier + timer:exposed_seconds()
+  local earlier = timer:exposed_seconds()
+  run.sync_seconds = run.sync_seconds + earlier
   tell_policy(self, "on_step")
   context.background:complete_gradients() -- backward needs the buffers
   context.task.traffic = nil
-  if (has_zeroed(context) or not self.has_finite_gradients) and not run.skipped then run.log("zeroed", true) end
+  self:when_settled(log_zeroed, self.logged, read_late_flag(context))
   context.replicas:end_step()
   timer:add_wait(started)
-  run.sync_seconds = earlier + timer:exposed_seconds()
+  run.sync_seconds = run.sync_seconds + timer:exposed_seconds() - earlier
   self.metrics = { step = run.step, epoch = run.epoch, lr = run.lr, seconds = run.seconds }
   self.metrics.compression_error = context.error_meter:take()
   timer:fill(self.metrics)
@@ -265,17 +312,27 @@ function Engine:take_traffic()
   return payload, link, host
 end
 
---- The last step's metrics. What is logged or sent from now on counts for the next.
+---@param outcome ddprt.Outcome
+---@param guard ddprt.Guard
+---@param metrics ddprt.StepMetrics
+local function add_to_metrics(outcome, guard, metrics)
+  guard:add_to_metrics(metrics, outcome)
+end
+
+--- The last step's metrics, complete once it has settled. What is logged or sent from now on counts for the next.
 ---@return ddprt.StepMetrics
 function Engine:take_metrics()
   local metrics = self.metrics
   metrics.payload_bytes, metrics.link_bytes, metrics.host_bytes = self:take_traffic()
   metrics.logged, self.logged = self.logged, {}
+  if self.context.guard then self:when_settled(add_to_metrics, self.context.guard, metrics) end
   return metrics
 end
 
---- Completes the asynchronous reductions.
+--- Settles the last step, and completes the asynchronous reductions.
 function Engine:complete()
+  if self.context.guard then self.context.guard:finish() end
+  self:settle()
   enter(self).background:complete()
 end
 
@@ -320,6 +377,7 @@ end
 ---@param with_optimizer boolean
 local function average(self, with_optimizer)
   local context, caller = self.context, task.current
+  if with_optimizer then self:settle() end
   local traffic = caller.traffic
   caller.traffic = context.traffic
   context.replicas:average_weights()
@@ -357,7 +415,7 @@ end
 return function(options)
   agree_on_job(options)
   local self = { tensors = options.tensors, logged = {}, metrics = {}, run_started = 0 }
-  self.has_finite_gradients, self.wants_stop = true, false
+  self.outcome, self.wants_stop = { skipped = false, is_finite = true }, false
   self.run = new_run(options.comm, {
     log = function(name, value)
       self.logged[name] = value
@@ -368,9 +426,15 @@ return function(options)
     average = function(with_optimizer)
       average(self, with_optimizer)
     end,
+    wait_for = function(name)
+      if name == "loss" then return self.loss_of() end
+      self:settle()
+      return self.outcome.skipped
+    end,
   })
   local context = new_context(options, self.run)
   self.context, self.scheduler = context, new_scheduler(context)
+  context.guard = options.settles_late and options.device ~= "cpu" and new_guard(self, options.device) or nil
   for index, tensors in ipairs(options.tensors) do
     journal.never_cover(tensors.buffer)
     self.run.buckets[index], context.nodes[index] = new_bucket(context, index)

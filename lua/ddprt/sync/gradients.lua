@@ -51,10 +51,9 @@ function gradients.hand_to_policy(context, index, scale)
   end
 end
 
---- Whether every gradient is finite, on all the ranks that this one has reduced any with.
+--- Leaves the flag up unless every gradient is finite, on all the ranks that this one has reduced any with.
 ---@param context ddprt.Context
----@return boolean
-local function are_finite(context)
+local function complete_flag(context)
   for _, tensors in ipairs(context.tensors) do
     training.check_finite(tensors.buffer, context.flag) -- a hook's sum of finite values can overflow
   end
@@ -64,33 +63,61 @@ local function are_finite(context)
       comm.overhead_allreduce(group, "the non-finite check", context.flag, "max")
     end
   end
-  return context.flag:item() == 0 -- this also waits for the collectives that hooks left pending
 end
 
 --- A rank that skips alone must keep its policy in step with the others', so there only the model's buffers go back.
 ---@param context ddprt.Context
-local function undo(context)
-  journal.undo(context.rollback.journal, "always")
-  if #context.contributions.groups == 0 and context.comm.size > 1 then return end
-  context.background:complete_recorded()
-  context.rollback:undo()
+---@return boolean
+local function undoes_hooks(context)
+  return #context.contributions.groups > 0 or context.comm.size == 1
+end
+
+--- Reads the flag, and undoes the step if it is up.
+---@param context ddprt.Context
+---@return ddprt.Outcome
+local function decide_now(context)
+  local is_finite = context.flag:item() == 0 -- this also waits for the collectives that hooks left pending
+  if context.late_unused then unused.agree_late(context) end
+  if not (is_finite or next(context.keeps_update)) then
+    journal.undo(context.rollback.journal, "always")
+    if undoes_hooks(context) then
+      context.background:complete_recorded()
+      context.rollback:undo()
+    end
+  end
+  context.rollback:finish()
+  return { is_finite = is_finite }
+end
+
+--- Leaves the decision to the device, if that comes to the same. It does not where a skipped step would update some of
+--- the buckets, or make other collectives than a sound one.
+---@param context ddprt.Context
+---@return ddprt.Outcome?
+local function decide_later(context)
+  local kept = 0
+  for index = 1, #context.tensors do
+    kept = kept + (context.keeps_update[index] and 1 or 0)
+  end
+  if kept == #context.tensors then return context.guard:begin(false, true) end
+  if kept > 0 or undoes_hooks(context) and context.background:has_recorded() then return nil end
+  if context.optimizer_communicates and not context.contributions:has_all(context.comm) then return nil end
+  return context.guard:begin(undoes_hooks(context), false)
 end
 
 --- Comes after `hand_to_policy` of all buckets. Returns the indexes of those that the optimizer gets, with what was
---- deferred added, and whether all gradients were finite.
+--- deferred added.
 ---@param context ddprt.Context
+---@param is_guarded boolean? whether the optimizer may run in a step that is skipped
 ---@return integer[]
----@return boolean
-function gradients.finish(context)
+---@return ddprt.Outcome
+function gradients.finish(context, is_guarded)
   local indexes = {}
   context.background:complete_gradients()
   if not context.only_reduces then weighting.after_policy(context) end
-  local is_finite = are_finite(context)
-  if context.late_unused then unused.agree_late(context) end
-  if not (is_finite or next(context.keeps_update)) then undo(context) end
-  context.rollback:finish()
+  complete_flag(context)
+  local outcome = is_guarded and context.guard and decide_later(context) or decide_now(context)
   for index, tensors in ipairs(context.tensors) do
-    if is_finite or context.keeps_update[index] then
+    if outcome.is_finite ~= false or context.keeps_update[index] then
       indexes[#indexes + 1] = index
       if not (context.is_averaged[index] or context.late_unused) then
         context.unused[index] = unused.among(tensors, context.contributions:unused(index))
@@ -98,7 +125,8 @@ function gradients.finish(context)
       unused.add_deferred(tensors, context.nodes[index], context.unused[index])
     end
   end
-  return indexes, is_finite
+  if outcome.is_finite ~= nil then outcome.skipped = #indexes < #context.tensors end
+  return indexes, outcome
 end
 
 return gradients

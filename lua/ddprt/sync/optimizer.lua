@@ -1,41 +1,42 @@
 --- Clips an engine's reduced gradients, and runs an optimizer that is written in Lua on its buckets.
 local callback = require "ddprt.sync.callback"
+local declare = require "ddprt.declare"
 local new_bucket = require "ddprt.sync.policy_bucket"
 local optimizer_bucket = require "ddprt.sync.optimizer_bucket"
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
+local training = require "ddprt.ffi.training"
 local unused = require "ddprt.sync.unused"
 
 ---@class ddprt.OptimizerRunner
 ---@field buckets ddprt.Bucket[]
 ---@field nodes ddprt.StateNode[]
+---@field is_guarded boolean whether it may run in a step that is skipped
 ---@field package engine ddprt.Engine
 ---@field package optimizer ddprt.Optimizer
 ---@field package clip_norm number?
 local Runner = {}
 Runner.__index = Runner
 
---- Scales the buckets' gradients down to a joint norm of `most`, if theirs is more. Returns what it was.
+--- Scales the buckets' gradients down to a joint norm of `most`, if theirs is more. Returns what it was, or a function
+--- that waits for that.
 ---@param context ddprt.Context
 ---@param indexes integer[]
 ---@param most number
----@return number
+---@return number|fun(): number
 local function clip(context, indexes, most)
-  local norms, total = tensor.empty(#indexes, "f64"), 0
+  local norms, total = tensor.empty(#indexes, "f64"), tensor.empty({}, "f64")
   for position, index in ipairs(indexes) do
-    context.tensors[index].buffer:norm(2, { out = norms:narrow(1, position - 1, 1) })
+    context.tensors[index].buffer:norm(2, { out = norms:narrow(1, position - 1, 1) }):close()
   end
-  for _, norm in ipairs(norms:totable()) do -- the only wait for the device
-    total = total + norm ^ 2
+  for _, index in ipairs(indexes) do
+    training.clip(context.tensors[index].buffer, total, norms, most)
   end
-  total = math.sqrt(total)
-  if total > most then
-    for _, index in ipairs(indexes) do
-      context.tensors[index].buffer:mul(most / total)
-    end
-  end
-  return total
+  local norm = context.guard and context.guard.readout:read(total) or total:item()
+  norms:close()
+  total:close()
+  return norm
 end
 
 ---@param self ddprt.OptimizerRunner
@@ -65,7 +66,11 @@ function Runner:update(indexes)
   if self.clip_norm and #indexes > 0 then self.engine.logged.gradient_norm = clip(context, indexes, self.clip_norm) end
   own.stage, own.seconds = "optimizer", 0
   for _, index in ipairs(indexes) do
-    update_bucket(self, index)
+    if context.guard and context.guard.guarding then
+      context.guard:run(self.nodes[index], self.optimizer, update_bucket, self, index)
+    else
+      update_bucket(self, index)
+    end
   end
   context.timer.after_backward = context.timer.after_backward + own.seconds
   own.stage, own.seconds = nil, nil
@@ -80,8 +85,10 @@ return function(engine, optimizer, clip_norm)
   for index = 1, #engine.tensors do
     self.buckets[index], self.nodes[index] = new_bucket(engine.context, index)
   end
-  engine.optimizer_nodes = self.nodes
+  self.is_guarded = (declare.made(optimizer) or {}).guarded == true
+  engine.optimizer_nodes, engine.context.is_optimizer_guarded = self.nodes, self.is_guarded
   function engine.context.optimizer_state(index)
+    engine:settle()
     return optimizer_bucket.tensors_of(self.optimizer, self.buckets[index])
   end
   return setmetatable(self, Runner)

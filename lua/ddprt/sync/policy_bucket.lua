@@ -70,6 +70,7 @@ end
 function Bucket:take_residual(channel)
   expect_whole(self, "take_residual")
   check.value("take_residual: the channel", channel, buckets.KEY)
+  if self._context.guard then self._context.guard:settle_hooks() end
   self._context.background:complete_channel(self._node, channel)
   return residuals.take(self._node.inner[channel], self._tensors)
 end

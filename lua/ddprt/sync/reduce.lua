@@ -2,6 +2,7 @@
 local agreement = require "ddprt.sync.agreement"
 local blame = require "ddprt.base.blame"
 local buckets = require "ddprt.sync.bucket"
+local changes = require "ddprt.ffi.changes"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
 local journal = require "ddprt.ffi.journal"
@@ -24,6 +25,7 @@ local weighting = require "ddprt.sync.weighting"
 ---@field hook ddprt.Hook
 ---@field channel string|integer
 ---@field is_of_gradients boolean whether the policy gave no tensor
+---@field digest? integer of the mask, if there are other ranks to compare it with
 ---@field weight? number this rank's, in the mean
 ---@field is_compared boolean? whether the ranks compare their results
 
@@ -98,7 +100,7 @@ end
 local function run_masked(bucket, t, selected, call)
   local whole = bucket._tensors
   local mask, flat = call.mask:view(-1), t:view(-1)
-  local expect_agreed = agreement.on_mask(call.comm, mask, selected)
+  local expect_agreed = agreement.on_mask(call.comm, mask, selected, call.digest)
   if not call.async then expect_agreed() end
   if selected > 0 then
     local packed = flat:numel() == selected and flat or flat:pack(mask)
@@ -121,7 +123,7 @@ local function expect_masked(mask, t, count)
   if mask:numel() ~= count then
     blame.raise("reduce: the mask has %d elements, but the bucket has %d", mask:numel(), count)
   end
-  local selected = mask:norm(0)
+  local selected = changes.count(mask)
   if t:numel() ~= count and t:numel() ~= selected then
     local format = "reduce: the tensor has %d elements, but the bucket has %d, of which the mask selects %d"
     blame.raise(format, t:numel(), count, selected)
@@ -164,6 +166,7 @@ return function(bucket, t, call)
   local context, tensors, caller = bucket._context, bucket._tensors, task.current
   local reduced = t or tensors.buffer
   local selected = call.mask and expect_masked(call.mask, reduced, tensors.buffer:numel())
+  call.digest = call.mask and call.comm.size > 1 and changes.digest(call.mask) or nil
   local is_buffer = rawequal(reduced, tensors.buffer)
   local seconds, traffic, was_reducing = caller.seconds, caller.traffic, caller.is_reducing
   local started = seconds and job.seconds() or spans.now()

@@ -19,6 +19,17 @@ local SLOW = "warning: a hook or on_gradients can reach a table of %d entries, w
 
 local TABLE = {}
 
+--- What `seen` holds for a value that was first reached through a hook's state, which only that hook is given.
+local PRIVATE = "private"
+
+--- A step's log, until it is known whether the step is skipped.
+---@class ddprt.Postponed
+---@field is_visible boolean whether other code could see a change, so that none may run until then
+---@field has_state boolean whether there is any hook's state to undo
+---@field package log any[]
+---@field package size integer
+---@field package random_state string?
+
 --- The log holds triples of an owner, a key and a value: a table's field, or a function's upvalue. After a table's
 --- fields comes a triple with the key TABLE. One with no owner only holds a value to visit.
 ---@class ddprt.Rollback
@@ -26,7 +37,10 @@ local TABLE = {}
 ---@field package is_open boolean whether this step may still be undone
 ---@field package log any[] used again in every step, so that it makes little garbage
 ---@field package size integer
----@field package seen table<any, boolean>
+---@field package seen table<any, any>
+---@field package mark any what `seen` gets
+---@field package private table<integer, integer> by where they start in the log, where a hook's state's triples stop
+---@field package is_exposed boolean whether a hook's state can also be reached in another way
 ---@field package is_library table<any, boolean>
 ---@field package random_state string? of `math.random`, when the first of a user's functions was kept
 ---@field package has_warned boolean
@@ -100,6 +114,7 @@ jit.off(note_fields) -- see base/pairs.lua
 local function note_function(self, callee)
   local reach = reach_of[callee]
   if not reach then return end
+  self.is_exposed = self.is_exposed or self.mark == PRIVATE
   self.random_state = self.random_state or random.state()
   for index = 1, reach.upvalues do
     note(self, callee, index, (select(2, debug.getupvalue(callee, index))))
@@ -116,10 +131,11 @@ end
 ---@param value any
 local function visit(self, value)
   local kind = type(value)
-  if kind ~= "table" and kind ~= "function" and kind ~= "cdata" or self.seen[value] or self.is_library[value] then
-    return
-  end
-  self.seen[value] = true
+  if kind ~= "table" and kind ~= "function" and kind ~= "cdata" or self.is_library[value] then return end
+  local seen = self.seen[value]
+  if seen == PRIVATE and self.mark ~= PRIVATE and kind == "table" then self.is_exposed = true end
+  if seen then return end
+  self.seen[value] = self.mark
   if kind == "cdata" then return tensor.is(value) and journal.keep(value) end
   if kind == "function" then return note_function(self, value) end
   local made = declare.made(value)
@@ -138,7 +154,7 @@ end
 ---@param self ddprt.Rollback
 ---@param value any
 local function keep(self, value)
-  if self.seen[value] then return end
+  if self.seen[value] == true then return end
   local done = self.size
   visit(self, value)
   while done < self.size do -- the log is also the list of what is left to visit
@@ -147,14 +163,23 @@ local function keep(self, value)
   end
 end
 
---- Keeps a hook and its state, but not yet the states of the hooks inside it.
+--- Keeps a hook, or an optimizer, and its state, but not yet the states of the hooks inside it.
 ---@param node ddprt.StateNode
 ---@param hook ddprt.Hook
 function Rollback:keep_hook(node, hook)
   if not (self.is_open and task.current.is_recording) then return end
+  keep(self, hook)
+  local start = self.size
+  self.mark = PRIVATE
   note(self, node, "round", node.round)
   keep(self, node.state)
-  keep(self, hook)
+  self.mark, self.private[start] = true, self.size
+end
+
+---@param node ddprt.StateNode a policy's
+function Rollback:keep_deferred(node)
+  note(self, node, "deferred", node.deferred)
+  keep(self, node.deferred)
 end
 
 --- Keeps what `on_gradients` can change for one bucket.
@@ -185,6 +210,8 @@ function Rollback:finish()
     self.log[index] = false
   end
   clear(self.seen)
+  clear(self.private)
+  self.mark, self.is_exposed = true, false
   self.is_open, self.size, self.random_state = false, 0, nil
 end
 
@@ -195,12 +222,13 @@ function Rollback:begin()
 end
 
 --- It goes from the log's end, so that where two closures share an upvalue the earlier value counts.
-function Rollback:undo()
-  if not self.is_open then return end
-  journal.undo(self.journal, "recorded")
-  if self.random_state then random.restore(self.random_state) end
-  for index = self.size - 2, 1, -3 do
-    local owner, key, value = unpack(self.log, index, index + 2)
+---@param log any[]
+---@param size integer
+---@param random_state string?
+local function undo(log, size, random_state)
+  if random_state then random.restore(random_state) end
+  for index = size - 2, 1, -3 do
+    local owner, key, value = unpack(log, index, index + 2)
     if type(owner) == "function" then
       debug.setupvalue(owner, key, value)
     elseif rawequal(key, TABLE) then
@@ -213,9 +241,87 @@ function Rollback:undo()
   end
 end
 
+function Rollback:undo()
+  if not self.is_open then return end
+  journal.undo(self.journal, "recorded")
+  undo(self.log, self.size, self.random_state)
+end
+
+--- Whether a triple no longer holds. `fields` is how many of its owner's came just before it.
+---@param owner any
+---@param key any
+---@param value any
+---@param fields integer
+---@return boolean
+local function has_changed(owner, key, value, fields)
+  if rawequal(key, TABLE) then
+    for _ in pairs(owner) do
+      fields = fields - 1
+    end
+    return fields ~= 0
+  end
+  local now
+  if type(owner) == "function" then
+    now = select(2, debug.getupvalue(owner, key))
+  else
+    now = rawget(owner, key)
+  end
+  return not (
+    rawequal(now, value) or type(now) == "number" and now ~= now and type(value) == "number" and value ~= value
+  )
+end
+
+--- Fills `log` with the triples of the hooks' states. The others only hold their values there, since other code may
+--- change them before the undoing. Returns false if one of those has changed already.
+---@param self ddprt.Rollback
+---@param log any[]
+---@return boolean
+local function copy_private(self, log)
+  local start, fields, last_owner = 0, 0, nil
+  while start < self.size do
+    local stop = self.private[start]
+    if stop then
+      table.move(self.log, start + 1, stop, start + 1, log)
+    else
+      local owner, key, value = unpack(self.log, start + 1, start + 3)
+      if not rawequal(owner, last_owner) then fields = 0 end
+      if owner and has_changed(owner, key, value, fields) then return false end
+      fields, last_owner, stop = fields + 1, owner, start + 3
+      log[start + 1], log[start + 2], log[start + 3] = false, false, value
+    end
+    start = stop
+  end
+  return true
+end
+
+--- Ends the step, once its tensors have been left to the device. `settle` does the rest.
+---@param may_undo boolean
+---@return ddprt.Postponed
+function Rollback:postpone(may_undo)
+  local postponed = { log = {}, size = 0, is_visible = journal.postpone(self.journal), has_state = false }
+  if may_undo and self.is_open then
+    local has_drawn = self.random_state and self.random_state ~= random.state()
+    postponed.size, postponed.has_state = self.size, next(self.private) ~= nil
+    if self.is_exposed or has_drawn or not copy_private(self, postponed.log) then
+      table.move(self.log, 1, self.size, 1, postponed.log)
+      postponed.is_visible, postponed.random_state = true, self.random_state
+    end
+  end
+  self:finish()
+  return postponed
+end
+
+---@param postponed ddprt.Postponed
+---@param is_skipped boolean
+function Rollback:settle(postponed, is_skipped)
+  journal.settle(self.journal, is_skipped)
+  if is_skipped then undo(postponed.log, postponed.size, postponed.random_state) end
+end
+
+---@param is_silent boolean? whether it leaves the warning of large tables to another
 ---@return ddprt.Rollback
-return function()
-  local self = { journal = journal.new(), is_open = false, log = {}, size = 0, seen = {}, has_warned = false }
-  self.is_library = reflection.libraries()
+return function(is_silent)
+  local self = { journal = journal.new(), is_open = false, log = {}, size = 0, seen = {}, mark = true, private = {} }
+  self.is_exposed, self.has_warned, self.is_library = false, is_silent == true, reflection.libraries()
   return setmetatable(self, Rollback)
 end

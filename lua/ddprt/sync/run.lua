@@ -123,8 +123,14 @@ local function with_either_call(name, callee)
   end
 end
 
+---@class ddprt.RunOwner
+---@field log fun(name: string, value: any)
+---@field stop fun()
+---@field average fun(with_optimizer: boolean)
+---@field wait_for fun(name: "loss"|"skipped"): any those are nil while they are on their way from a GPU
+
 ---@param world ddprt.Comm
----@param engine { log: fun(name: string, value: any), stop: fun(), average: fun(with_optimizer: boolean) }
+---@param engine ddprt.RunOwner
 ---@return ddprt.Run
 return function(world, engine)
   ---@type table<string, any>
@@ -186,5 +192,11 @@ return function(world, engine)
     run[name] = with_either_call(name, callee)
   end
   is_run[run] = true
-  return check.strict("the run", run)
+  local class = getmetatable(check.strict("the run", run))
+  local refuse = class.__index
+  function class.__index(_, name)
+    if name ~= "loss" and name ~= "skipped" then return (refuse(run, name)) end
+    return engine.wait_for(name)
+  end
+  return run
 end

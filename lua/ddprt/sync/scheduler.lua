@@ -1,16 +1,19 @@
 --- Takes the ready buckets through the policy in one coroutine beside backward: in bucket order, one at a time, each to
---- its end. So the order of collectives is the same on every rank, whatever the timing.
+--- its end. So the order of collectives is the same on every rank, whatever the timing. On a GPU that is only the order
+--- in which their work is queued: each waits for its own bucket alone, and neighbours have different streams.
 local device = require "ddprt.ffi.device"
 local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
 local spans = require "ddprt.ffi.spans"
+local streams = require "ddprt.ffi.streams"
 local task = require "ddprt.ffi.task"
 local weighting = require "ddprt.sync.weighting"
 
 local OUT_OF_BUCKETS = {}
 
 ---@class ddprt.Scheduler
----@field scales table<integer, number?> of the buckets that are ready
+---@field package scales table<integer, number?> of the buckets that are ready
+---@field package marks ddprt.Mark[] on a GPU, where backward had filled each bucket
 ---@field package context ddprt.Context
 ---@field package next integer
 ---@field package task ddprt.Task?
@@ -26,7 +29,7 @@ local function work(self)
       local index, started = self.next, job.seconds()
       if index == 1 then task.current.has_waited = false end
       task.set_position(context.run.step, index)
-      device.order_hooks_after_compute()
+      if self.marks[index] then streams.begin_hook(index, self.marks[index]) end
       gradients.hand_to_policy(context, index, self.scales[index])
       spans.add("hook", index, started)
       context.timer.in_hooks = context.timer.in_hooks + job.seconds() - started
@@ -41,11 +44,18 @@ end
 local function new_task(self)
   local context = self.context
   local hooks = task.new(context.task.rank_state, context.task.device)
-  hooks.stage, hooks.uses_hook_stream, hooks.flag, hooks.traffic = "gradients", true, context.flag, context.traffic
+  hooks.stage, hooks.flag, hooks.traffic = "gradients", context.flag, context.traffic
   hooks.journal, hooks.is_recording = context.rollback.journal, true
   hooks.on_collective = weighting.observer(context)
   task.spawn(hooks, work, self)
   return hooks
+end
+
+---@param index integer
+---@param scale number
+function Scheduler:add(index, scale)
+  if self.marks[index] then streams.record(self.marks[index]) end
+  self.scales[index] = scale
 end
 
 --- Lets the coroutine run until it has nothing to do, or if it `may_suspend`, until it must wait.
@@ -77,7 +87,10 @@ end
 ---@param context ddprt.Context
 ---@return ddprt.Scheduler
 return function(context)
-  local self = setmetatable({ context = context, scales = {}, next = 1 }, Scheduler)
+  local self = setmetatable({ context = context, scales = {}, marks = {}, next = 1 }, Scheduler)
+  for index = 1, context.task.device == "cpu" and 0 or #context.tensors do
+    self.marks[index] = streams.new_mark(context.task.device)
+  end
   function self.drain()
     self:run(false)
   end

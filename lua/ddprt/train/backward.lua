@@ -8,21 +8,51 @@ local tape = require "ddprt.nn.tape"
 
 local function do_nothing() end
 
+--- Adds a micro-batch to `run.loss`. Returns the sum over the terms so far, or on a GPU a function that waits for it.
+---@param engine ddprt.Engine
+---@param sum any
+---@param loss ddprt.Tensor
+---@param terms number
+---@param count number of the terms so far
+---@return any
+local function add_loss(engine, sum, loss, terms, count)
+  local guard = engine.context.guard
+  if not guard then
+    sum = (sum or 0) + terms * loss:item()
+    engine.run.loss = sum / count
+    return sum
+  end
+  local mean, known = guard.readout:read(loss), nil
+  local function new_sum()
+    known = known or terms * mean() + (sum and sum() or 0) -- the newest first, so that it waits once
+    return known
+  end
+  function engine.loss_of()
+    return new_sum() / count
+  end
+  rawset(engine.run, "loss", nil)
+  return new_sum
+end
+
 --- Fills the buckets with the gradient of the mean over all the micro-batches' terms, and sets `run.loss` to that mean.
 --- Hooks start in the last one's backward. Returns the count of the terms.
----@param engine ddprt.Engine
+---@param stepper ddprt.Stepper
 ---@param placed ddprt.Placement
 ---@param micro_batches ddprt.MicroBatch[]
 ---@param seed integer
----@param scale number of the loss
+---@param scaling ddprt.ScaleState which the last step may change until it has settled
 ---@return number
-return function(engine, placed, micro_batches, seed, scale)
+return function(stepper, placed, micro_batches, seed, scaling)
+  local engine = stepper.engine
   local run, unfilled, unused = engine.run, {}, {}
   for _, parameter in ipairs(placed.trained) do
     unused[parameter.name] = true
   end
   run.loss = 0
-  if #micro_batches == 0 then engine:set_contribution(0, unused) end
+  if #micro_batches == 0 then
+    stepper:catch_up()
+    engine:set_contribution(0, unused)
+  end
   for index, tensors in ipairs(engine.tensors) do
     unfilled[index] = #tensors.names
     if #micro_batches == 0 then
@@ -31,12 +61,12 @@ return function(engine, placed, micro_batches, seed, scale)
     end
   end
   -- The total is known only after the last forward pass. Until then, each micro-batch is taken to be like the first.
-  local count, expected, loss_sum = 0, nil, 0
+  local count, expected, loss_sum = 0, nil, nil
   local function on_complete(parameter)
     local index = placed.bucket_of[parameter]
     unfilled[index] = unfilled[index] - 1
     if unfilled[index] > 0 then return end
-    local factor = (expected and expected / count or 1) / scale
+    local factor = (expected and expected / count or 1) / scaling.scale
     engine:bucket_ready(index, math.abs(factor - 1) > 1e-12 and factor or 1)
   end
   local function on_pause()
@@ -45,6 +75,7 @@ return function(engine, placed, micro_batches, seed, scale)
   for index, batch in ipairs(micro_batches) do
     local is_last, started = index == #micro_batches, spans.now()
     local function on_loss(loss, terms, is_source)
+      if index == 1 then stepper:catch_up() end
       terms = terms or batch.weight
       if terms > 0 then
         if expected and terms * #micro_batches > 2 * expected then -- or its backward would start too large for fp16
@@ -53,8 +84,8 @@ return function(engine, placed, micro_batches, seed, scale)
           end
           expected = nil
         end
-        count, loss_sum, expected = count + terms, loss_sum + terms * loss:item(), expected or terms * #micro_batches
-        run.loss = loss_sum / count
+        count, expected = count + terms, expected or terms * #micro_batches
+        loss_sum = add_loss(engine, loss_sum, loss, terms, count)
         for _, parameter in ipairs(placed.trained) do
           if is_source[parameter.value] then unused[parameter.name] = nil end
         end
@@ -62,7 +93,7 @@ return function(engine, placed, micro_batches, seed, scale)
       spans.add("forward", 0, started)
       started = spans.now()
       if is_last then engine:set_contribution(count, unused) end
-      return terms > 0 and scale * terms / expected or 0
+      return terms > 0 and scaling.scale * terms / expected or 0
     end
     tape.differentiate(placed.values, batch.forward, {
       on_loss = on_loss,

@@ -1,6 +1,7 @@
 --- Sums each step's record over the ranks: losses, test results, a saved file, and a wish to stop. It adds no wait to a
 --- step. Records leave after a step that had a collective of all ranks anyway, and are read after the next such step,
---- by when they have arrived. It waits only after 100 steps with no such collective.
+--- by when they have arrived. It waits only after 100 steps with no such collective. A record that a GPU has yet
+--- to complete leaves in the next step, before its hooks, and is read when it would have been.
 local comm = require "ddprt.ffi.comm"
 local pairs = require "ddprt.base.pairs"
 local timeline = require "ddprt.timeline"
@@ -44,6 +45,8 @@ local SUMMED = {
 ---@field package comm ddprt.Comm
 ---@field package listener fun(record: ddprt.StepRecord)
 ---@field package on_stop fun()
+---@field package settle fun()? completes the records, if they come incomplete
+---@field package put_off fun(self: ddprt.Exchange)?
 ---@field package unsent ddprt.StepRecord[]
 ---@field package in_flight ddprt.StepRecord[]
 ---@field package handle ddprt.Handle?
@@ -99,8 +102,18 @@ local function send(self)
   self.handle, self.in_flight, self.unsent = start_sums(self, self.unsent), self.unsent, {}
 end
 
+--- Completes the records, and does what had to wait for that. All ranks call it at the same point.
+function Exchange:catch_up()
+  if not self.settle then return end
+  self.settle()
+  local put_off = self.put_off
+  self.put_off = nil
+  if put_off then put_off(self) end
+end
+
 --- Hands the listener every record so far, but leaves a wish to stop to take effect when it would have.
 function Exchange:deliver_all()
+  self:catch_up()
   if self.handle then deliver(self, self.in_flight, self.handle) end
   self.handle = nil
   if #self.unsent > 0 then deliver(self, self.unsent, start_sums(self, self.unsent)) end
@@ -141,6 +154,7 @@ end
 
 --- Hands the listener every record so far.
 function Exchange:flush()
+  self:catch_up()
   receive(self)
   if #self.unsent > 0 then send(self) end
   receive(self)
@@ -150,11 +164,14 @@ end
 ---@param had_world_collective boolean in this step
 function Exchange:add(record, had_world_collective)
   table.insert(self.unsent, record)
-  if self.comm.size == 1 or #self.unsent + #self.in_flight >= MOST_STEPS_APART then
+  if self.comm.size == 1 and self.settle and record.stops + record.saves + (record.signals or 0) == 0 then
+    self.put_off = self.flush
+  elseif self.comm.size == 1 or #self.unsent + #self.in_flight >= MOST_STEPS_APART then
     self:flush()
   elseif had_world_collective then
     receive(self)
-    send(self)
+    self.put_off = self.settle and send
+    if not self.settle then send(self) end
   end
 end
 
@@ -162,7 +179,9 @@ end
 ---@param world ddprt.Comm
 ---@param listener fun(record: ddprt.StepRecord)
 ---@param on_stop fun()
+---@param settle fun()?
 ---@return ddprt.Exchange
-return function(world, listener, on_stop)
-  return setmetatable({ comm = world, listener = listener, on_stop = on_stop, unsent = {}, in_flight = {} }, Exchange)
+return function(world, listener, on_stop, settle)
+  local self = { comm = world, listener = listener, on_stop = on_stop, settle = settle, unsent = {}, in_flight = {} }
+  return setmetatable(self, Exchange)
 end

@@ -1,5 +1,6 @@
 --- Drives an engine in the job's world: it allocates the buckets, runs the Lua optimizer between the engine's
 --- verbs, reloads watched files, and has the ranks exchange each step's record.
+local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local lay_out = require "ddprt.sync.layout"
@@ -20,13 +21,17 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field clip_norm number?
 ---@field measure_error integer?
 ---@field checks_replicas boolean?
+---@field settles_late boolean? whether the host calls `catch_up` in each step
 ---@field facts string[]?
 ---@field tensors ddprt.BucketTensors[]? a host's own buckets
 ---@field host_weights ddprt.HostWeights?
 ---@field listener fun(record: ddprt.StepRecord) gets each step's record once all ranks have added to it
 
 --- This rank's part of a step's record.
----@alias ddprt.StepCounts { terms: number?, signals: integer?, backoffs: integer? }
+---@alias ddprt.StepCounts { terms: number?, signals: integer? }
+
+---@class ddprt.Outcome
+---@field has_lowered_scale boolean? the loss scale
 
 ---@class ddprt.Stepper
 ---@field engine ddprt.Engine
@@ -58,9 +63,14 @@ function Stepper:begin_step(epoch, lr, started, is_last)
   self.engine:begin_step(epoch, lr, started, is_last)
 end
 
+--- Learns what became of the last step, and sends its record. All ranks call it before a step's first bucket is ready.
+function Stepper:catch_up()
+  self.exchange:catch_up()
+end
+
 --- The rest of a step, once all buckets are ready.
 function Stepper:update()
-  local indexes = self.engine:finish_reductions()
+  local indexes = self.engine:finish_reductions(self.optimizer and self.optimizer.is_guarded)
   if self.optimizer then self.optimizer:update(indexes) end
   self.engine:after_update()
 end
@@ -72,19 +82,26 @@ function Stepper:end_step(counts, test)
   self:share(self.engine:take_metrics(), counts, test)
 end
 
+---@param outcome ddprt.Outcome
+---@param record ddprt.StepRecord
+---@param loss number|fun(): number
+local function complete_record(outcome, record, loss)
+  record.loss = (type(loss) == "function" and loss() or loss) * record.terms
+  record.skips, record.backoffs = outcome.skipped and 1 or 0, outcome.skipped and outcome.has_lowered_scale and 1 or 0
+end
+
 --- Hands a step's metrics to the ranks' exchange.
 ---@param metrics ddprt.StepMetrics
 ---@param counts ddprt.StepCounts
 ---@param test ddprt.TestSums?
 function Stepper:share(metrics, counts, test)
   local engine, run, record = self.engine, self.engine.run, metrics --[[@as ddprt.StepRecord]]
-  record.terms, record.signals, record.backoffs = counts.terms or 1, counts.signals, counts.backoffs
+  record.terms, record.signals, record.stops = counts.terms or 1, counts.signals, engine.wants_stop and 1 or 0
   if test then
     record.tested, record.test_labels, record.test_hits, record.test_loss =
       test.count, test.labels, test.hits, test.loss
   end
-  record.loss, record.stops, record.skips =
-    run.loss * record.terms, engine.wants_stop and 1 or 0, run.skipped and 1 or 0
+  engine:when_settled(complete_record, record, rawget(run, "loss") or engine.loss_of)
   record.saves = self.watcher and self.watcher:has_news() and 1 or 0
   local before = self.world_collectives
   self.world_collectives = engine.context:world_collectives()
@@ -114,6 +131,16 @@ function Stepper:flush()
   self.engine:complete()
   self.exchange:flush()
   self.engine:leave()
+end
+
+--- Raises if no rank has called the job's hook, since the run's figures would pass for the hook's. Every rank calls it.
+---@param what string how the hook was given
+function Stepper:expect_hook_called(what)
+  local run, context = self.engine.run, self.engine.context
+  if run.step == 0 or comm.on_any_rank(run.comm, "the end of the run", context.has_called_hook) then return end
+  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
+    .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
+  blame.raise_at(blame.origin(context.hook), format, what, run.step)
 end
 
 --- The engine's snapshot, with the optimizer's state and any wish to stop. Every rank calls it, between two steps.
@@ -150,6 +177,7 @@ return function(options)
     policy = options.policy,
     measure_error = options.measure_error,
     checks_replicas = options.checks_replicas,
+    settles_late = options.settles_late,
     facts = options.facts,
   }
   local self = setmetatable({ engine = engine, is_stopped = false, world_collectives = 0 }, Stepper)
@@ -160,6 +188,8 @@ return function(options)
     options.listener(record)
   end, function()
     self.is_stopped = true
+  end, engine.context.guard and function()
+    engine:settle()
   end)
   return self
 end

@@ -82,6 +82,15 @@ local function start_trace(self, steps)
   end
 end
 
+---@param outcome ddprt.Outcome
+---@param self ddprt.Trainer
+---@param terms number
+local function count_step(outcome, self, terms)
+  local state, scaling = self._state, self._job.loss_scale --[[@as ddprt.ScaleSettings?]]
+  if not outcome.skipped then state.seen = state.seen + terms end
+  outcome.has_lowered_scale = scaling and loss_scale.adjust(state, scaling, outcome.is_finite == true)
+end
+
 --- Everything in a step but closing its record. The gradient and `run.loss` are means over all micro-batches' terms.
 ---@param self ddprt.Trainer
 ---@param micro_batches ddprt.MicroBatch[] which may be none
@@ -93,20 +102,18 @@ function trainer.update(self, micro_batches, epoch, started, is_last)
   expect_unfinished(self)
   placement.expect_owned(self._placed)
   if self._out then self._out:expect_held() end
-  local job, engine, state = self._job, self._stepper.engine, self._state
-  self._stepper:begin_step(epoch, next_lr(self), started, is_last or self.run.step + 1 == job.steps)
-  local terms = precision.with(job.precision, fill_buckets, engine, self._placed, micro_batches, job.seed, state.scale)
-  self._stepper:update()
-  self._counts.terms = terms
-  if not self.run.skipped then state.seen = state.seen + terms end
-  if not job.loss_scale then return end
-  engine.logged.loss_scale = state.scale
-  local has_fallen = loss_scale.adjust(state, job.loss_scale --[[@as table]], engine.has_finite_gradients)
-  self._counts.backoffs = has_fallen and self.run.skipped and 1 or 0
+  local job, stepper, state = self._job, self._stepper, self._state
+  stepper:begin_step(epoch, next_lr(self), started, is_last or self.run.step + 1 == job.steps)
+  self._counts.terms =
+    precision.with(job.precision, fill_buckets, stepper, self._placed, micro_batches, job.seed, state)
+  stepper:update()
+  if job.loss_scale then stepper.engine.logged.loss_scale = state.scale end
+  stepper.engine:when_settled(count_step, self, self._counts.terms)
 end
 
 ---@param self ddprt.Trainer
 local function average_buffers(self)
+  self._stepper.engine:settle()
   buffers.average(self._buffers, self._state.seen)
   self._state.seen = 0
 end
@@ -127,6 +134,7 @@ end
 ---@param self ddprt.Trainer
 ---@return ddprt.TestSums
 function trainer.evaluate_aside(self)
+  self._stepper.engine:settle()
   local job, seen = self._job, self._state.seen
   return buffers.while_averaged(
     self._buffers,
@@ -216,18 +224,15 @@ function Trainer:evaluate(test)
   return trainer.evaluating(self, evaluate.all, self._job, test)
 end
 
---- The run's figures would pass for the hook's. A job's own hook may be left out by `--policy`, or by a shorter length.
+--- A job's own hook may be left out by `--policy`, or by a shorter length.
 ---@param self ddprt.Trainer
 local function expect_hook_called(self)
   local run, hook, overrides = self.run, self._job.hook, settings.overrides
   local is_whole = run.step >= run.planned_steps or run.planned_steps == math.huge
   local is_default = declare.made(hook) and declare.made(hook).name == "allreduce"
   local is_left_out = overrides.policy or overrides.method and overrides.method.policy and not overrides.method.hook
-  if run.step == 0 or not overrides.hook and (is_default or is_left_out or not is_whole) then return end
-  if run.agree(self._stepper.engine.context.has_called_hook and 1 or 0, "max") == 1 then return end
-  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
-    .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
-  blame.raise_at(blame.origin(hook), format, overrides.hook and "--hook" or "the job's hook", run.step)
+  if not overrides.hook and (is_default or is_left_out or not is_whole) then return end
+  self._stepper:expect_hook_called(overrides.hook and "--hook" or "the job's hook")
 end
 
 --- Ends the run: the policy's `on_finish`, the evaluation, the files in `out`, and the job's `after`.
@@ -294,6 +299,7 @@ function trainer.of_full_job(job, facts, progress, feed)
     measure_error = job.measure_error,
     facts = facts,
     checks_replicas = true,
+    settles_late = true,
     listener = function(record)
       recorder:add(record)
       flags.is_signalled = flags.is_signalled or record.signals > 0

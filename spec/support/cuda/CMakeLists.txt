@@ -4,6 +4,8 @@
 #   libddprt_cuda.so               the CUDA device; name it in DDPRT_CUDA_MODULE
 #   libcuda_emulation.so           the runtime and cuBLAS; `int ddprt_emulation_count(const char *name)` counts
 #                                  "launches", "mallocs", "host_waits", "gemms", "nccl_calls" and "modules"
+#                                  `double ddprt_emulation_followed(int later, int earlier)` numbers the last work of
+#                                  one stream that another's next work is ordered after
 #   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY.
 #                                  It tells hosts apart by their names, and counts what nccl/traffic.h lists
 #   driver/, nvrtc/                for LD_LIBRARY_PATH: the driver's calls that load a kernel; g++ in place of NVRTC

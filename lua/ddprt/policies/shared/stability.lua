@@ -30,8 +30,8 @@ end
 ---@param threshold number
 function stability.check(bucket, change, ema, threshold)
   local kept = bucket:state()
-  ddprt.compress.check_stability(kept.active, kept.history, change, { ema = ema, threshold = threshold })
-  kept.frozen = kept.active:numel() - kept.active:norm(0)
+  local count = ddprt.compress.check_stability(kept.active, kept.history, change, { ema = ema, threshold = threshold })
+  kept.frozen = kept.active:numel() - count
 end
 
 --- The frozen share of the whole model, and the active share.

@@ -27,12 +27,12 @@ auto &promises = *new std::vector<Promise>;
 bool is_keeping_promises;
 uint64_t turn, queued_count;
 
-bool is_reached(Marker marker) {
+bool is_reached(const Marker &marker) {
     return !marker.stream || marker.stream->done >= marker.count;
 }
 
 // Runs what the marker depends on and nothing else. After a failure, work is dropped.
-bool advance(Marker marker) {
+bool advance(const Marker &marker) {
     while (!is_reached(marker)) {
         CUstream_st::Entry &entry = marker.stream->pending.front();
         if (!advance(entry.after) || (entry.work && !standing_error() && !entry.work()))
@@ -119,18 +119,22 @@ cudaStream_t find_stream(const char *call, cudaStream_t handle, int device) {
 }
 
 Marker end_of(cudaStream_t stream) {
-    return {stream, stream->done + stream->pending.size()};
+    return {stream, stream->done + stream->pending.size(), stream->followed};
 }
 
 Marker enqueue(cudaStream_t stream, Work work) {
     if (stream->pending.size() >= most_pending)
         advance({stream, stream->done + most_pending / 2});
     follow_default_stream(stream);
+    if (work)
+        stream->followed[stream] = queued_count + 1;
     stream->pending.push_back({{}, std::move(work), queued_count++});
     return end_of(stream);
 }
 
 void enqueue_wait(cudaStream_t stream, Marker marker) {
+    for (auto [other, number] : marker.followed)
+        stream->followed[other] = std::max(stream->followed[other], number);
     if (!is_reached(marker))
         stream->pending.push_back({marker, nullptr});
 }
@@ -176,3 +180,9 @@ void reach_eventually(Marker marker) {
 }
 
 } // namespace emulated
+
+// The record of ordering. Streams count from 0 in the order of their making, and all streams' work from 1.
+extern "C" __attribute__((visibility("default"))) double ddprt_emulation_followed(int later, int earlier) {
+    emulated::Lock lock;
+    return double(emulated::streams.at(later)->followed[emulated::streams.at(earlier)]);
+}

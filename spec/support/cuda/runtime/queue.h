@@ -4,16 +4,21 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 
 #include "state.h"
 
 #pragma GCC visibility push(default)
 namespace emulated {
 
+// For each stream, the number of the last piece of its work that something is ordered after, by streams and events.
+using Followed = std::map<cudaStream_t, uint64_t>;
+
 // Reached once the stream has done `count` pieces of work; always, without a stream.
 struct Marker {
     cudaStream_t stream = nullptr;
     uint64_t count = 0;
+    Followed followed = {};
 };
 
 // Returns false while it waits for another process, and is then called again.
@@ -51,6 +56,7 @@ struct CUstream_st {
     bool is_destroyed = false, was_asked = false;
     uint64_t done = 0;
     std::deque<Entry> pending = {};
+    emulated::Followed followed = {}; // by its next work
 };
 
 #endif

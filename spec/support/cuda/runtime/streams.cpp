@@ -8,6 +8,7 @@ using namespace emulated;
 struct CUevent_st {
     int device;
     Marker recorded;
+    bool has_timing;
 };
 
 namespace {
@@ -106,7 +107,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     return runtime_call([&] {
         if (flags & ~unsigned(cudaEventBlockingSync | cudaEventDisableTiming))
             return EMULATED_REFUSE(cudaErrorInvalidValue, "cudaEventCreate: unknown flags %#x", flags);
-        events.insert(*event = new CUevent_st{current_device(), {}});
+        events.insert(*event = new CUevent_st{current_device(), {}, !(flags & cudaEventDisableTiming)});
         return cudaSuccess;
     });
 }
@@ -136,6 +137,19 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     return event_call(__func__, event, [&] {
         wait_for(event->recorded);
+        return cudaSuccess;
+    });
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    return runtime_call([&] {
+        for (cudaEvent_t event : {start, end}) {
+            if (!events.count(event) || !event->has_timing || !event->recorded.stream)
+                return EMULATED_REFUSE(cudaErrorInvalidResourceHandle, "cudaEventElapsedTime: an event holds no time");
+            if (event->recorded.stream->done < event->recorded.count)
+                return cudaErrorNotReady;
+        }
+        *milliseconds = NAN;
         return cudaSuccess;
     });
 }
