@@ -5,7 +5,7 @@ local ddprt = require "ddprt"
 
 local MOMENTUM, ONE_IN = 0.9, 1000
 
-local function hook(bucket, state)
+local function reduce(bucket, state, one_in)
   local comm = bucket:comm()
   state.velocity = state.velocity or ddprt.zeros_like(bucket:buffer())
   local velocities = bucket:split(state.velocity:mul(MOMENTUM):add(bucket:buffer()))
@@ -15,7 +15,7 @@ local function hook(bucket, state)
     if #gradient:shape() < 2 then
       comm:allreduce(gradient:copy(u), "mean")
     else
-      local values, positions = v:add(u):topk(math.ceil(v:numel() / ONE_IN), { magnitude = true })
+      local values, positions = v:add(u):topk(math.ceil(v:numel() / one_in), { magnitude = true })
       v:scatter(positions, 0)
       u:scatter(positions, 0) -- old momentum would push a value that has just been sent too far
       ddprt.compress.topk_decode(gradient, comm:allgather(values), comm:allgather(positions))
@@ -23,4 +23,18 @@ local function hook(bucket, state)
   end
 end
 
-return { hook = hook, optimizer = ddprt.optim.sgd() }
+return ddprt.method {
+  name = "dgc",
+  options = {
+    lr = { default = 0.03, help = "as for SGD with momentum; the job's schedule keeps its shape" },
+    warmup = { default = 0, kind = ddprt.check.whole, help = "rounds in which the share sent falls from a quarter" },
+  },
+  make = function(options)
+    local function hook(bucket, state)
+      local done = (bucket:round() - 1) / math.max(options.warmup, 1)
+      reduce(bucket, state, bucket:round() > options.warmup and ONE_IN or 4 * (ONE_IN / 4) ^ done)
+    end
+    -- What is sent has been saved up for many steps, and clipping it would throw most of that away.
+    return { hook = hook, optimizer = ddprt.optim.sgd { lr = options.lr }, clip_norm = false }
+  end,
+}

@@ -22,6 +22,22 @@ DDPRT_INLINE uint64_t bitset_of(const uint8_t *mask, size_t count) {
     return bits;
 }
 
+/* A bit for each of 16 keys, which is set if that is over `bound`. */
+DDPRT_INLINE uint64_t bits_over(const int32_t *keys, int32_t bound) {
+#if defined __AVX2__ && DDPRT_LANES == 16
+    return _mm512_cmpgt_epi32_mask(_mm512_loadu_si512(keys), _mm512_set1_epi32(bound));
+#elif defined __AVX2__
+    __m256i low = _mm256_cmpgt_epi32(_mm256_loadu_si256((const __m256i *)keys), _mm256_set1_epi32(bound));
+    __m256i high = _mm256_cmpgt_epi32(_mm256_loadu_si256((const __m256i *)keys + 1), _mm256_set1_epi32(bound));
+    return _mm256_movemask_ps((__m256)low) | _mm256_movemask_ps((__m256)high) << 8;
+#else
+    uint32_t bits = 0;
+    for (int i = 0; i < 16; i++)
+        bits |= (keys[i] > bound ? 1U : 0) << i;
+    return bits;
+#endif
+}
+
 /* The two functions that list bits may write this many entries past those that they list. */
 enum { LIST_SLACK = 10 };
 

@@ -25,16 +25,26 @@ typedef enum {
 ddprt_status ddprt_tensor_reduce(ddprt_tensor *out, ddprt_reduce_op op, const ddprt_tensor *x, unsigned dims,
                                  double parameter);
 
+/* The bindings ask this in most calls, and reading it through the shape's address costs them an allocation. */
+int ddprt_tensor_ndim(const ddprt_tensor *x);
+
+/* A view, in this shape, of a contiguous tensor's elements from `offset` on. */
+ddprt_status ddprt_tensor_view_part(ddprt_tensor **view, const ddprt_tensor *x, int64_t offset,
+                                    const ddprt_shape *shape);
+/* A new tensor of one part or more, end to end along `dim`; with DDPRT_FLAT, a vector of all their elements. */
+ddprt_status ddprt_tensor_cat(ddprt_tensor **joined, const ddprt_tensor **parts, int count, int dim);
+
 /* A view of a contiguous tensor's bytes as another dtype. The last dimension changes its size to fit. */
 ddprt_status ddprt_tensor_view_dtype(ddprt_tensor **view, const ddprt_tensor *x, ddprt_dtype dtype);
 
-/* In these three the dimensions from `first` on count as one, in row-major order. */
+/* In these four the dimensions from `first` on count as one, in row-major order. */
 ddprt_status ddprt_tensor_topk_tiles(ddprt_tensor **values, ddprt_tensor **positions, const ddprt_tensor *x, int64_t k,
                                      int first, bool by_magnitude);
-/* Gives a view of x's elements, and the flat positions in it that `positions` pick along those dimensions. */
-ddprt_status ddprt_tensor_locate(ddprt_tensor **offsets, ddprt_tensor **view, const ddprt_tensor *x,
-                                 const ddprt_tensor *positions, int first);
-/* Each element that is picked becomes the mean of the values for it. */
+ddprt_status ddprt_tensor_gather_tiles(ddprt_tensor **values, const ddprt_tensor *x, const ddprt_tensor *positions,
+                                       int first);
+ddprt_status ddprt_tensor_scatter_tiles(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
+                                        int first, bool add);
+/* Each element that is picked becomes the mean of the values for it. `first` may be DDPRT_FLAT. */
 ddprt_status ddprt_tensor_scatter_mean(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
                                        int first);
 

@@ -51,7 +51,10 @@ ddprt_status ddprt_tensor_binary(ddprt_tensor *x, ddprt_binary binary, const ddp
     void *values =
         binary == DDPRT_ASSIGN ? ddprt_operation_write(&op, x, dtype) : ddprt_operation_update(&op, x, dtype);
     ddprt_operand operand = read_operand(&op, other, dtype, other && !added ? 1 : number);
-    return DDPRT_RUN(&op, x->count, binary, values, dtype, added ? DDPRT_ADD : binary, operand, x->count);
+    DDPRT_TRY(DDPRT_RUN(&op, x->count, binary, values, dtype, added ? DDPRT_ADD : binary, operand, x->count));
+    if (binary == DDPRT_ASSIGN && !other && number == 0 && x->device->backend.is_host) /* a sparse result starts so */
+        ddprt_tensor_note_finite(x);
+    return DDPRT_OK;
 }
 
 ddprt_status ddprt_tensor_compare(ddprt_tensor *mask, const ddprt_tensor *x, ddprt_comparison comparison,

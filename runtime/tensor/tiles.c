@@ -141,19 +141,37 @@ static ddprt_status plan_lookup(ddprt_lookup *lookup, ddprt_shape *shape, const 
     return DDPRT_OK;
 }
 
-ddprt_status ddprt_tensor_locate(ddprt_tensor **offsets, ddprt_tensor **view, const ddprt_tensor *x,
-                                 const ddprt_tensor *positions, int first) {
+/* Gives x's elements as they lie in memory, and the new flat positions in those that `positions` pick. */
+static ddprt_status locate(ddprt_tensor **offsets, ddprt_tensor *dense, const ddprt_tensor *x,
+                           const ddprt_tensor *positions, int first) {
     ddprt_lookup lookup;
     ddprt_shape shape;
     DDPRT_TRY(plan_lookup(&lookup, &shape, x, positions, first));
     ddprt_tiling tiling;
-    ddprt_tensor dense = ddprt_tensor_as_tiles(&tiling, x, dims_from(first));
+    *dense = ddprt_tensor_as_tiles(&tiling, x, dims_from(first));
     DDPRT_TRY(ddprt_tensor_new(offsets, x->device, DDPRT_I64, &shape));
     ddprt_operation op = ddprt_operation_begin(x);
     int64_t *located = ddprt_operation_write(&op, *offsets, DDPRT_I64);
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
-    ddprt_status status = DDPRT_RUN(&op, (*offsets)->count, tiling->locate, located, &lookup, tiling);
-    return ddprt_tensor_deliver(offsets, status == DDPRT_OK ? ddprt_tensor_share(view, &dense) : status);
+    return ddprt_tensor_deliver(offsets, DDPRT_RUN(&op, (*offsets)->count, tiling->locate, located, &lookup, tiling));
+}
+
+ddprt_status ddprt_tensor_gather_tiles(ddprt_tensor **values, const ddprt_tensor *x, const ddprt_tensor *positions,
+                                       int first) {
+    ddprt_tensor *offsets, dense;
+    DDPRT_TRY(locate(&offsets, &dense, x, positions, first));
+    ddprt_status status = ddprt_tensor_gather(values, &dense, offsets, DDPRT_FLAT);
+    ddprt_tensor_free(offsets);
+    return status;
+}
+
+ddprt_status ddprt_tensor_scatter_tiles(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
+                                        int first, bool add) {
+    ddprt_tensor *offsets, dense;
+    DDPRT_TRY(locate(&offsets, &dense, x, positions, first));
+    ddprt_status status = ddprt_tensor_scatter(&dense, offsets, values, DDPRT_FLAT, add);
+    ddprt_tensor_free(offsets);
+    return status;
 }
 
 ddprt_status ddprt_tensor_scatter_mean(ddprt_tensor *x, const ddprt_tensor *positions, const ddprt_tensor *values,
@@ -162,19 +180,30 @@ ddprt_status ddprt_tensor_scatter_mean(ddprt_tensor *x, const ddprt_tensor *posi
     ddprt_tensor picked = {0};
     DDPRT_TRY(ddprt_tensor_expect_float(x, "the tensor"));
     DDPRT_TRY(ddprt_expect_operand_dtype(x, values));
-    DDPRT_TRY(plan_lookup(&lookup, &picked.shape, x, positions, first));
+    if (first == DDPRT_FLAT) {
+        ddprt_tensor listed = {.dtype = positions->dtype, .shape = {1, {(int64_t)positions->count}}};
+        first = 0;
+        DDPRT_TRY(plan_lookup(&lookup, &picked.shape, x, &listed, first));
+        picked.shape = positions->shape;
+    } else {
+        DDPRT_TRY(plan_lookup(&lookup, &picked.shape, x, positions, first));
+    }
     DDPRT_TRY(ddprt_expect_scattered(&picked, values));
     if (lookup.picked > INT32_MAX)
         return ddprt_fail(DDPRT_EINVAL, "%zu positions are too many for one call", lookup.picked);
     ddprt_tiling tiling;
     ddprt_tensor dense = ddprt_tensor_as_tiles(&tiling, x, dims_from(first));
+    bool was_finite = ddprt_tensor_is_known_finite(&dense);
     ddprt_operation op = ddprt_operation_begin(x);
     float *target = ddprt_operation_update(&op, &dense, DDPRT_F32);
     const float *source = ddprt_operation_read(&op, values, DDPRT_F32);
     ddprt_count_only_picked(x, DDPRT_F32, picked.count, 2);
     lookup.one_value = values->count == 1;
     lookup.positions = ddprt_operation_read(&op, positions, positions->dtype);
-    return DDPRT_RUN(&op, picked.count, tiling->scatter_mean, target, source, &lookup, tiling);
+    if (ddprt_operation_is_due(&op, picked.count))
+        op.kernels->tiling->scatter_mean(target, source, &lookup, tiling, op.stream);
+    return ddprt_operation_end_finite(&op, &dense,
+                                      was_finite && ddprt_operation_is_bounded(&op, source, values->count));
 }
 
 static unsigned repeated_dims(const ddprt_tensor *x) {

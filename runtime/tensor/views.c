@@ -61,6 +61,25 @@ ddprt_status ddprt_tensor_view(ddprt_tensor **view, const ddprt_tensor *tensor, 
     return ddprt_tensor_share(view, &layout);
 }
 
+int ddprt_tensor_ndim(const ddprt_tensor *x) {
+    return x->shape.ndim;
+}
+
+ddprt_status ddprt_tensor_view_part(ddprt_tensor **view, const ddprt_tensor *x, int64_t offset,
+                                    const ddprt_shape *shape) {
+    ddprt_tensor layout = *x;
+    DDPRT_TRY(ddprt_shape_count(&layout.count, shape));
+    if (!ddprt_tensor_is_contiguous(x))
+        return ddprt_fail(DDPRT_EINVAL, "the tensor is not contiguous: clone it first");
+    if (offset < 0 || (size_t)offset > x->count || layout.count > x->count - offset)
+        return ddprt_fail(DDPRT_EINVAL, "a part of shape %s at offset %" PRId64 " does not fit into %zu elements",
+                          ddprt_shape_describe(shape).text, offset, x->count);
+    ddprt_tensor_lay_out(&layout, shape);
+    if (layout.count)
+        layout.data += offset * ddprt_dtype_nbytes(x->dtype);
+    return ddprt_tensor_share(view, &layout);
+}
+
 ddprt_status ddprt_tensor_view_dtype(ddprt_tensor **view, const ddprt_tensor *x, ddprt_dtype dtype) {
     size_t from = ddprt_dtype_nbytes(x->dtype), to = ddprt_dtype_nbytes(dtype);
     ddprt_shape shape = x->shape.ndim > 0 || from == to ? x->shape : (ddprt_shape){1, {1}};

@@ -273,6 +273,7 @@ tensor:gather: I("i32", 4) | {}
 scatter scatter_add scatter_mean: I("i32", 4) | 1 | {}
 tensor:topk repeat_interleave: 2 | {}
 tiles: 2 | 2
+tensor:split: { 4, { 3, 4 } }
 unpack_bits: 128 | 1
 tensor:encode: "e4m3" | {}
 bytes:decode: "e4m3"

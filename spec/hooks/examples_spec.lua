@@ -112,7 +112,7 @@ local function cases(case)
   end)
 
   case("dgc.lua sends a thousandth of each matrix's momentum, and clears it there", function(_, world, kit)
-    local method, reference, kept = dofile "examples/methods/dgc.lua", kit.reference, {}
+    local method, reference, kept = dofile "examples/methods/dgc.lua"(), kit.reference, {}
     local run = kit.run(method.hook, { { "conv", { 25, 9, 3, 3 } }, { "bias", { 7 } }, { "empty", { 0, 2 } } })
     for _ = 1, 3 do
       local results, _, given = run:step()
@@ -132,7 +132,11 @@ local function cases(case)
         kit.close(reference.mean(sent), results[name], 1e-6, name)
       end
     end
-    assert.same({ 8 * 3 + 4 * 7, 0 }, { run.record.payload_bytes, method.optimizer.options.momentum })
+    assert.equal(8 * 3 + 4 * 7, run.record.payload_bytes)
+    local warming = kit.run(dofile "examples/methods/dgc.lua"({ warmup = 2 }).hook, { { "w", { 40, 50 } } })
+    warming:history(3)
+    assert.equal(8 * (500 + 32 + 2), warming:payload_bytes())
+    assert.same({ 0, false }, { method.optimizer.options.momentum, method.clip_norm })
   end)
 
   case("accordion.lua lowers the rank of the layer whose norm has settled", function(ddprt, _, kit)

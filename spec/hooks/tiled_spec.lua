@@ -72,7 +72,50 @@ local function cases(case)
       local run = kit.run(hook, { { "empty", { 0 } }, { "w", { 16, 16 } } }, { bucket_mb = 1e-6 })
       assert.equal(2, #run.engine.tensors)
       kit.close(zeros(256), run:step(run:drawn_from(zeros)).w, 0)
-      assert.is_falsy(run.record.skipped)
+      assert.is_falsy(run.engine.run.skipped)
+    end
+  end)
+
+  case("keep each scalar's own momentum under a mask that changes", function(ddprt, world, kit)
+    local reference, options, residuals = kit.reference, { tile = 8, k = 3, decay = 0.5 }, {}
+    local policy = {
+      on_gradients = function(bucket)
+        local mask = ddprt.zeros(20, { dtype = "u8" })
+        mask:narrow(1, bucket:step(), 16):fill(1)
+        bucket:buffer():where(mask, 0)
+        bucket:reduce { mask = mask }
+      end,
+    }
+    local run = kit.run(ddprt.hooks.demo(options), { { "w", { 20 } } }, { policy = policy })
+    for step = 1, 3 do
+      local results, _, given = run:step()
+      local packed, gradients = {}, {}
+      for index = 1, world.size do
+        residuals[index] = residuals[index] or reference.zeros(20)
+        packed[index] = reference.slice(residuals[index], step, 16)
+        gradients[index] = reference.slice(given.w[index], step, 16)
+      end
+      for i, value in ipairs((require("spec.hooks.support.tiled_reference").demo(packed, gradients, {}, options, 1))) do
+        assert.equal(value > 0 and 1 or -1, results.w[step + i])
+      end
+      for index = 1, world.size do
+        table.move(packed[index], 1, 16, step + 1, residuals[index])
+      end
+    end
+  end)
+
+  case("skip a step in which their own state overflows", function(ddprt, _, kit)
+    local large = kit.reference.list(2 ^ 8, function(i)
+      return i % 3 == 0 and 3e38 or 2e38
+    end)
+    for _, hook in ipairs { ddprt.hooks.demo { k = 1 }, ddprt.hooks.sparseloco { k = 1 } } do
+      local run = kit.run(hook, { { "w", { 16, 16 } } })
+      for _ = 1, 2 do
+        run.views.w:copy(ddprt.tensor(large))
+        run:reduce()
+      end
+      assert.is_true(run.engine.run.skipped)
+      assert.is_true(run.weights.w:norm(math.huge) < math.huge)
     end
   end)
 

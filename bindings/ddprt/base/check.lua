@@ -165,12 +165,13 @@ check.boolean, check.callable = of_type("boolean", "true or false"), of_type "fu
 function check.only_list(owner, what, list)
   if type(list) ~= "table" then blame.raise("%s: %s must be a list, not %s", owner, what, check.show(list)) end
   local length = #list
-  for key in pairs(list) do
+  for key in next, list do
     if type(key) ~= "number" or key < 1 or key > length or key % 1 ~= 0 then
       blame.raise("%s: %s must be a plain list, without the key %s", owner, what, check.show(key))
     end
   end
 end
+jit.off(check.only_list) -- as for check.options
 
 local DEEPEST = 200
 

@@ -26,15 +26,13 @@ end
 
 --- Views of a flat tensor's consecutive parts.
 ---@param whole ddprt.Tensor
----@param shapes integer[][]
+---@param shapes ddprt.Shape[]
 ---@return ddprt.Tensor[]
 function flat.split(whole, shapes)
   local parts, offset = {}, 0
   for index, shape in ipairs(shapes) do
-    local count = tensor.count_of(shape)
-    local run = whole:narrow(1, offset, count)
-    parts[index], offset = run:view(shape), offset + count
-    run:close() -- so that closing the parts gives the memory back at once
+    parts[index] = tensor.make("split", C.ddprt_tensor_view_part, whole, offset, tensor.c_shape("split", shape))
+    offset = offset + (type(shape) == "table" and tensor.count_of(shape) or shape)
   end
   return parts
 end

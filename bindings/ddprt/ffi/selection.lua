@@ -1,7 +1,6 @@
 --- Picking a tensor's elements by mask, position or size. Positions count from 0.
 local changes = require "ddprt.ffi.changes"
 local check = require "ddprt.base.check"
-local flat = require "ddprt.ffi.flat"
 local library = require "ddprt.ffi.library"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
@@ -67,17 +66,17 @@ function Tensor:nonzero(options)
   return positions
 end
 
---- Returns a view of the tensor's elements, and the flat positions in it that `positions` pick in each tile.
+--- Returns the C function for `dim`, which may be a list, and `dim` as that takes it.
 ---@param what string
 ---@param self ddprt.Tensor
----@param positions ddprt.Tensor
----@param dims integer[]
----@return ddprt.Tensor view
----@return ddprt.Tensor offsets
-local function locate(what, self, positions, dims)
-  local first = tiles.first_of_last(what, self, dims)
-  local offsets = tensor.make(what, C.ddprt_tensor_locate, second_slot, self, positions, first)
-  return tensor.adopt(second_slot[0]), offsets
+---@param dim ddprt.Dims?
+---@param plain function
+---@param in_tiles function
+---@return function
+---@return integer
+local function along(what, self, dim, plain, in_tiles)
+  if type(dim) == "table" then return in_tiles, tiles.first_of_last(what, self, dim) end
+  return plain, tensor.c_dim(what, self, dim)
 end
 
 --- A new tensor of the elements at `positions`. Along `dim`, a vector of positions picks whole slices, and a tensor
@@ -88,14 +87,8 @@ end
 function Tensor:gather(positions, options)
   check.value("gather: the positions", positions, tensor.kind)
   local dim = check.options("gather", options, ALONG).dim
-  if type(dim) ~= "table" then
-    return tensor.make("gather", C.ddprt_tensor_gather, self, positions, tensor.c_dim("gather", self, dim))
-  end
-  local view, offsets = locate("gather", self, positions, dim)
-  local values = tensor.make("gather", C.ddprt_tensor_gather, view, offsets, C.DDPRT_FLAT)
-  view:close()
-  offsets:close()
-  return values
+  local gather, c_dim = along("gather", self, dim, C.ddprt_tensor_gather, C.ddprt_tensor_gather_tiles)
+  return tensor.make("gather", gather, self, positions, c_dim)
 end
 
 for name, adds in pairs { scatter = false, scatter_add = true } do
@@ -104,14 +97,8 @@ for name, adds in pairs { scatter = false, scatter_add = true } do
     check.value(the_positions, positions, tensor.kind)
     values = as_tensor(self, check.value(the_values, values, OPERAND))
     local dim = check.options(name, options, ALONG).dim
-    if type(dim) ~= "table" then
-      try(name, C.ddprt_tensor_scatter(self, positions, values, tensor.c_dim(name, self, dim), adds))
-      return self
-    end
-    local view, offsets = locate(name, self, positions, dim)
-    try(name, C.ddprt_tensor_scatter(view, offsets, values, C.DDPRT_FLAT, adds))
-    view:close()
-    offsets:close()
+    local scatter, c_dim = along(name, self, dim, C.ddprt_tensor_scatter, C.ddprt_tensor_scatter_tiles)
+    try(name, scatter(self, positions, values, c_dim, adds))
     return self
   end
 end
@@ -137,7 +124,7 @@ end
 function Tensor:scatter_mean(positions, values, options)
   check.value("scatter_mean: the positions", positions, tensor.kind)
   values = as_tensor(self, check.value("scatter_mean: the values", values, OPERAND))
-  local dim, target, first = check.options("scatter_mean", options, ALONG).dim, self, 0
+  local dim, target, first = check.options("scatter_mean", options, ALONG).dim, self, C.DDPRT_FLAT
   if type(dim) == "table" then
     first = tiles.first_of_last("scatter_mean", self, dim)
   elseif dim then
@@ -146,8 +133,6 @@ function Tensor:scatter_mean(positions, values, options)
     picked[dim] = positions:shape()[dim] or positions:numel()
     if #values:shape() == 1 and values:numel() == tensor.count_of(picked) then values = values:clone():view(picked) end
     target, positions, values = with_dim_last(self, dim), with_dim_last(positions, dim), with_dim_last(values, dim)
-  elseif #positions:shape() ~= 1 then
-    positions = flat.contiguous(positions):view(positions:numel())
   end
   try("scatter_mean", C.ddprt_tensor_scatter_mean(target, positions, values, first))
   if not rawequal(target, self) then target:close() end
@@ -164,9 +149,7 @@ local TOPK = { dim = ALONG.dim, magnitude = { kind = check.boolean, default = fa
 function Tensor:topk(k, options)
   check.value("topk: k", k, check.whole)
   local chosen = check.options("topk", options, TOPK)
-  local is_tiled = type(chosen.dim) == "table"
-  local dim = (is_tiled and tiles.first_of_last or tensor.c_dim)("topk", self, chosen.dim)
-  local take = is_tiled and C.ddprt_tensor_topk_tiles or C.ddprt_tensor_topk
+  local take, dim = along("topk", self, chosen.dim, C.ddprt_tensor_topk, C.ddprt_tensor_topk_tiles)
   local values = tensor.make("topk", take, second_slot, self, k, dim, chosen.magnitude)
   return values, tensor.adopt(second_slot[0])
 end

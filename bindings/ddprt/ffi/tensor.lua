@@ -238,12 +238,12 @@ end
 ---@return integer
 function tensor.c_dim(what, self, dim)
   if dim == nil then return C.DDPRT_FLAT end
-  local shape = self:shape()
-  if not check.integer.test(dim) or dim == 0 or math.abs(dim) > #shape then
+  local ndim = C.ddprt_tensor_ndim(self)
+  if not check.integer.test(dim) or dim == 0 or math.abs(dim) > ndim then
     local format = "%s: a tensor of shape %s has no dimension %s; dimensions count from 1"
-    blame.raise(format, what, tensor.show_shape(shape), check.show(dim))
+    blame.raise(format, what, tensor.show_shape(self:shape()), check.show(dim))
   end
-  return dim > 0 and dim - 1 or #shape + dim
+  return dim > 0 and dim - 1 or ndim + dim
 end
 
 --- Sizes or dimensions, given as one list or one by one.

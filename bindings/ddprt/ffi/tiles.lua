@@ -2,6 +2,8 @@
 local bit = require "bit"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
+local ffi = require "ffi"
+local flat = require "ddprt.ffi.flat"
 local library = require "ddprt.ffi.library"
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
@@ -48,7 +50,7 @@ end
 ---@return integer
 function tiles.first_of_last(what, self, dims)
   check.only_list(what, "dim", dims)
-  local first = #self:shape() - #dims
+  local first = C.ddprt_tensor_ndim(self) - #dims
   for index, dim in ipairs(dims) do
     if tensor.c_dim(what, self, dim) ~= first + index - 1 then
       blame.raise("%s: a list of dimensions must be the last ones, in order, such as { -2, -1 }: see permute", what)
@@ -73,7 +75,7 @@ local ALONG = { dim = tiles.DIMS }
 for name, transform in pairs(library.constants { "dct", "idct", "hadamard" }) do
   Tensor[name] = function(self, options)
     local dims = check.options(name, options, ALONG).dim
-      or name ~= "hadamard" and #self:shape() > 1 and { -2, -1 }
+      or name ~= "hadamard" and C.ddprt_tensor_ndim(self) > 1 and { -2, -1 }
       or -1
     try(name, C.ddprt_tensor_transform(self, transform, tiles.c_dims(name, self, dims)))
     return self
@@ -100,6 +102,7 @@ function Tensor:repeat_interleave(times, options)
   return column:expand(blocks, times):clone():view(blocks * times):narrow(1, 0, size)
 end
 
+local HANDLES = ffi.typeof "const ddprt_tensor *[?]"
 local JOINING = { dim = { kind = check.integer } }
 
 --- A new tensor of the parts end to end: along `dim`, or without it a vector of all their elements.
@@ -110,32 +113,26 @@ function tiles.cat(parts, options)
   check.only_list("cat", "the parts", parts)
   local first = check.value("cat: the first part", parts[1], tensor.kind)
   local given = check.options("cat", options, JOINING).dim
-  local dim, lengths, total = given and tensor.c_dim("cat", first, given) + 1 or 1, {}, 0
+  local handles = HANDLES(#parts)
   for index, part in ipairs(parts) do
-    check.value("cat: each part", part, tensor.kind)
-    if part:dtype() ~= first:dtype() or part:device() ~= first:device() then
-      local format = "cat: part %d is %s on %s, but the first is %s on %s"
-      blame.raise(format, index, part:dtype(), part:device(), first:dtype(), first:device())
-    end
-    if given then
-      local others, wanted = part:shape(), first:shape()
-      wanted[dim] = others[dim] or 0
-      if tensor.show_shape(others) ~= tensor.show_shape(wanted) then
-        local format = "cat: part %d has shape %s, which does not match %s in the other dimensions"
-        blame.raise(format, index, tensor.show_shape(others), tensor.show_shape(first:shape()))
-      end
-    end
-    lengths[index] = given and part:shape(dim) or part:numel()
-    total = total + lengths[index]
+    handles[index - 1] = check.value("cat: each part", part, tensor.kind)
   end
-  local shape, offset = given and first:shape() or {}, 0
-  shape[dim] = total
-  local joined = tensor.empty(shape, first:dtype(), first:device(), "cat")
-  for index, part in ipairs(parts) do
-    joined:narrow(dim, offset, lengths[index]):copy(part):close()
-    offset = offset + lengths[index]
-  end
+  local joined = tensor.make("cat", C.ddprt_tensor_cat, handles, #parts, tensor.c_dim("cat", first, given))
+  C.ddprt_tensor_ndim(parts[1]) -- the array keeps no part alive, so the list must last until here
   return joined
+end
+
+--- The inverse of `cat`: views of a contiguous tensor's consecutive parts, which must cover it, in these shapes.
+---@param shapes ddprt.Shape[]
+---@return ddprt.Tensor[]
+function Tensor:split(shapes)
+  check.only_list("split", "the shapes", shapes)
+  local parts, count = flat.split(self, shapes), 0
+  for _, part in ipairs(parts) do
+    count = count + part:numel()
+  end
+  if count ~= self:numel() then blame.raise("split: the shapes hold %d elements, not %d", count, self:numel()) end
+  return parts
 end
 
 return tiles

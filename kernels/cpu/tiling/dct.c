@@ -1,7 +1,7 @@
 /* The DCT-II along an axis, and its inverse, on a strip of lines at a time. The matrix's even rows are symmetric and
  * its odd rows antisymmetric. So the differences of a line's two halves give its odd coefficients, and their sums
  * repeat the problem at half the length. That leaves a third of the multiplications. Short powers of two go
- * to fast_dct.c instead, and a tile whose sides are both such takes both transforms while it is in the cache. */
+ * to fast_dct.c instead. */
 #include <omp.h>
 
 #include "../strip.h"
@@ -122,33 +122,4 @@ void ON_PATH(dct)(float *x, ddprt_axis axis, bool inverse, ddprt_stream *stream)
         for (size_t strip = strips * share / shares; strip < strips * (share + 1) / shares; strip++)
             transform_strip(x, axis, strip, own, own + length, matrix, inverse);
     }
-}
-
-/* `tile` has `rows` rows that lie `stride` apart. The same rows of the next tile arrive meanwhile. */
-static void transform_tile(float *tile, size_t stride, size_t rows, size_t columns, const float *next, bool inverse) {
-    _Alignas(64) float turned[LONGEST_FAST_DCT * LONGEST_FAST_DCT], lines[LONGEST_FAST_DCT * LANES];
-    size_t fetched = 0, each = divide_up(rows, (rows + columns) / LANES);
-    for (size_t left = 0; left < columns; left += LANES) {
-        fetched = prefetch_rows(next, stride, columns, fetched, least(fetched + each, rows));
-        ON_PATH(fast_dct)(lines, LANES, tile + left, stride, rows, inverse);
-        transpose_floats(turned + left * rows, rows, lines, LANES, rows, LANES);
-    }
-    for (size_t top = 0; top < rows; top += LANES) {
-        fetched = prefetch_rows(next, stride, columns, fetched, least(fetched + each, rows));
-        ON_PATH(fast_dct)(lines, LANES, turned + top, rows, columns, inverse);
-        transpose_floats(tile + top * stride, stride, lines, LANES, columns, LANES);
-    }
-}
-
-void ON_PATH(dct_tiles)(float *x, ddprt_tiling tiling, bool inverse, ddprt_stream *stream) {
-    size_t tiles = ddprt_tile_count(tiling);
-    if (!has_fast_dct(tiling.height) || !has_fast_dct(tiling.width) || least(tiling.height, tiling.width) < LANES) {
-        ON_PATH(dct)(x, ddprt_tile_axis(tiling, false), inverse, stream);
-        ON_PATH(dct)(x, ddprt_tile_axis(tiling, true), inverse, stream);
-        return;
-    }
-    THREADED(tiles * ddprt_tile_size(tiling))
-    for (size_t tile = 0; tile < tiles; tile++)
-        transform_tile(x + ddprt_tile_start(tiling, tile), ddprt_tile_stride(tiling), tiling.height, tiling.width,
-                       x + ddprt_tile_start(tiling, least(tile + 1, tiles - 1)), inverse);
 }

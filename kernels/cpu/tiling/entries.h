@@ -14,12 +14,27 @@ DDPRT_INLINE size_t round_up(size_t count, size_t unit) {
     return divide_up(count, unit) * unit;
 }
 
-/* A tile has more rows than the hardware follows, so kernels fetch the next one's themselves. Returns `end`. */
-DDPRT_INLINE size_t prefetch_rows(const float *tile, size_t stride, size_t width, size_t first, size_t end) {
-    for (size_t row = first; row < end; row++)
-        for (size_t i = 0; i < width; i += 64 / sizeof *tile)
-            __builtin_prefetch(tile + row * stride + i, 0, 2);
-    return end;
+/* A tile has more rows than the hardware follows. So a kernel fetches the next tile's itself, one at a time, spread
+ * over its work on this one. */
+typedef struct {
+    const float *row;
+    size_t stride, width, rows;
+} upcoming;
+
+DDPRT_INLINE upcoming tile_after(const float *x, ddprt_tiling tiling, size_t tile) {
+    if (tiling.height == 1 || tile + 1 == ddprt_tile_count(tiling))
+        return (upcoming){0};
+    return (upcoming){x + ddprt_tile_start(tiling, tile + 1), ddprt_tile_stride(tiling), tiling.width, tiling.height};
+}
+
+DDPRT_INLINE void fetch_row(upcoming *next) {
+    if (next->rows == 0)
+        return;
+    for (size_t i = 0; i < next->width; i += 64 / sizeof(float))
+        __builtin_prefetch(next->row + i, 0, 2);
+    __builtin_prefetch(next->row + next->width - 1, 0, 2); /* a row need not start where a cache line does */
+    next->rows--;
+    next->row += next->rows > 0 ? next->stride : 0;
 }
 
 /* For ddprt_tile_offset with no division. A position's row is position * reciprocal >> 40, unless `reciprocal` is 0. */

@@ -1,5 +1,5 @@
-/* The mean of the values that share a position. The last pick of each position collects them, so the work follows the
- * picks, and the table of a tile's positions needs no clearing. */
+/* The mean of the values that share a position. In a tile that has more positions than picks, the last pick of each
+ * position collects its values. So the work follows the picks, and the table of positions needs no clearing. */
 #include <omp.h>
 
 #include "entries.h"
@@ -11,24 +11,27 @@ typedef struct {
 
 /* `entries` is where the tile's positions start in the lookup. */
 DDPRT_INLINE void average_tile(float *tile, const float *values, ddprt_lookup lookup, ddprt_dtype dtype, size_t entries,
-                               tile_layout layout, workspace in) {
-    size_t step = lookup.one_value ? 0 : 1;
-    for (size_t i = 0; i < lookup.picked; i++) {
+                               tile_layout layout, workspace in, size_t size) {
+    bool is_sparse = size > lookup.picked;
+    size_t step = lookup.one_value ? 0 : 1, bins = least(size, lookup.picked);
+    for (size_t i = 0; is_sparse && i < lookup.picked; i++) {
         size_t position = (size_t)ddprt_load_integer(lookup.positions, dtype, entries + i);
         __builtin_prefetch(tile + offset_in(layout, position), 1);
         in.last_pick[position] = (uint32_t)i;
     }
-    memset(in.sums, 0, lookup.picked * sizeof *in.sums);
-    memset(in.counts, 0, lookup.picked * sizeof *in.counts);
+    memset(in.sums, 0, bins * sizeof *in.sums);
+    memset(in.counts, 0, bins * sizeof *in.counts);
     for (size_t i = 0; i < lookup.picked; i++) {
-        uint32_t last = in.last_pick[ddprt_load_integer(lookup.positions, dtype, entries + i)];
-        in.sums[last] += values[i * step];
-        in.counts[last]++;
+        size_t position = (size_t)ddprt_load_integer(lookup.positions, dtype, entries + i);
+        size_t bin = is_sparse ? in.last_pick[position] : position;
+        in.sums[bin] += values[i * step];
+        in.counts[bin]++;
     }
-    for (size_t i = 0; i < lookup.picked; i++)
-        if (in.counts[i])
-            tile[offset_in(layout, (size_t)ddprt_load_integer(lookup.positions, dtype, entries + i))] =
-                (float)(in.sums[i] / in.counts[i]);
+    for (size_t bin = 0; bin < bins; bin++) {
+        size_t position = is_sparse ? (size_t)ddprt_load_integer(lookup.positions, dtype, entries + bin) : bin;
+        if (in.counts[bin])
+            tile[offset_in(layout, position)] = (float)(in.sums[bin] / in.counts[bin]);
+    }
 }
 
 void ON_PATH(scatter_mean)(float *x, const float *values, const ddprt_lookup *lookup, ddprt_tiling tiling,
@@ -51,9 +54,9 @@ void ON_PATH(scatter_mean)(float *x, const float *values, const ddprt_lookup *lo
             const float *own = lookup->one_value ? values : values + tile * picked;
             size_t entries = lookup->shared ? 0 : tile * picked;
             if (lookup->dtype == DDPRT_I32)
-                average_tile(start, own, *lookup, DDPRT_I32, entries, layout, in);
+                average_tile(start, own, *lookup, DDPRT_I32, entries, layout, in, size);
             else
-                average_tile(start, own, *lookup, DDPRT_I64, entries, layout, in);
+                average_tile(start, own, *lookup, DDPRT_I64, entries, layout, in, size);
         }
     }
 }

@@ -5,28 +5,42 @@
 #include "../bitset.h"
 #include "entries.h"
 
-enum { WORD = 64, PADDING = 16, FEW = 8, FEW_ROWS = 256, LINE_FLOATS = 16, NO_KEY = INT32_MIN };
+enum { WORD = 64, PADDING = 16, FEW = 8, FEW_ROWS = 256, NO_KEY = INT32_MIN };
 
-/* `count` is a multiple of PADDING. */
-DDPRT_INLINE size_t count_reaching(const int32_t *keys, size_t count, int32_t bound) {
-    uint32_t reaching = 0;
-    for (size_t i = 0; i < (count & -(size_t)PADDING); i++)
-        reaching += keys[i] >= bound;
-    return reaching;
+DDPRT_INLINE uint64_t word_over(const int32_t *keys, int32_t bound) {
+    uint64_t bits = 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < WORD; i += PADDING)
+        bits |= bits_over(keys + i, bound) << i;
+    return bits;
 }
 
-/* Returns a bound that exactly k keys reach, or else the k-th largest. It pads the keys. */
-static int32_t threshold_of(int32_t *keys, size_t count, size_t k) {
+/* The keys are padded. */
+DDPRT_INLINE size_t count_over(const int32_t *keys, size_t count, int32_t bound) {
+    size_t over = 0;
+    for (size_t i = 0; i < count; i += PADDING)
+        over += __builtin_popcountll(bits_over(keys + i, bound));
+    return over;
+}
+
+DDPRT_INLINE void pad(int32_t *keys, size_t count) {
+    for (size_t i = 0; i < WORD; i++)
+        keys[count + i] = NO_KEY;
+}
+
+/* Returns a bound that from k to k + slack keys reach, or else the k-th largest. It pads the keys. */
+static int32_t threshold_of(int32_t *keys, size_t count, size_t k, size_t slack) {
+    pad(keys, count);
     int32_t low = INT32_MAX, high = NO_KEY;
-    for (size_t i = 0; i < count; i++) {
-        low = keys[i] < low ? keys[i] : low;
+    for (size_t i = 0; i < round_up(count, PADDING); i++) {
+        int32_t or_last = (int32_t)((uint32_t)keys[i] - 1); /* the padding wraps round, out of the way */
+        low = or_last < low ? or_last : low;
         high = keys[i] > high ? keys[i] : high;
     }
-    for (size_t i = 0; i < PADDING; i++)
-        keys[count + i] = NO_KEY;
-    for (size_t padded = round_up(count, PADDING), reaching = count; reaching != k && low < high;) {
+    low++;
+    for (size_t reaching = count; reaching - k > slack && low < high;) {
         int32_t middle = (int32_t)(((int64_t)low + high + 1) >> 1);
-        reaching = count_reaching(keys, padded, middle);
+        reaching = count_over(keys, count, middle - 1);
         int32_t is_low = -(int32_t)(reaching >= k); /* a mask, since a branch here cannot be predicted */
         low = (middle & is_low) | (low & ~is_low);
         high = (high & is_low) | ((middle - 1) & ~is_low);
@@ -39,57 +53,73 @@ typedef struct {
     int32_t *keys, *listed, *listed_keys;
 } workspace;
 
-static void load_keys(int32_t *restrict keys, const float *tile, ddprt_tiling tiling, bool by_magnitude) {
+DDPRT_INLINE void load_row(int32_t *restrict keys, const float *restrict row, size_t width, bool by_magnitude) {
+    if (by_magnitude)
+        for (size_t i = 0; i < width; i++)
+            keys[i] = ddprt_signed_key(row[i], true);
+    else
+        for (size_t i = 0; i < width; i++)
+            keys[i] = ddprt_signed_key(row[i], false);
+}
+
+static void load_keys(int32_t *keys, const float *tile, ddprt_tiling tiling, bool by_magnitude, upcoming *next) {
     for (size_t row = 0; row < tiling.height; row++, keys += tiling.width, tile += ddprt_tile_stride(tiling)) {
-        /* A tile has more rows than the hardware follows, so this fetches the next tile's. */
-        for (size_t i = 0; tiling.height > 1 && i < tiling.width; i += LINE_FLOATS)
-            __builtin_prefetch(tile + tiling.width + i, 0, 2);
-        if (by_magnitude)
-            for (size_t i = 0; i < tiling.width; i++)
-                keys[i] = ddprt_signed_key(tile[i], true);
+        if (row % 2 == 0)
+            fetch_row(next);
+        if (tiling.width == WORD) /* the usual width is worth a loop with no tests */
+            load_row(keys, tile, WORD, by_magnitude);
         else
-            for (size_t i = 0; i < tiling.width; i++)
-                keys[i] = ddprt_signed_key(tile[i], false);
+            load_row(keys, tile, tiling.width, by_magnitude);
     }
 }
 
-/* A bound that k or more of the keys reach. */
-static int32_t bound_of(int32_t *restrict maxima, const int32_t *restrict keys, size_t count, size_t k) {
-    /* An odd number of vectors, so that a group does not stay in one column. */
-    size_t groups = round_up(2 * k, PADDING) | PADDING;
-    if (2 * groups > count)
-        return NO_KEY + 1;
-    memcpy(maxima, keys, groups * sizeof *keys);
-    for (size_t first = groups; first + groups <= count; first += groups)
-        for (size_t i = 0; i < (groups & -(size_t)PADDING); i++)
-            maxima[i] = keys[first + i] > maxima[i] ? keys[first + i] : maxima[i];
-    return threshold_of(maxima, groups, k);
+DDPRT_INLINE int32_t larger(int32_t a, int32_t b) {
+    return a > b ? a : b;
 }
 
-static size_t list_reaching(workspace in, size_t count, int32_t bound) {
+/* A bound that k or more of the keys reach. */
+static int32_t bound_of(int32_t *maxima, const int32_t *keys, size_t count, size_t k) {
+    /* An odd number of vectors, so that a group does not stay in one column. */
+    size_t groups = round_up(2 * k, PADDING) | PADDING, last = count - groups;
+    if (2 * groups > count)
+        return NO_KEY + 1;
+    last -= last % groups;
+    for (size_t first = 0; first <= last; first += 4 * groups) {
+        const int32_t *a = keys + first, *b = keys + least(first + groups, last);
+        const int32_t *c = keys + least(first + 2 * groups, last), *d = keys + least(first + 3 * groups, last);
+        const int32_t *so_far = first == 0 ? a : maxima;
+#pragma omp simd
+        for (size_t i = 0; i < (groups & -(size_t)PADDING); i++)
+            maxima[i] = larger(so_far[i], larger(larger(a[i], b[i]), larger(c[i], d[i])));
+    }
+    return threshold_of(maxima, groups, k, k / 8);
+}
+
+static size_t list_reaching(workspace in, size_t count, int32_t bound, upcoming *next) {
     size_t listed = 0;
-    for (size_t i = 0; i < WORD; i++)
-        in.keys[count + i] = NO_KEY;
+    pad(in.keys, count);
     for (size_t first = 0; first < count; first += WORD) {
-        uint8_t reaches[WORD];
-        for (size_t i = 0; i < WORD; i++)
-            reaches[i] = in.keys[first + i] >= bound;
-        listed += list_bits(in.listed + listed, bitset_of(reaches, WORD), (int32_t)first);
+        if (first / WORD % 2 == 0)
+            fetch_row(next);
+        listed += list_bits(in.listed + listed, word_over(in.keys + first, bound - 1), (int32_t)first);
     }
     for (size_t i = 0; i < listed; i++)
         in.listed_keys[i] = in.keys[in.listed[i]];
     return listed;
 }
 
-static void select_keys(int32_t *positions, workspace in, size_t count, size_t k) {
-    size_t listed = list_reaching(in, count, bound_of(in.listed, in.keys, count, k));
-    int32_t threshold = threshold_of(in.listed_keys, listed, k);
-    size_t ties = k - count_reaching(in.listed_keys, round_up(listed, PADDING), threshold + 1);
-    for (size_t i = 0, taken = 0; taken < k; i++) {
-        bool takes_tie = (in.listed_keys[i] == threshold) & (ties > 0);
-        positions[taken] = in.listed[i];
-        taken += (in.listed_keys[i] > threshold) | takes_tie;
-        ties -= takes_tie;
+static void select_keys(int32_t *positions, workspace in, size_t count, size_t k, upcoming *next) {
+    size_t listed = list_reaching(in, count, bound_of(in.listed, in.keys, count, k), next);
+    int32_t threshold = threshold_of(in.listed_keys, listed, k, 0);
+    size_t ties = k - count_over(in.listed_keys, listed, threshold);
+    for (size_t first = 0; first < listed; first += WORD) {
+        uint64_t taken = word_over(in.listed_keys + first, threshold);
+        for (uint64_t tied = word_over(in.listed_keys + first, threshold - 1) & ~taken; tied && ties > 0; ties--) {
+            taken |= tied & -tied;
+            tied &= tied - 1;
+        }
+        for (; taken; taken &= taken - 1)
+            *positions++ = in.listed[first + __builtin_ctzll(taken)];
     }
 }
 
@@ -97,7 +127,7 @@ static void select_keys(int32_t *positions, workspace in, size_t count, size_t k
 DDPRT_INLINE void select_by_rank(float *values, int32_t *positions, const float *x, size_t rows, size_t length,
                                  size_t k, bool by_magnitude) {
     int32_t all_keys[FEW_ROWS * FEW] = {0};
-    load_keys(all_keys, x, (ddprt_tiling){1, 1, 1, rows * length}, by_magnitude);
+    load_row(all_keys, x, rows * length, by_magnitude);
     for (size_t row = 0; row < rows; row++, x += length, values += k, positions += k) {
         int32_t *keys = all_keys + row * length, chosen[FEW] = {0};
         size_t taken = 0;
@@ -141,16 +171,18 @@ void ON_PATH(topk_tiles)(float *values, int32_t *positions, const float *x, ddpr
     int32_t *scratch = stream->scratch(stream, shares * 3 * room * sizeof *scratch);
     if (!scratch)
         return;
+    tile_layout layout = layout_of(tiling);
     THREADED(tiles * size)
     for (size_t share = 0; share < shares; share++) {
         int32_t *own = scratch + share * 3 * room;
         workspace in = {own, own + room, own + 2 * room};
         for (size_t tile = tiles * share / shares; tile < tiles * (share + 1) / shares; tile++) {
             const float *start = x + ddprt_tile_start(tiling, tile);
-            load_keys(in.keys, start, tiling, by_magnitude);
-            select_keys(positions + tile * k, in, size, k);
+            upcoming next = tile_after(x, tiling, tile);
+            load_keys(in.keys, start, tiling, by_magnitude, &next);
+            select_keys(positions + tile * k, in, size, k, &next);
             for (size_t i = tile * k; i < (tile + 1) * k; i++)
-                values[i] = start[ddprt_tile_offset(tiling, positions[i])];
+                values[i] = start[offset_in(layout, positions[i])];
         }
     }
 }

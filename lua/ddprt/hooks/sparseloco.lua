@@ -3,21 +3,22 @@
 local ddprt = require "ddprt"
 local tiled = require "ddprt.hooks.shared.tiled"
 
-local ALL = { dim = { 1, 2, 3 } }
-
 local accumulate = ddprt.fuse(function(residual, buffer, decay)
   residual:mul(decay):add(buffer)
 end)
 
---- Returns a code from 0 to 3 for each value, and what each code stands for: the mean of the values that got it.
+--- Returns a code from 0 to 3 for each value, and makes each code's level the mean of the values that got it.
 ---@param values ddprt.Tensor
----@return ddprt.Tensor codes
----@return ddprt.Tensor levels
-local function quantize(values)
-  local step = values:std(ALL):mul(1.5)
-  step:where(step:gt(0), 1)
-  local codes = values:clone():sub(values:mean(ALL)):div(step):add(2):round():clamp(0, 3):to "i32"
-  return codes, ddprt.zeros(4, { device = values:device() }):scatter_mean(codes, values)
+---@param levels ddprt.Tensor
+---@param scalar ddprt.Into a number on the device, so that the host need not wait
+---@return ddprt.Tensor
+local function quantize(values, levels, scalar)
+  local centred = values:clone():sub(values:mean(scalar))
+  local step = values:std(scalar):mul(1.5)
+  local codes = centred:div(step:where(step:gt(0), 1)):add(2):round():clamp(0, 3):to "i32"
+  centred:close()
+  levels:scatter_mean(codes, values)
+  return codes
 end
 
 return ddprt.hook {
@@ -29,20 +30,30 @@ return ddprt.hook {
     return function(bucket)
       accumulate(bucket:residual(), bucket:buffer(), options.decay)
       local comm, parts, position_bits = bucket:comm(), tiled.parts(bucket, options)
+      local here = { device = bucket:buffer():device() }
+      local levels, scalar = ddprt.zeros({ #parts, 4 }, here), { out = ddprt.zeros({}, here) }
 
-      for _, part in ipairs(parts) do
-        local values, positions = part.residual:topk(part.k, tiled.LARGEST)
-        part.positions, part.codes, part.levels = positions, quantize(values)
-        part.residual:scatter(positions, values:sub(part.levels:gather(part.codes)), tiled.IN_TILES):close()
+      for index, residual in ipairs(tiled.cut(bucket, bucket:residual(), options)) do
+        local part = parts[index]
+        local values, positions = residual:topk(part.k, tiled.LARGEST)
+        part.positions, part.levels = positions, levels:narrow(1, index - 1, 1)
+        part.codes = quantize(values, part.levels, scalar)
+        local decoded = part.levels:gather(part.codes)
+        residual:scatter(positions, values:sub(decoded), tiled.IN_TILES):close()
+        values:close()
+        decoded:close()
       end
 
-      local fields = { { "levels", bits = 32 }, { "positions", bits = position_bits }, { "codes", bits = 2 } }
-      tiled.allgather(comm, parts, fields)
+      tiled.allgather(comm, parts, {
+        { "levels", bits = 32, by_rank = true },
+        { "positions", bits = position_bits },
+        { "codes", bits = 2, by_rank = true },
+      })
 
       for _, part in ipairs(parts) do
-        -- Each rank's codes pick from its own column of levels.
-        local values = part.levels:view(4, comm.size):gather(part.codes:view(-1, comm.size), { dim = 1 })
-        tiled.average(part, values:view(-1), comm, options)
+        local decoded = part.levels:gather(part.codes, { dim = 1 }) -- each rank's codes pick from its own levels
+        tiled.average(part, decoded, comm, options)
+        part.codes:close()
       end
     end
   end,

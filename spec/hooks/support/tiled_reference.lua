@@ -136,7 +136,7 @@ function tiled.check(name, case)
     local results, _, given = run:step(run:drawn_from(function(count, seed)
       return reference.scaled((case.noise or kit.noise)(count, seed), scale)
     end))
-    local owed, values, parameters = states[1].residual:totable(), 0, 0
+    local owed, values, parameters = (states[1].momentum or states[1].residual):totable(), 0, 0
     for _, entry in ipairs(case.shapes) do
       local key, what = entry[1], ("%s, step %d, %s"):format(name, step, entry[1])
       local count = run.counts[key]
@@ -144,6 +144,7 @@ function tiled.check(name, case)
         residuals[key] = residuals[key] or {}
         local wanted, kept = tiled[name](residuals[key], given[key], entry[2], options, lr)
         local own, norm = residuals[key][ddprt.world().rank + 1], scale * math.sqrt(count)
+        if name == "demo" then own = transform(own, entry[2], options.tile) end
         kit.close(own, reference.slice(owed, #owed - count, count), 2e-6, what .. "'s residual", norm)
         for i, value in ipairs(name == "demo" and wanted or {}) do -- rounding decides the sign of a tiny value
           wanted[i] = math.abs(value) < 1e-6 * scale and results[key][i] or value / math.abs(value)

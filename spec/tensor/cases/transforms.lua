@@ -99,6 +99,23 @@ return function(case)
     end
   end)
 
+  case("inverts tiles that have few coefficients, among ones that have many", function()
+    for _, sides in ipairs { { 16, 64 }, { 64, 32 }, { 32, 16 } } do
+      local height, width = unpack(sides)
+      local x, most = ddprt.zeros { height, 5 * width }, height * width / 16
+      local tiles = x:tiles(height, width)
+      for index, count in ipairs { 0, 1, most, most + 1, 3 } do
+        local positions = ddprt.generator("shared", index):positions(height * width, count)
+        tiles:narrow(2, index - 1, 1):scatter(positions, ddprt.tensor(inputs.random(count)), { dim = { 3, 4 } })
+      end
+      x:narrow(1, height - 1, 1):narrow(2, 5 * width - 1, 1):fill(0 / 0)
+      local by_sides = x:clone()
+      by_sides:tiles(height, width):idct({ dim = 3 }):idct { dim = 4 }
+      tiles:idct()
+      compare.near(x, compare.flat(by_sides), 64 * compare.ROUNDING, height .. " x " .. width)
+    end
+  end)
+
   case("keeps a NaN to its own line, and takes a strided view", function()
     local x = ddprt.tensor { { 1, 1, 1, 1, 7 }, { 0, 0 / 0, 0, 0, 7 } }
     x:narrow(2, 0, 4):hadamard()
