@@ -72,6 +72,8 @@ describe("a method", function()
   it("says what becomes of the job's weight decay", function()
     local _, said = train("optimizer = ddprt.optim.adamw { weight_decay = 0.1 }", "--optimizer", "sgd", "--steps", 1)
     expect.mentions(said, "sgd replaces the job's optimizer: the job's weight decay is gone")
+    _, said = train("optimizer = ddprt.optim.adamw { weight_decay = 0.1 }", "--method", "muloco", "--steps", 1)
+    expect.mentions(said, "the weight decay is 0.1 and 0.01, not 0.1")
   end)
 
   it("refuses what is no method, and a resume with another", function()

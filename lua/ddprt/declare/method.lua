@@ -17,6 +17,19 @@ local function name_of(value, otherwise)
   return made and made.name or otherwise
 end
 
+--- The weight decays that an optimizer's groups have, in words; nil if they have none.
+---@param optimizer ddprt.Optimizer?
+---@return string?
+local function decays_of(optimizer)
+  local decays, is_listed = {}, { [0] = true }
+  for _, made in ipairs(optimizers.all(optimizer)) do
+    local decay = made.options.weight_decay or 0
+    if not is_listed[decay] then table.insert(decays, tostring(decay)) end
+    is_listed[decay] = true
+  end
+  return decays[1] and table.concat(decays, " and ")
+end
+
 --- Returns what the user should know of a change of optimizer.
 ---@param job table
 ---@param new ddprt.Optimizer
@@ -24,7 +37,7 @@ end
 local function replace_optimizer(job, new)
   local old, changes = job.optimizer, {}
   job.lr, changes[1] = rate.after_replacing(job.lr, old, new)
-  local before, now = optimizers.option(old, "weight_decay"), optimizers.option(new, "weight_decay")
+  local before, now = decays_of(old), decays_of(new)
   if before and before ~= now then
     local format = now and "the weight decay is %s, not %s" or "the job's weight decay is gone"
     table.insert(changes, format:format(now, before))
