@@ -9,6 +9,7 @@ local FILTERS = { ["-t"] = 1, ["--tags"] = 1, ["--exclude-tags"] = 1, ["--filter
 --- The longest files start first, so that none is left to run alone at the end.
 local LONGEST = {
   "spec/tensor/backends_spec.lua",
+  "spec/methods/properties_spec.lua",
   "spec/checkpoint/resume_spec.lua",
   "spec/checkpoint/moving_spec.lua",
   "spec/policies/values_spec.lua",
