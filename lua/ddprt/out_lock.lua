@@ -2,6 +2,7 @@
 --- take the name.
 local folders = require "ddprt.ffi.folders"
 local library = require "ddprt.ffi.library"
+local lock_owner = require "ddprt.lock_owner"
 
 local out_lock = { NAME = ".lock" }
 
@@ -9,7 +10,7 @@ local out_lock = { NAME = ".lock" }
 ---@field out string the folder's name when it was locked
 ---@field package home string? its real path then
 ---@field package link string leads to the lock's file, wherever that is
----@field package unlock fun()
+---@field package unlock fun()? until it is released
 ---@field package replacement ddprt.OutLock? of the folder that takes the place of a removed one
 local Lock = {}
 Lock.__index = Lock
@@ -21,8 +22,15 @@ local held = {}
 ---@return ddprt.OutLock?
 local function try_to_take(out)
   folders.make(out)
-  local unlock, link = folders.lock(out .. "/" .. out_lock.NAME)
-  if not unlock then return nil end
+  local path = out .. "/" .. out_lock.NAME
+  if lock_owner.was_requeued(path) then os.remove(path) end -- NFS may still hold it for a lost host
+  local unlock, link, is_enforced = folders.lock(path)
+  if not (unlock and link) then return nil end
+  if is_enforced then
+    lock_owner.record(link)
+  elseif not lock_owner.claim(link, path) then
+    return unlock()
+  end
   held[out] = setmetatable({ out = out, home = library.real_path(out), link = link, unlock = unlock }, Lock)
   return held[out]
 end
@@ -31,8 +39,16 @@ end
 ---@param out string
 ---@return ddprt.OutLock
 function out_lock.take(out)
-  return try_to_take((out:gsub("(.)/+$", "%1")))
-    or error(("another job is using %s: wait for it to end, or give this one another folder"):format(out), 0)
+  local name = out:gsub("(.)/+$", "%1")
+  local lock, path = try_to_take(name), name .. "/" .. out_lock.NAME
+  if lock then return lock end
+  local message = ("another job is using %s: wait for it to end, or give this one another folder"):format(out)
+  local owner = lock_owner.find(path)
+  if owner and lock_owner.is_elsewhere(owner) then
+    local format = "%s. It is process %s on %s; if that has ended or its host is lost, remove %s"
+    message = format:format(message, owner.pid, owner.host, path)
+  end
+  error(message, 0)
 end
 
 --- Makes and locks the first of STEM1, STEM2, ... that does not exist.
@@ -79,7 +95,11 @@ end
 
 --- Safe to repeat.
 function Lock:release()
-  self.unlock()
+  if self.unlock then
+    lock_owner.clear(self.link)
+    self.unlock()
+    self.unlock = nil
+  end
   if self.replacement then self.replacement:release() end
   if held[self.out] == self then held[self.out] = nil end
 end

@@ -85,8 +85,9 @@ ddprt_status ddprt_listing_next(const char **name, ddprt_listing *listing);
 void ddprt_listing_free(ddprt_listing *listing);
 
 /* Locks a folder, or a file that it makes if need be, until release or death. `*lock` is -1 if another holds it.
- * Programs that this process starts do not inherit it. A file system that has no locks grants them all. */
-ddprt_status ddprt_lock_take(int *lock, const char *path);
+ * Programs that this process starts do not inherit it. A file system that has no locks grants them all, and
+ * `*is_enforced` is then false. */
+ddprt_status ddprt_lock_take(int *lock, bool *is_enforced, const char *path);
 void ddprt_lock_release(int lock);
 
 #pragma GCC visibility pop

@@ -70,13 +70,14 @@ void ddprt_listing_free(ddprt_listing *listing) {
         closedir((DIR *)listing);
 }
 
-ddprt_status ddprt_lock_take(int *lock, const char *path) {
+ddprt_status ddprt_lock_take(int *lock, bool *is_enforced, const char *path) {
     *lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666); /* NFS locks only what is open for writing */
     if (*lock < 0 && errno == EISDIR)
         *lock = open(path, O_RDONLY | O_CLOEXEC);
     if (*lock < 0)
         return ddprt_fail(DDPRT_EIO, "cannot lock %s: %s", path, strerror(errno));
-    if (flock(*lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    *is_enforced = flock(*lock, LOCK_EX | LOCK_NB) == 0;
+    if (!*is_enforced && errno == EWOULDBLOCK) {
         close(*lock);
         *lock = -1;
     }

@@ -76,15 +76,17 @@ end
 ---@param path string
 ---@return fun()?
 ---@return string? link a path that leads to what is locked, even after that is moved
+---@return boolean? is_enforced false on a file system that has no locks, which grants them all
 function folders.lock(path)
-  local slot = library.new "int[1]"
-  try(C.ddprt_lock_take(slot, path))
+  local slot, is_enforced = library.new "int[1]", library.new "bool[1]"
+  try(C.ddprt_lock_take(slot, is_enforced, path))
   if slot[0] < 0 then return nil end
   return function()
     if slot[0] >= 0 then C.ddprt_lock_release(slot[0]) end
     slot[0] = -1
   end,
-    "/proc/self/fd/" .. slot[0]
+    "/proc/self/fd/" .. slot[0],
+    is_enforced[0]
 end
 
 return folders
