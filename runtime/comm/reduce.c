@@ -16,6 +16,7 @@ typedef struct {
     size_t element_nbytes;
     int lanes;
     size_t rounds, lag;
+    size_t parts;        /* one for each lane in each round */
     size_t block_nbytes; /* no block is longer */
     bool takes_all;      /* every member combines the whole piece */
     bool is_staged;      /* this rank works on a copy of the round, since its tensor must stay as it is */
@@ -44,7 +45,7 @@ static bool scatters(const reduction *r) {
 
 /* One of the even parts that the rounds and lanes cut `count` values into, counting from `data`. */
 static ddprt_span part_of(const reduction *r, const void *data, size_t count, size_t round, int lane) {
-    size_t parts = r->rounds * r->lanes, part = round * r->lanes + lane;
+    size_t parts = r->parts, part = round * r->lanes + lane;
     size_t begin = count * part / parts, end = count * (part + 1) / parts;
     return (ddprt_span){data ? (char *)data + begin * r->element_nbytes : NULL, (end - begin) * r->element_nbytes};
 }
@@ -297,7 +298,8 @@ static void plan(reduction *r) {
     size_t most = of->network->round_nbytes / r->lanes / (r->takes_all ? 1 : of->node_count);
     r->rounds = divide_up(nbytes, r->lanes * (most > LEAST_BLOCK_NBYTES ? most : LEAST_BLOCK_NBYTES));
     r->lag = ddprt_least(of->network->lag, r->rounds - 1);
-    r->block_nbytes = longest_block(r, r->rounds * r->lanes) * r->element_nbytes;
+    r->parts = r->rounds * r->lanes;
+    r->block_nbytes = longest_block(r, r->parts) * r->element_nbytes;
     r->is_staged = scatters(r) ? !of->is_flat : !ddprt_call_receives(call);
     r->host_divisor = 1;
     while (!of->is_flat && r->host_divisor < of->placement->most)

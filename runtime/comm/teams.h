@@ -37,7 +37,7 @@ static inline int ddprt_node_of(const ddprt_collective *of, int rank) {
 
 static inline void ddprt_span_copy(ddprt_span to, const void *from) {
     if (to.nbytes && to.data != from)
-        memcpy(to.data, from, to.nbytes);
+        memcpy(to.data, from, to.nbytes); // NOLINT(clang-analyzer-core.NonNullParamChecker): only empty spans are NULL
 }
 
 /* Starts to move `sent` and `received`, but for this rank's own entries. */

@@ -136,6 +136,6 @@ ddprt_status ddprt_mpi_run(const ddprt_call *call) {
     /* Through shared memory a round stays in cache. Over a network, several shorter ones are under way. */
     bool is_near = ddprt_mpi_of(call)->is_near;
     network.round_nbytes = is_near ? 2 << 20 : 1 << 20;
-    network.lag = is_near ? 0 : 2;
+    network.lag = is_near ? 0 : DDPRT_MOST_LAG;
     return ddprt_network_run(&network, call);
 }

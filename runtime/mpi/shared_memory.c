@@ -94,9 +94,10 @@ static ddprt_status set_up(const ddprt_call *call) {
 }
 
 static ddprt_status find_window(bool *is_usable, const ddprt_call *call) {
-    if (!ddprt_mpi_of(call)->shared)
+    const ddprt_mpi_context *mpi = ddprt_mpi_of(call);
+    if (!mpi->shared)
         DDPRT_TRY(set_up(call));
-    *is_usable = ddprt_mpi_of(call)->shared->usable;
+    *is_usable = mpi->shared && mpi->shared->usable;
     return DDPRT_OK;
 }
 

@@ -51,7 +51,9 @@ def host_rate(rounds: int) -> None:
         return [f"{on.hosts} x {on.slots}", *(f"{ms:.0f} ms, {32 * COUNT / KBIT / ms:.1%}" for ms in times)]
 
     title = "An all-reduce of 45 MB at 1 Gbit/s: its time, and the share of the link's rate"
-    table(title, ["Hosts x ranks", "ddprt", "ddprt.torch", "Gloo"], map(row, [Cluster(2, 1), Cluster(2, 2)]))
+    table(
+        title, ["Hosts x ranks", "ddprt", "ddprt.torch's `sync_ms`", "Gloo"], map(row, [Cluster(2, 1), Cluster(2, 2)])
+    )
 
 
 def messages(rounds: int) -> None:

@@ -11,7 +11,7 @@ Bucket = list[tuple[int, int]]  # each gradient's rows and columns
 
 # From runtime/comm.
 SMALL_BYTES, RADIX, MOST_RELAYED_BYTES, MOST_GATHERED_BYTES = 1 << 15, 4, 2 << 10, 16 << 10
-ROUND_BYTES, LEAST_BLOCK_BYTES, MESSAGE_BYTES, ROUNDS_AT_ONCE = 1 << 20, 1 << 14, 63 << 10, 3
+ROUND_BYTES, LEAST_BLOCK_BYTES, MESSAGE_BYTES, ROUNDS_AT_ONCE = 1 << 20, 1 << 14, 63 << 10, 5
 NARROWED_ROUND, LEAST_NARROWED_SLICE, VOTE_BYTES = 1 << 23, 1 << 13, 24
 # Ethernet, IP and TCP with timestamps; Open MPI's own header; what a frame of 1,514 bytes holds.
 FRAME_HEADER, MPI_HEADER, FRAME_PAYLOAD = 66, 22, 1448
