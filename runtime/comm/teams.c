@@ -5,6 +5,8 @@
 
 /* A relayed all-gather sends no more bytes than a direct one, so it suits longer blocks than an all-to-all does. */
 enum { MOST_GATHERED_NBYTES = 16 << 10 };
+/* An all-to-all's blocks make more hops in a larger team, so there they must be shorter still. */
+enum { MOST_RELAYED_IN_ALL = 128 << 10 };
 
 static void find_teams(ddprt_collective *of, int *across, int *all) {
     const ddprt_placement *placement = of->placement;
@@ -237,7 +239,7 @@ static ddprt_status relay_alltoall(const ddprt_collective *of, const ddprt_team 
 }
 
 bool ddprt_team_relays(int size, size_t longest) {
-    return size > DDPRT_RADIX && longest <= DDPRT_MOST_RELAYED_NBYTES;
+    return size > DDPRT_RADIX && longest <= DDPRT_MOST_RELAYED_NBYTES && longest * size <= MOST_RELAYED_IN_ALL;
 }
 
 int ddprt_team_relay_hops(int size) {

@@ -12,6 +12,7 @@ Bucket = list[tuple[int, int]]  # each gradient's rows and columns
 # From runtime/comm.
 SMALL_BYTES, RADIX, MOST_RELAYED_BYTES, MOST_GATHERED_BYTES = 1 << 15, 4, 2 << 10, 16 << 10
 ROUND_BYTES, LEAST_BLOCK_BYTES, MESSAGE_BYTES, ROUNDS_AT_ONCE = 1 << 20, 1 << 14, 63 << 10, 5
+MOST_RELAYED_IN_ALL = 128 << 10
 NARROWED_ROUND, LEAST_NARROWED_SLICE, VOTE_BYTES = 1 << 23, 1 << 13, 24
 # Ethernet, IP and TCP with timestamps; Open MPI's own header; what a frame of 1,514 bytes holds.
 FRAME_HEADER, MPI_HEADER, FRAME_PAYLOAD = 66, 22, 1448
@@ -98,7 +99,7 @@ def reduction(on: Cluster, count: float, width: int = 4) -> Cost:
     block = nbytes / cuts
     lanes = max(1, min(on.slots, int(block // LEAST_BLOCK_BYTES)))
     sums = Cost(summed=count * (on.hosts / cuts + (on.slots if on.slots > 1 else 0)) / lanes)
-    if on.hosts > RADIX and block <= MOST_RELAYED_BYTES:
+    if on.hosts > RADIX and block <= MOST_RELAYED_BYTES and nbytes <= MOST_RELAYED_IN_ALL:
         return relayed(on, relay_hops(on.hosts) * block) + gather(on, block) + sums
     rounds = math.ceil(block / lanes / max(ROUND_BYTES / lanes / cuts, LEAST_BLOCK_BYTES))
     scatter = directly(on, block / lanes / rounds, lanes, rounds)
