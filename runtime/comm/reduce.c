@@ -46,6 +46,7 @@ static bool scatters(const reduction *r) {
 /* One of the even parts that the rounds and lanes cut `count` values into, counting from `data`. */
 static ddprt_span part_of(const reduction *r, const void *data, size_t count, size_t round, int lane) {
     size_t parts = r->parts, part = round * r->lanes + lane;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a plan has a round and a lane
     size_t begin = count * part / parts, end = count * (part + 1) / parts;
     return (ddprt_span){data ? (char *)data + begin * r->element_nbytes : NULL, (end - begin) * r->element_nbytes};
 }
