@@ -160,3 +160,10 @@ DDPRT_INLINE ddprt_drop_factors ddprt_drop(ddprt_dropout_options dropout, uint64
 DDPRT_INLINE uint64_t ddprt_attention_position(size_t head, size_t query, size_t key, size_t length) {
     return (head * length + key / 4) * length + query;
 }
+
+/* A factor of a product, as mixed precision leaves it. */
+DDPRT_INLINE float ddprt_rounded_factor(float x, ddprt_dtype precision) {
+    return precision == DDPRT_F16    ? ddprt_from_f16(ddprt_to_f16(x))
+           : precision == DDPRT_BF16 ? ddprt_from_bf16(ddprt_to_bf16(x))
+                                     : x;
+}

@@ -17,6 +17,7 @@ typedef struct {
     const ddprt_attention_input *of;
     size_t width, padded; /* of all heads, and of one */
     float scale;
+    ddprt_dtype precision;
     float *keys, *values, *grad_keys, *grad_values; /* [length][padded] */
     float *rows;                                    /* [QUERIES][padded] */
     per_query *columns;                             /* [padded] */
@@ -37,7 +38,7 @@ static size_t workspace_floats(const ddprt_attention_input *of) {
     return (4 * of->length + 2 * (size_t)QUERIES) * padded + 3 * round_up(of->length, 4) * QUERIES;
 }
 
-static workspace own_workspace(const ddprt_attention_input *of, float *scratch) {
+static workspace own_workspace(const ddprt_attention_input *of, float *scratch, ddprt_dtype precision) {
     size_t padded = round_up(of->depth, QUERIES), matrix = of->length * padded, keys = round_up(of->length, 4);
     float *own = scratch + (size_t)omp_get_thread_num() * workspace_floats(of);
     per_query *columns = (per_query *)(own + 4 * matrix + QUERIES * padded), *weights = columns + padded;
@@ -45,6 +46,7 @@ static workspace own_workspace(const ddprt_attention_input *of, float *scratch) 
                        .width = of->settings.heads * of->depth,
                        .padded = padded,
                        .scale = 1 / sqrtf((float)of->depth),
+                       .precision = precision,
                        .keys = own,
                        .values = own + matrix,
                        .grad_keys = own + 2 * matrix,
@@ -169,6 +171,14 @@ static void apply_factors(per_query *restrict x, per_query *restrict factors, si
             x[key][query] *= factors[key][query];
 }
 
+/* Under mixed precision, the factors that the softmax makes are rounded as the others were. `scales` may be NULL. */
+static void round_factors(per_query *restrict x, const float *restrict scales, size_t keys, ddprt_dtype precision) {
+    for (size_t key = 0; key < keys; key++)
+#pragma omp simd
+        for (size_t query = 0; query < QUERIES; query++)
+            x[key][query] = ddprt_rounded_factor(x[key][query] * (scales ? scales[query] : 1), precision);
+}
+
 static void forward_block(float *y, float *log_sums, const workspace *space, query_block block) {
     per_query largest, sums = {0}, *weights = space->weights;
     score(space, block);
@@ -187,7 +197,10 @@ static void forward_block(float *y, float *log_sums, const workspace *space, que
         apply_factors(weights, space->factors, block.keys);
     }
     float *results = y + offset_of(space, block.head, block.first, 1);
-    sum_over_keys(results, space->width, space, block, weights, space->values, sums);
+    bool rounds = space->precision != DDPRT_F32;
+    if (rounds)
+        round_factors(weights, sums, block.keys, space->precision);
+    sum_over_keys(results, space->width, space, block, weights, space->values, rounds ? NULL : sums);
 }
 
 static float *scratch_for_all_threads(const ddprt_attention_input *of, ddprt_stream *stream) {
@@ -201,7 +214,7 @@ void ON_PATH(attend)(float *y, float *log_sums, const ddprt_attention_input *of,
     size_t heads = of->batch * of->settings.heads;
     THREADED(heads * of->length * of->length)
     for (size_t head = 0; head < heads; head++) {
-        workspace space = own_workspace(of, scratch);
+        workspace space = own_workspace(of, scratch, stream->precision);
         load_head(&space, head);
         for (size_t first = 0; first < of->length; first += QUERIES)
             forward_block(y, log_sums, &space, block_at(of, head, first));
@@ -242,6 +255,10 @@ static void backward_block(float *grad_qkv, const float *grad_output, const floa
             grad_scores[key][query] = weights[key][query] * (grad_scores[key][query] - means[query]);
     if (drops)
         apply_factors(weights, space->factors, block.keys);
+    if (space->precision != DDPRT_F32) {
+        round_factors(weights, NULL, block.keys, space->precision);
+        round_factors(grad_scores, NULL, block.keys, space->precision);
+    }
     add_over_queries(space->grad_values, space, block, weights, grad_output + in_y, width);
     add_over_queries(space->grad_keys, space, block, grad_scores, of->qkv + in_qkv, 3 * width);
     sum_over_keys(grad_qkv + in_qkv, 3 * width, space, block, grad_scores, space->keys, NULL);
@@ -255,7 +272,7 @@ void ON_PATH(attend_backward)(float *grad_qkv, const float *grad_output, const f
     size_t heads = of->batch * of->settings.heads, length = of->length, depth = of->depth;
     THREADED(heads * length * length)
     for (size_t head = 0; head < heads; head++) {
-        workspace space = own_workspace(of, scratch);
+        workspace space = own_workspace(of, scratch, stream->precision);
         load_head(&space, head);
         memset(space.grad_keys, 0, length * space.padded * sizeof(float));
         memset(space.grad_values, 0, length * space.padded * sizeof(float));

@@ -1,5 +1,6 @@
 // Attention as batched products in cuBLAS, around kernels for the softmax. The scores live only in scratch memory, for
-// as many heads at a time as fit in a fixed amount of it, and backward recomputes them.
+// as many heads at a time as fit in a fixed amount of it, and backward recomputes them. cuBLAS may or may not
+// round f32 factors to 16 bits, so those that the softmax makes are rounded here, as the others were by the caller.
 #include "../entries.cuh"
 #include "activation.h"
 #include "entries.cuh"
@@ -15,6 +16,7 @@ constexpr size_t MOST_SCORES = 1 << 24;
 struct Heads {
     ddprt_attention_input of;
     size_t first, count;
+    ddprt_dtype precision;
 
     DDPRT_SHARED_CODE size_t rows() const {
         return count * of.length;
@@ -72,8 +74,10 @@ __global__ void softmax_kernel(float *all_scores, float *log_sums, Heads heads) 
         size_t seen = heads.keys_seen(row);
         float largest = row_largest(scores, seen);
         float sum = row_sum(seen, [&](size_t key) { return expf(scores[key] - largest); });
-        for (size_t key = lane_index(); key < length; key += WARP)
-            scores[key] = key < seen ? expf(scores[key] - largest) / sum * heads.drop_factor(row, key) : 0;
+        for (size_t key = lane_index(); key < length; key += WARP) {
+            float weight = key < seen ? expf(scores[key] - largest) / sum * heads.drop_factor(row, key) : 0;
+            scores[key] = ddprt_rounded_factor(weight, heads.precision);
+        }
         if (lane_index() == 0)
             log_sums[heads.first * length + row] = largest + logf(sum);
     });
@@ -91,8 +95,8 @@ __global__ void softmax_backward_kernel(float *scores, float *grad_scores, const
             size_t i = row * length + key;
             float weight = key < seen ? expf(scores[i] - log_sum) : 0;
             float factor = key < seen ? heads.drop_factor(row, key) : 0;
-            scores[i] = weight * factor;
-            grad_scores[i] = weight * (grad_scores[i] * factor - mean);
+            scores[i] = ddprt_rounded_factor(weight * factor, heads.precision);
+            grad_scores[i] = ddprt_rounded_factor(weight * (grad_scores[i] * factor - mean), heads.precision);
         }
     });
 }
@@ -131,10 +135,10 @@ void sum_rows(float *sums, Over over, const float *weights, const float *matrix,
 template <class Visit>
 void for_each_run(const ddprt_attention_input &of, size_t matrices, size_t scores, ddprt_stream *stream, Visit visit) {
     size_t all = of.batch * of.settings.heads;
-    Heads most = {of, 0, lesser(all, greater<size_t>(1, MOST_SCORES / (of.length * of.length)))};
+    Heads most = {of, 0, lesser(all, greater<size_t>(1, MOST_SCORES / (of.length * of.length))), stream->precision};
     float *scratch = scratch_of<float>(matrices * most.matrix_floats() + scores * most.score_floats(), stream);
     for (size_t first = 0; scratch && first < all; first += most.count)
-        visit(Heads{of, first, lesser(most.count, all - first)}, scratch);
+        visit(Heads{of, first, lesser(most.count, all - first), stream->precision}, scratch);
 }
 
 } // namespace

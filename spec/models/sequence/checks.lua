@@ -207,6 +207,28 @@ checks["round attention's factors under a lower precision"] = function()
   assert(narrow:sub(exact):norm(math.huge) > 1e-4, "nothing was rounded")
 end
 
+-- The queries are 0, so each weight is 1 / length. The emulation's cuBLAS takes another format at each of the lengths.
+checks["round the weights and the scores' gradients in attention, whatever the library picks"] = function()
+  for precision, dtype in pairs { bf16 = "bf16", fp16 = "f16" } do
+    for _, length in ipairs { 3, 5, 7 } do
+      local function rounded(x)
+        return ddprt.tensor({ x }):to(dtype):item()
+      end
+      local qkv, settings = ddprt.zeros { 1, length, 3 }, { heads = 1, causal = false }
+      qkv:narrow(2, 0, 1):narrow(3, 1, 2):fill(1) -- only the first position has a key and a value
+      require("ddprt.nn.precision").with(precision, function()
+        local y, log_sums = sequence.attend(qkv, settings)
+        local gradients =
+          compare.flat(sequence.attend_backward(ddprt.zeros_like(y):fill(1), qkv, y, log_sums, settings))
+        local weight, label = rounded(1 / length), ("%s at length %d"):format(precision, length)
+        compare.same(y:narrow(2, 0, 1):item(), weight, "the output in " .. label)
+        compare.same(gradients[1], rounded((1 - weight) / length), "a query's gradient in " .. label)
+        compare.same(gradients[3], length * weight, "a value's gradient in " .. label)
+      end)
+    end
+  end
+end
+
 checks["take a batch of no samples"] = function()
   local model = nn.sequential { nn.embedding(3, 4), nn.layer_norm(4), nn.multihead_attention(4, 2), nn.flatten() }
   local gradients = nn.gradients(model, function()
