@@ -21,7 +21,8 @@ cublasStatus_t multiply(const ddprt_product &product, ddprt_dtype precision, con
     if (precision == DDPRT_F32 && product.factor_dtype == DDPRT_F32)
         return queue.multiply(queue.blas, of_b, of_a, n, m, k, &product.alpha, product.b, b_leading, b_stride,
                               product.a, a_leading, a_stride, &product.beta, product.c, n, c_stride, batch);
-    // Tensor cores, which add in f32. Factors that are still stored in f32 are narrowed by cuBLAS.
+    // Tensor cores, which add in f32. Factors that are still stored in f32 have been rounded, so it makes no
+    // difference whether cuBLAS takes them as 16 bits, TF32 or f32.
     cudaDataType type = product.factor_dtype == DDPRT_F16    ? CUDA_R_16F
                         : product.factor_dtype == DDPRT_BF16 ? CUDA_R_16BF
                                                              : CUDA_R_32F;
@@ -41,12 +42,21 @@ __global__ void mirror_kernel(float *c, size_t side, size_t count) {
     }
 }
 
+// The GPU's compute capability, such as 75, if that is too low for the precision. Else 0.
+int capability_too_low_for(ddprt_dtype precision) {
+    int gpu = 0, major = 0, minor = 0;
+    cudaGetDevice(&gpu);
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu);
+    return precision == DDPRT_BF16 && major < 8 ? 10 * major + minor : 0;
+}
+
 } // namespace
 
 void matmul(const ddprt_product *product, ddprt_stream *stream) {
     cublasStatus_t status = multiply(*product, stream->precision, *queue_of(stream));
     if (status != CUBLAS_STATUS_SUCCESS && stream->fault->kind == DDPRT_FAULT_NONE)
-        *stream->fault = {DDPRT_FAULT_LIBRARY, status, 0};
+        *stream->fault = {DDPRT_FAULT_LIBRARY, status, capability_too_low_for(stream->precision)};
     // cuBLAS has no batched product of one triangle, so it has computed both.
     size_t count = product->batch * product->m * product->n;
     if (product->symmetric)

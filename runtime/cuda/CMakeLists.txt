@@ -30,6 +30,15 @@ set_target_properties(ddprt_cuda PROPERTIES
 target_compile_options(ddprt_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:C>:-Wall -Wextra>
   $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills>)
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  # The kernels use nothing newer than sm_75, so one PTX serves all, and the slower half of nvcc runs only once.
+  foreach(code IN ITEMS sm_75 sm_80 sm_90 compute_75)
+    target_compile_options(ddprt_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_75,code=${code}>)
+  endforeach()
+endif()
+# CUB sets its own launch bounds, and spills a register on some architectures.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/cuda/cub.cu PROPERTIES
+                            COMPILE_OPTIONS -Xptxas=--disable-warnings)
 if(DDPRT_STRICT)
   target_compile_options(ddprt_cuda PRIVATE
     $<$<COMPILE_LANGUAGE:C>:-Werror>

@@ -31,10 +31,13 @@ static ddprt_status no_kernel_image(void) {
     cudaGetDevice(&gpu);
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu);
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu);
+    bool is_dropped = CUDART_VERSION >= 13000 && 10 * major + minor < 75;
     return ddprt_fail(DDPRT_EDEVICE,
                       "cuda: this build has no kernel image that GPU %d (compute capability %d.%d) can run. Rebuild "
-                      "with -DCMAKE_CUDA_ARCHITECTURES=%d%d",
-                      gpu, major, minor, major, minor);
+                      "%swith -DCMAKE_CUDA_ARCHITECTURES=%d%d",
+                      gpu, major, minor,
+                      is_dropped ? "in a new folder with the nvcc of CUDA 12, since 13 has dropped this GPU, and " : "",
+                      major, minor);
 }
 
 static const char *remedy_for(cudaError_t error) {

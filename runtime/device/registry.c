@@ -116,7 +116,13 @@ static ddprt_status report(ddprt_fault fault, bool late) {
     case DDPRT_FAULT_ORDER:
         return ddprt_fail(DDPRT_EINVAL, "positions must ascend, but %" PRId64 " follows %" PRId64 "%s", fault.value,
                           fault.limit, when);
-    default: return ddprt_fail(DDPRT_EDEVICE, "the matrix library failed with status %" PRId64, fault.value);
+    default:
+        if (fault.limit > 0) /* a compute capability that is too low */
+            return ddprt_fail(
+                DDPRT_EDEVICE,
+                "the precision bf16 needs a GPU of compute capability 8.0, and this one has %d.%d. Use fp16",
+                (int)fault.limit / 10, (int)fault.limit % 10);
+        return ddprt_fail(DDPRT_EDEVICE, "the matrix library failed with status %" PRId64, fault.value);
     }
 }
 
