@@ -11,7 +11,9 @@ namespace ddprt {
 DDPRT_FOR_EACH_KERNEL(DDPRT_DECLARE)
 #undef DDPRT_DECLARE
 
-// Takes the scratch memory that topk needs for these sizes. If this succeeds, topk cannot run out.
-bool reserve_for_topk(size_t rows, size_t length, ddprt_stream *stream);
+// topk_encode with a residual, for a row that is long enough for several blocks. Else it returns false and does
+// nothing.
+bool take_topk_of_sum(float *values, int32_t *positions, float *rest, const float *left, const float *right,
+                      size_t count, size_t k, ddprt_stream *stream);
 
 } // namespace ddprt

@@ -1,6 +1,6 @@
 // Gram-Schmidt for all the low-rank factors of a bucket in one launch, and for any that Cholesky QR leaves unfinished.
 // Each block handles one matrix, and a thread keeps the same rows throughout, so threads share nothing but sums. Those
-// are in f64, which holds the square of any f32.
+// are in f64, which holds the square of any f32. Up to rank 4, a well-conditioned factor takes a shorter way.
 #include "block.cuh"
 #include "cholesky_qr.cuh"
 #include "entries.cuh"
@@ -132,6 +132,93 @@ DDPRT_DEVICE void gram_schmidt(float *columns, size_t length, size_t rank, size_
                 columns[j * length + row] = ddprt_redrawn_value(seed, index, j, attempt, row);
 }
 
+// The entries of a lower triangle of GROUP rows.
+constexpr int TRIANGLE = GROUP * (GROUP + 1) / 2;
+
+DDPRT_DEVICE int entry_of(int i, int j) {
+    return i * (i + 1) / 2 + j;
+}
+
+// Gives every thread the lower triangle of the columns' dot products.
+DDPRT_DEVICE void gram_matrix(double (&gram)[TRIANGLE], Group group, size_t length) {
+    __shared__ double of_warp[TRIANGLE * MOST_THREADS / WARP], of_block[TRIANGLE];
+    for (size_t row = threadIdx.x; row < length; row += THREAD_ROWS * blockDim.x) {
+        float x[GROUP][THREAD_ROWS];
+        read_group(x, group, row, length);
+#pragma unroll
+        for (int r = 0; r < THREAD_ROWS; r++)
+#pragma unroll
+            for (int i = 0; i < GROUP; i++)
+#pragma unroll
+                for (int j = 0; j <= i; j++)
+                    gram[entry_of(i, j)] = fma((double)x[i][r], (double)x[j][r], gram[entry_of(i, j)]);
+    }
+    int entries = entry_of(group.count, 0);
+#pragma unroll
+    for (int entry = 0; entry < TRIANGLE; entry++)
+        if (entry < entries) {
+            double sum = warp_reduce(gram[entry]);
+            if (lane_index() == 0)
+                of_warp[warp_index() * TRIANGLE + entry] = sum;
+        }
+    __syncthreads();
+    if ((int)threadIdx.x < entries) {
+        double sum = 0;
+        for (int warp = 0; warp < warp_count(); warp++)
+            sum += of_warp[warp * TRIANGLE + threadIdx.x];
+        of_block[threadIdx.x] = sum;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int entry = 0; entry < TRIANGLE; entry++)
+        gram[entry] = entry < entries ? of_block[entry] : 0;
+}
+
+// One round of Cholesky QR in f64: two passes, where Gram-Schmidt takes 14 at rank 4. Its error is about 1e-15 over the
+// determinant of the normalised columns' Gram matrix. If f32 would show that, it returns false and changes nothing.
+DDPRT_DEVICE bool cholesky_qr_in_block(float *columns, size_t length, int rank) {
+    constexpr double LEAST_DETERMINANT = 1e-7;
+    Group group = {columns, rank};
+    double lower[TRIANGLE] = {}, determinant = 1; // the factor replaces the Gram matrix, with its diagonal inverted
+    gram_matrix(lower, group, length);
+#pragma unroll
+    for (int i = 0; i < GROUP; i++)
+#pragma unroll
+        for (int j = 0; j <= i; j++) {
+            if (i >= rank)
+                continue;
+            double left = lower[entry_of(i, j)];
+#pragma unroll
+            for (int k = 0; k < j; k++)
+                left -= lower[entry_of(i, k)] * lower[entry_of(j, k)];
+            if (j == i)
+                determinant *= left > 0 ? left / lower[entry_of(i, i)] : 0;
+            lower[entry_of(i, j)] = j == i ? 1 / sqrt(left) : left * lower[entry_of(j, j)];
+        }
+    if (!(determinant >= LEAST_DETERMINANT))
+        return false;
+
+    for (size_t row = threadIdx.x; row < length; row += THREAD_ROWS * blockDim.x) {
+        float x[GROUP][THREAD_ROWS];
+        read_group(x, group, row, length);
+#pragma unroll
+        for (int r = 0; r < THREAD_ROWS; r++) {
+            double unit[GROUP];
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) {
+                unit[i] = x[i][r];
+#pragma unroll
+                for (int j = 0; j < i; j++)
+                    unit[i] = fma(-lower[entry_of(i, j)], unit[j], unit[i]);
+                unit[i] *= lower[entry_of(i, i)];
+                if (i < rank && row + r * blockDim.x < length)
+                    columns[i * length + row + r * blockDim.x] = (float)unit[i];
+            }
+        }
+    }
+    return true;
+}
+
 DDPRT_SHARED_CODE Factor factor_of(float *all, ddprt_factor which, const ddprt_matrix &matrix, size_t index) {
     Factor factor = {};
     factor.columns = all + (which == DDPRT_FACTOR_P ? matrix.p_offset : matrix.q_offset);
@@ -145,7 +232,9 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
     low_ranks_kernel(float *all, ddprt_factor which, ddprt_matrices matrices, uint64_t seed) {
     for (size_t index = blockIdx.x; index < matrices.count; index += gridDim.x) {
         Factor of = factor_of(all, which, matrices.on_device[index], index);
-        if (of.rank < DDPRT_CHOLESKY_FROM_RANK)
+        if (of.rank == 0 || of.rank >= DDPRT_CHOLESKY_FROM_RANK)
+            continue;
+        if (of.rank > GROUP || !cholesky_qr_in_block(of.columns, of.length, (int)of.rank))
             gram_schmidt(of.columns, of.length, of.rank, index, seed);
     }
 }

@@ -1,6 +1,6 @@
-// P Q' for all the matrices of a bucket: one launch for low ranks, and one for high ranks. With error feedback, earlier
-// launches subtract this rank's own product from M, which gives the residual. None of it goes to cuBLAS, since ranks
-// with unlike GPUs must get the same bits.
+// P Q' for all the matrices of a bucket. With error feedback, this rank's own product is first subtracted from M, which
+// gives the residual. Low ranks take one launch for both, and high ranks one for each. None of it goes to cuBLAS, since
+// ranks with unlike GPUs must get the same bits.
 #include "blas_products.cuh"
 #include "entries.cuh"
 #include "tiles.cuh"
@@ -55,25 +55,34 @@ DDPRT_DEVICE void expand_rows(float *out, const float *m, const float *p, const 
     L::write_rows(out, matrix.columns, patch, sums);
 }
 
-template <bool Subtract>
-__global__ void __launch_bounds__(BLOCK, 2)
-    reconstruct_kernel(float *out, const float *before, const float *m, const float *p, const float *q,
-                       ddprt_matrices matrices) {
+struct Reconstruction {
+    float *buffer, *residual;
+    const float *before, *p, *q, *own_q;
+};
+
+// A lane overwrites only the values of M that it has read itself.
+__global__ void __launch_bounds__(BLOCK, 2) reconstruct_kernel(Reconstruction job, ddprt_matrices matrices) {
     for_each_tile<Tiler>(matrices, [&](const Tile &tile) {
         const ddprt_matrix &matrix = tile.matrix;
+        float *m = job.buffer + matrix.offset;
+        const float *p = job.p + matrix.p_offset;
         if (matrix.rank == 0) {
-            if (out != before)
-                copy_plain(out + matrix.offset, Subtract ? before + matrix.offset : p + matrix.p_offset, tile);
-            return;
+            if (job.residual && job.residual != job.before)
+                copy_plain(job.residual + matrix.offset, job.before + matrix.offset, tile);
+            return copy_plain(m, p, tile);
         }
 
         bool aligned =
-            is_aligned(out + matrix.offset) && is_aligned(m + matrix.offset) && is_aligned(q + matrix.q_offset);
+            is_aligned(m) && is_aligned(job.q + matrix.q_offset) &&
+            (!job.residual || (is_aligned(job.residual + matrix.offset) && is_aligned(job.own_q + matrix.q_offset)));
         with_lanes(tile, aligned, [&](auto lane) {
+            using L = decltype(lane);
 #pragma unroll 1
-            for (size_t row = tile.first_row + warp_index() * WARP_ROWS; row < tile.end_row; row += STEP_ROWS)
-                expand_rows<Subtract, decltype(lane)>(out + matrix.offset, m + matrix.offset, p + matrix.p_offset,
-                                                      q + matrix.q_offset, tile, row);
+            for (size_t row = tile.first_row + warp_index() * WARP_ROWS; row < tile.end_row; row += STEP_ROWS) {
+                if (job.residual)
+                    expand_rows<true, L>(job.residual + matrix.offset, m, p, job.own_q + matrix.q_offset, tile, row);
+                expand_rows<false, L>(m, m, p, job.q + matrix.q_offset, tile, row);
+            }
         });
     });
 }
@@ -144,22 +153,18 @@ __global__ void __launch_bounds__(BLOCK, 2)
     });
 }
 
-template <bool Subtract>
-void expand(float *out, const float *before, const float *m, const float *p, const float *q, ddprt_matrices matrices,
-            ddprt_stream *stream) {
-    if (size_t tiles = count_tiles<SquareTiler>(matrices).tiles)
-        launch(squares_kernel<Subtract>, block_each(tiles, stream), stream, out, m, p, q, matrices);
-    if (size_t tiles = count_tiles<Tiler>(matrices).tiles)
-        launch(reconstruct_kernel<Subtract>, block_each(tiles, stream), stream, out, before, m, p, q, matrices);
-}
-
 } // namespace
 
 void reconstruct(float *buffer, float *residual, const float *before, const float *p, const float *q,
                  const float *own_q, ddprt_matrices matrices, ddprt_stream *stream) {
-    if (residual)
-        expand<true>(residual, before, buffer, p, own_q, matrices, stream);
-    expand<false>(buffer, nullptr, buffer, p, q, matrices, stream);
+    if (size_t tiles = count_tiles<SquareTiler>(matrices).tiles) {
+        if (residual)
+            launch(squares_kernel<true>, block_each(tiles, stream), stream, residual, buffer, p, own_q, matrices);
+        launch(squares_kernel<false>, block_each(tiles, stream), stream, buffer, buffer, p, q, matrices);
+    }
+    if (size_t tiles = count_tiles<Tiler>(matrices).tiles)
+        launch(reconstruct_kernel, block_each(tiles, stream), stream,
+               Reconstruction{buffer, residual, before, p, q, own_q}, matrices);
 }
 
 } // namespace ddprt

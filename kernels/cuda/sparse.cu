@@ -31,8 +31,9 @@ void topk_encode(float *values, int32_t *positions, float *residual, const float
                  size_t count, size_t k, ddprt_stream *stream) {
     if (!residual)
         return topk(values, positions, buffer, 1, count, k, true, stream);
-    // Scratch is reserved before the residual changes, because a call that runs out of memory is retried.
-    if (!reserve_for_topk(1, count, stream))
+    // A call that runs out of scratch memory is retried, so it must not have changed the residual. Short rows need
+    // none.
+    if (take_topk_of_sum(values, positions, residual, before, buffer, count, k, stream))
         return;
     sequence::add(residual, before, buffer, 1, count, stream); // on CUDA, its sum may be an operand
     topk(values, positions, residual, 1, count, k, true, stream);

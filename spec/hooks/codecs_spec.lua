@@ -45,6 +45,22 @@ local function kernel_cases(case)
     assert.same(select(2, kit.reference.topk(sampled, 9000)), picked(ddprt.tensor(sampled), 9000))
   end)
 
+  case("top-k is right where a few stretches of a long buffer hold most of the large values", function(ddprt, _, kit)
+    local count, reference = 60000, kit.reference
+    local g = kit.noise(count, 3)
+    for i = 20000, 24000 do
+      g[i] = 1.9 + g[i] / 1000
+    end
+    g[7], g[count] = -50, 50
+    local residual = ddprt.zeros(count)
+    local values, positions = ddprt.compress.topk_encode(ddprt.tensor(g), 3000, { residual = residual })
+    g = kit.flat(ddprt.tensor(g))
+    local kept, wanted = reference.topk(g, 3000)
+    assert.same(wanted, positions:totable())
+    kit.close(reference.add(g, kept, -1), residual:totable(), 0, "the residual")
+    kit.close(kept, ddprt.compress.topk_decode(residual, { values }, { positions }):totable(), 0)
+  end)
+
   case("top-k takes a large share of a long buffer", function(ddprt)
     local count = ddprt.zeros(1):device() == "cpu" and 2 ^ 19 or 2 ^ 13
     local x = ddprt.generator("shared", 1):normal(ddprt.zeros(count))

@@ -138,6 +138,15 @@ return function(case)
     end)
   end
 
+  case("orthonormalises 4 columns on both sides of the condition that one round of Cholesky QR can take", function()
+    for exponent = 0, 14 do
+      local values = hard_factor(function(x, j, noise)
+        return (x[j - 1] or 0) + 2 ^ -exponent * noise
+      end, 50, 4, 1)
+      check_orthonormal(values, 50, 4, "steps of 2^-" .. exponent)
+    end
+  end)
+
   case("matches Gram-Schmidt in float64 at high ranks", function()
     for _, sizes in ipairs { { 40, 8 }, { 601, 33 }, { 300, 70 } } do
       local length, rank = unpack(sizes)
@@ -150,8 +159,8 @@ return function(case)
   end)
 
   for _, hard in ipairs(HARD) do
-    case("orthonormalises many columns at any scale: " .. hard[1], function()
-      for _, sizes in ipairs { { 50, 32, 1 }, { 14, 14, 1e-30 }, { 300, 12, 1e30 } } do
+    case("orthonormalises columns at any scale: " .. hard[1], function()
+      for _, sizes in ipairs { { 50, 32, 1 }, { 14, 14, 1e-30 }, { 300, 12, 1e30 }, { 70, 4, 1e-20 }, { 9, 2, 1 } } do
         local length, rank, scale = unpack(sizes)
         check_orthonormal(hard_factor(hard[2], length, rank, scale), length, rank, ("%d x %d"):format(length, rank))
       end
