@@ -66,6 +66,18 @@ template <int N, class T> DDPRT_DEVICE void store(T *to, const Values<T, N> &val
             *(W *)(to + e) = put_together<W>(values.at + e);
 }
 
+// Loads N values at any alignment. If they need N accesses, those are all in flight at once.
+template <int N, class T> DDPRT_DEVICE Values<T, N> load_anywhere(const T *from) {
+    if constexpr (N > 1)
+        if (is_aligned(from, sizeof(Word<T, N>)))
+            return load<N>(from);
+    Values<T, N> values;
+#pragma unroll
+    for (int e = 0; e < N; e++)
+        values.at[e] = from[e];
+    return values;
+}
+
 // x[first], ... x[first + N - 1] at any alignment, with zeros from `end` on.
 template <int N, class T> DDPRT_DEVICE Values<T, N> load_before(const T *x, size_t first, size_t end) {
     if (first + N <= end && is_aligned(x + first, sizeof(Word<T, N>)))
@@ -90,8 +102,12 @@ template <int N, class T> DDPRT_DEVICE void store_before(T *x, size_t first, siz
 template <int N> struct Span {
     size_t count, head, groups;
 
+    size_t tasks() const {
+        return greater(groups, count - groups * N);
+    }
+
     Grid grid(ddprt_stream *stream) const {
-        return thread_each(greater(groups, count - groups * N), stream);
+        return thread_each(tasks(), stream);
     }
 };
 
@@ -118,14 +134,14 @@ template <int N, class Visit> DDPRT_DEVICE void for_each(Span<N> span, Visit vis
 // The number of values of T that fill 16 bytes.
 template <class T> constexpr int WIDE = 16 / sizeof(T);
 
-// An earlier fault stays. Threads of one kernel may race here, but each of them has a true fault to report.
-DDPRT_DEVICE void note_fault(volatile ddprt_fault *fault, ddprt_fault_kind kind, int64_t value, int64_t limit) {
-    if (fault->kind != DDPRT_FAULT_NONE)
+// The first fault stays: the thread that sets the kind writes the details, and the host waits for the kernel before it
+// reads them. The record is in mapped memory, where an atomic is slow, so most threads only look.
+DDPRT_DEVICE void note_fault(ddprt_fault *fault, ddprt_fault_kind kind, int64_t value, int64_t limit) {
+    if (*(volatile int64_t *)&fault->kind != DDPRT_FAULT_NONE ||
+        atomicCAS((unsigned long long *)&fault->kind, DDPRT_FAULT_NONE, kind) != DDPRT_FAULT_NONE)
         return;
     fault->value = value;
     fault->limit = limit;
-    __threadfence_system(); // the host may look while the kernel runs
-    fault->kind = kind;
 }
 
 } // namespace ddprt

@@ -108,7 +108,7 @@ template <class To, class From>
 __global__ void convert_kernel(typename To::type *dst, const typename From::type *src, Span<CONVERTED_AT_ONCE> span) {
     for_each(span, [&](size_t i, auto width) {
         constexpr int N = decltype(width)::value;
-        Values<typename From::type, N> in = load<N>(src + i);
+        Values<typename From::type, N> in = load_anywhere<N>(src + i);
         Values<typename To::type, N> out;
 #pragma unroll
         for (int e = 0; e < N; e++)
@@ -141,7 +141,7 @@ void convert(void *dst, ddprt_dtype dst_dtype, const void *src, ddprt_dtype src_
         using To = decltype(to);
         with_stored_type(src_dtype, [&](auto from) {
             using From = decltype(from);
-            auto span = span_of<CONVERTED_AT_ONCE>(count, (typename To::type *)dst, (const typename From::type *)src);
+            auto span = span_of<CONVERTED_AT_ONCE>(count, (typename To::type *)dst);
             launch(convert_kernel<To, From>, span.grid(stream), stream, dst, src, span);
         });
     });

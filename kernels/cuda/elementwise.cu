@@ -20,7 +20,7 @@ template <class T> struct Operand {
           number((Number<T>)(given.data ? 0 : given.number)), scale((Number<T>)(given.data ? given.number : 1)) {}
 
     template <int N> DDPRT_DEVICE Values<Number<T>, N> from(size_t i) const {
-        Values<T, N> loaded = each ? load<N>(each + i) : Values<T, N>{};
+        Values<T, N> loaded = each ? load_anywhere<N>(each + i) : Values<T, N>{};
         Number<T> same = one ? *one : number;
         Values<Number<T>, N> values;
 #pragma unroll
@@ -124,7 +124,7 @@ void binary(void *x, ddprt_dtype dtype, ddprt_binary op, ddprt_operand other, si
     with_arithmetic_type(dtype, [&](auto type) {
         using T = decltype(type);
         Operand<T> operand(other);
-        auto span = span_of<WIDE<T>>(count, (T *)x, operand.each);
+        auto span = span_of<WIDE<T>>(count, (T *)x);
         launch(binary_kernel_for<T>(op), span.grid(stream), stream, x, operand, span, stream->fault);
     });
 }
@@ -134,7 +134,7 @@ void compare(uint8_t *mask, const void *x, ddprt_dtype dtype, ddprt_comparison o
     with_arithmetic_type(dtype, [&](auto type) {
         using T = decltype(type);
         Operand<T> operand(other);
-        auto span = span_of<WIDE<T>>(count, mask, (const T *)x, operand.each);
+        auto span = span_of<WIDE<T>>(count, mask, (const T *)x);
         launch(compare_kernel<T>, span.grid(stream), stream, mask, x, op, operand, span);
     });
 }
@@ -143,7 +143,7 @@ void where(void *x, ddprt_dtype dtype, const uint8_t *mask, ddprt_operand other,
     with_arithmetic_type(dtype, [&](auto type) {
         using T = decltype(type);
         Operand<T> operand(other);
-        auto span = span_of<WIDE<T>>(count, (T *)x, mask, operand.each);
+        auto span = span_of<WIDE<T>>(count, (T *)x, mask);
         launch(where_kernel<T>, span.grid(stream), stream, x, mask, operand, span);
     });
 }

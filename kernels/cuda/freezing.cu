@@ -93,7 +93,7 @@ void check_stability(ddprt_stability of, uint8_t *active, const float *packed, s
 }
 
 void digest_mask(uint64_t *digest, const uint8_t *mask, size_t count, ddprt_stream *stream) {
-    Grid grid = thread_each(divide_up(count, 64), stream);
+    Grid grid = one_wave(divide_up(count, 64), stream);
     uint64_t *partials = scratch_of<uint64_t>(grid.blocks, stream);
     if (!partials)
         return;

@@ -156,7 +156,7 @@ DDPRT_FUSED Value compute(const Op &op, const ddprt_argument *given, size_t inde
 }
 
 // N elements from `first` on. With N = 1 that may be past the end, since a whole warp takes part in packing;
-// such a thread computes on element 0, and keeps nothing.
+// such a thread loads zeros, and keeps nothing.
 template <int N, int Registers> struct Elements {
     size_t first;
     Value registers[Registers][N];
@@ -172,12 +172,12 @@ template <int N, int Registers> struct Elements {
         Value values[N];
 #pragma unroll
         for (int e = 0; e < N; e++)
-            values[e] = operand(op.x, e);
+            values[e] = op.opcode == DDPRT_OP_LOAD ? 0 : operand(op.x, e);
         if (op.opcode == DDPRT_OP_PACK)
             return pack((uint8_t *)given->address, op.variant, first, arguments.count, values);
         if (op.opcode == DDPRT_OP_STORE && is_inside)
             store(given->address, op.dtype, first, values);
-        if (op.opcode == DDPRT_OP_LOAD)
+        if (op.opcode == DDPRT_OP_LOAD && is_inside)
             load(values, given->address, op.dtype, index);
 #pragma unroll
         for (int e = 0; e < N; e++)

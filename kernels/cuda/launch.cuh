@@ -53,9 +53,16 @@ inline Grid block_each(size_t tasks, ddprt_stream *stream, int threads = BLOCK) 
     return {greater<size_t>(1, lesser(tasks, full_grid(stream, threads))), threads};
 }
 
-// For a kernel whose threads stride over `tasks`.
-inline Grid thread_each(size_t tasks, ddprt_stream *stream) {
+// For a kernel whose threads stride over `tasks`, and whose blocks each have a cost or a partial result of their own.
+inline Grid one_wave(size_t tasks, ddprt_stream *stream) {
     return block_each(divide_up(tasks, BLOCK), stream);
+}
+
+// For any other whose threads stride over `tasks`. Its blocks are short, because a stream of higher priority gets a
+// multiprocessor only when a block ends.
+inline Grid thread_each(size_t tasks, ddprt_stream *stream) {
+    constexpr size_t TASKS_PER_BLOCK = 4 * BLOCK, MOST_BLOCKS = 1 << 22;
+    return {greater(one_wave(tasks, stream).blocks, lesser(divide_up(tasks, TASKS_PER_BLOCK), MOST_BLOCKS))};
 }
 
 // Whole warps, enough for `wanted` threads, up to `most`.

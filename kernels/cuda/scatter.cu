@@ -244,7 +244,7 @@ void scatter_directly(void *x, const void *values, ddprt_dtype dtype, Scatter jo
         return;
     launch(scatter_check_kernel, {job.checks}, stream, job, nullptr, 0);
     bool is_one = job.lookup.one_value && !job.add;
-    Grid grid = thread_each(is_one ? job.values() : job.lookup.axis.outer * job.lookup.axis.inner, stream);
+    Grid grid = one_wave(is_one ? job.values() : job.lookup.axis.outer * job.lookup.axis.inner, stream);
     with_arithmetic_type(dtype, [&](auto type) {
         using T = decltype(type);
         launch(is_one ? scatter_one_kernel<T> : scatter_lines_kernel<T>, grid, stream, x, values, job);
@@ -259,7 +259,7 @@ void scatter_listed(void *x, const void *values, ddprt_dtype dtype, Scatter job,
         return;
     unsigned *heads = (unsigned *)(job.first_bad + job.checks);
     Lists lists = {heads, heads + slots, heads + 2 * slots, heads + 2 * slots + 1, bits};
-    Grid grid = thread_each(job.values(), stream);
+    Grid grid = one_wave(job.values(), stream);
     launch(scatter_check_kernel, {job.checks}, stream, job, heads, 2 * slots + 1);
     launch(scatter_link_kernel, grid, stream, lists, job);
     with_arithmetic_type(
@@ -285,9 +285,9 @@ void scatter_sorted(void *x, const void *values, ddprt_dtype dtype, Scatter job,
     launch(scatter_check_kernel, {job.checks}, stream, job, nullptr, 0);
     for (size_t first = 0; first < job.count; first += most) {
         Batch batch = {unsorted, first, lesser(most, job.count - first)};
-        launch(scatter_keys_kernel, thread_each(batch.count, stream), stream, batch, job);
+        launch(scatter_keys_kernel, one_wave(batch.count, stream), stream, batch, job);
         batch.pairs = sort_pairs(unsorted, spare, batch.count, key_bits, temporary, stream);
-        Grid grid = thread_each(axis.outer * batch.count * axis.inner, stream);
+        Grid grid = one_wave(axis.outer * batch.count * axis.inner, stream);
         with_arithmetic_type(dtype, [&](auto type) {
             launch(scatter_runs_kernel<decltype(type)>, grid, stream, x, values, batch, job);
         });
@@ -299,7 +299,7 @@ void scatter_sorted(void *x, const void *values, ddprt_dtype dtype, Scatter job,
 void scatter(void *x, const void *values, ddprt_dtype dtype, bool add, const ddprt_lookup *lookup,
              ddprt_stream *stream) {
     size_t count = lookup->picked * (lookup->shared ? 1 : lookup->axis.outer * lookup->axis.inner);
-    Scatter job = {*lookup, add, count, nullptr, thread_each(count, stream).blocks, stream->fault};
+    Scatter job = {*lookup, add, count, nullptr, one_wave(count, stream).blocks, stream->fault};
     if (lookup->picked <= MOST_UNSORTED || (lookup->one_value && !add))
         return scatter_directly(x, values, dtype, job, stream);
     ddprt_axis axis = lookup->axis;

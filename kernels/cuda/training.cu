@@ -108,7 +108,7 @@ __global__ void cross_entropy_kernel(float *losses, float *gradients, uint8_t *h
 extern "C" void ddprt_cuda_check_and_divide(float *x, int32_t *flag, float scale, float divisor, size_t count,
                                             ddprt_stream *stream) {
     Floats span = span_of<WIDE<float>>(count, x);
-    Grid grid = span.grid(stream);
+    Grid grid = one_wave(span.tasks(), stream);
     int32_t *block_flags = scratch_of<int32_t>(grid.blocks, stream);
     if (!block_flags)
         return;
