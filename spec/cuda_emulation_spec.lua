@@ -7,7 +7,7 @@ end
 
 local function selftest(argument, switches)
   local command = "exec 2>&1; unset DDPRT_EMULATE_ORDER DDPRT_EMULATE_GPUS DDPRT_EMULATE_MEMORY_MB"
-    .. " DDPRT_EMULATE_NO_DRIVER; %s %s %s; echo $?"
+    .. " DDPRT_EMULATE_NO_DRIVER DDPRT_EMULATE_CAPABILITY; %s %s %s; echo $?"
   local pipe = assert(io.popen(command:format(switches or "", quote(emulated .. "/selftest"), argument)))
   local output, status = pipe:read("*a"):match "^(.-)(%d+)\n$"
   pipe:close()
@@ -47,6 +47,13 @@ local expectations = {
   refuses_freed_memory = { says = "not a live allocation.*outside every allocation" },
   refuses_memory_of_another_gpu = { says = "in another GPU's memory" },
   refuses_too_little_storage_for_cub = { says = "wrote 1 bytes at %w+, outside every allocation" },
+
+  refuses_a_race_between_blocks = { says = "global memory: .* read a value at races.cpp:%d+, and another block wrote" },
+  refuses_a_shuffle_in_place_of_a_barrier = { says = "shared memory: .* no barrier between, another thread wrote it" },
+  refuses_a_write_after_other_threads_reads = { says = "thread 0 .* wrote a value .* another thread read it" },
+  refuses_an_atomic_beside_a_plain_write = { says = "a race on global memory: .*made an atomic" },
+  refuses_stores_of_different_values = { says = "wrote a value .* another thread wrote it" },
+  refuses_unwritten_shared_memory = { says = "shared memory that its block has not written, at races.cpp:%d+" },
 
   nccl_refuses_bad_arguments = { says = "the buffers overlap" },
   nccl_refuses_two_ranks_on_one_gpu = { says = "ranks 0 and 2 are both at bus id 1" },

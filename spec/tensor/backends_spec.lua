@@ -55,22 +55,38 @@ local function in_each_thread_order()
     end)
   end
 
-  for _, mutant in ipairs {
-    { name = "barrier", module = "lowrank", caught_by = "lowrank: makes the passes at rank 1", symptom = "Q: value" },
-    {
-      name = "gemm_sizes",
-      module = "matmul",
-      caught_by = "matmul: multiplies in every transposition",
-      symptom = "2 x 3 x 5, way 0: value",
-    },
-  } do
-    it(("fail on the mutant %s"):format(mutant.name), function()
-      local module = ("%s/emulated/mutants/%s/libddprt_cuda.so"):format(process.build, mutant.name)
-      local env = { DDPRT_CUDA_MODULE = module, DDPRT_SPEC_CASE = mutant.caught_by }
-      local result = suite.run({ mutant.module }, devices.with(devices.emulated, { env = env }))
-      assert.matches(mutant.symptom, assert(result.outcomes[mutant.caught_by], result.remarks).problem)
-    end)
+  --- What the case says, and then what the emulation says.
+  local function problem_of(mutant, module, case)
+    local library = ("%s/emulated/mutants/%s/libddprt_cuda.so"):format(process.build, mutant)
+    local env = { DDPRT_CUDA_MODULE = library, DDPRT_SPEC_CASE = case }
+    local result = suite.run({ module }, devices.with(devices.emulated, { env = env }))
+    return assert(assert(result.outcomes[case], result.remarks).problem, "the case passed"), result.remarks
   end
+
+  local function line_of(file, text)
+    local source = process.read("kernels/cuda/" .. file)
+    return ("%s:%d"):format(file, select(2, source:sub(1, assert(source:find(text, 1, true))):gsub("\n", "")) + 1)
+  end
+
+  it("fail on the mutant gemm_sizes", function()
+    local problem = problem_of("gemm_sizes", "matmul", "matmul: multiplies in every transposition")
+    assert.matches("2 x 3 x 5, way 0: value", problem)
+  end)
+
+  it("fail on the mutant that lacks a barrier", function()
+    local _, said = problem_of("barrier", "lowrank", "lowrank: makes the passes at rank 1")
+    assert.matches("shared memory.* backproject.cu:%d+", said)
+  end)
+
+  -- Blocks run one at a time here, so the mutant's results are right, and only the race detector can tell.
+  it("fail on the mutant that lacks an atomic, and name the lines of both accesses", function()
+    local _, said = problem_of("atomic", "topk", "topk: takes the largest of several long rows")
+    local line = line_of("topk.cu", "atomicAdd(&histogram[bin]")
+    assert.matches(
+      ("a race on global memory: .* read a value at %s.* another block wrote it at %s"):format(line, line),
+      said
+    )
+  end)
 end
 
 devices.describe("the kernels", function(on)

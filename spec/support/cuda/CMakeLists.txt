@@ -19,6 +19,7 @@
 #   DDPRT_EMULATE_PARTITIONED if set, the GPUs are instances of one card, as under MIG
 #   DDPRT_EMULATE_GPUS        how many there are (8; 0 for none)
 #   DDPRT_EMULATE_MEMORY_MB   each one's memory (4096)
+#   DDPRT_EMULATE_CAPABILITY  their compute capability (80); bf16 needs 80, and kernels need 75
 #   DDPRT_EMULATE_NO_DRIVER   1 for a machine without the driver
 enable_language(C CXX)
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
@@ -58,8 +59,8 @@ target_link_options(nccl_emulation PRIVATE LINKER:-z,nodelete) # its work may st
 
 # Compiles files as C++ in which every load and store is checked by runtime/hooks.cpp.
 set(kernel_options -include cuda_runtime.h -g1 -Wno-unknown-pragmas -fno-strict-aliasing
-                   -fsanitize=kernel-address,alignment,bounds --param=asan-instrumentation-with-call-threshold=0
-                   --param=asan-stack=0 --param=asan-globals=0)
+                   -fsanitize=thread,alignment,bounds --param=tsan-instrument-func-entry-exit=0
+                   --param=tsan-distinguish-volatile=1)
 function(treat_as_kernels)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++;${kernel_options}")
 endfunction()
@@ -97,9 +98,10 @@ add_stand_in(nvrtc nvrtc 13)
 add_dependencies(nvrtc_emulation cuda_emulation_hooks)
 list(JOIN kernel_options " " options)
 string(APPEND options " -std=c++17 -O1 -shared -fPIC -ffp-contract=off -fcf-protection=none")
+string(APPEND options " -nodefaultlibs") # or the real sanitizers would be linked
 target_compile_definitions(nvrtc_emulation PRIVATE
   "EMULATED_COMPILER=\"'${CMAKE_CXX_COMPILER}' -I'${CMAKE_CURRENT_SOURCE_DIR}/include' ${options}\""
-  "EMULATED_LIBRARIES=\"'$<TARGET_FILE:cuda_emulation_hooks>' '$<TARGET_FILE:cuda_emulation>'\"")
+  "EMULATED_LIBRARIES=\"'$<TARGET_FILE:cuda_emulation_hooks>' '$<TARGET_FILE:cuda_emulation>' -lstdc++ -lm -lc\"")
 
 function(add_mutant name source pattern replacement)
   get_filename_component(file ${source} NAME)
@@ -122,6 +124,7 @@ add_mutant(barrier kernels/cuda/backproject.cu "__syncthreads()" "(void)0")
 add_mutant(event_wait runtime/cuda/backend.c "cudaStreamWaitEvent(" "(")
 add_mutant(early_collective runtime/cuda/comm_stream.c "cudaStreamWaitEvent(queue.stream" "(0")
 add_mutant(early_stream runtime/cuda/comm_stream.c "cudaStreamWaitEvent(stream_of(other)" "(0")
+add_mutant(atomic kernels/cuda/topk.cu "atomicAdd(&histogram[bin], bins[bin])" "histogram[bin] += bins[bin]")
 add_mutant(gemm_sizes kernels/cuda/matmul.cu "n, m, k," "m, n, k,")
 
 file(GLOB sources CONFIGURE_DEPENDS selftest/*.cpp)

@@ -144,6 +144,8 @@ typedef struct cudaLaunchConfig_st {
 /* Not CUDA's. Counts "launches", "mallocs", "host_waits", "gemms", "nccl_calls" or "modules" in this process; else -1.
  */
 int ddprt_emulation_count(const char *name);
+/* Not CUDA's. The bytes of device memory that the work done so far has read and written, but for NCCL's. */
+double ddprt_emulation_traffic(void);
 /* Not CUDA's. Host memory counts as a GPU's from now on, so that a library for the CPU can stand in for a framework. */
 void ddprt_emulation_lend(void *data, size_t nbytes, int device);
 

@@ -1,9 +1,9 @@
 #include "access.h"
 
 #include <algorithm>
-#include <dlfcn.h>
 
 #include "block.h"
+#include "source.h"
 
 namespace emulated {
 namespace {
@@ -19,10 +19,11 @@ const char *describe(Range range) {
 
 } // namespace
 
-Range legal_ranges[256];
+Reachable legal_ranges[256];
 
-KernelScope::KernelScope(int own_device, std::vector<Range> ranges) : device(own_device), others(std::move(ranges)) {
-    std::fill(std::begin(legal_ranges), std::end(legal_ranges), Range());
+KernelScope::KernelScope(int own_device, std::vector<Reachable> ranges)
+    : device(own_device), others(std::move(ranges)) {
+    std::fill(std::begin(legal_ranges), std::end(legal_ranges), Reachable());
     open_device_memory();
     scope = this;
 }
@@ -31,23 +32,29 @@ KernelScope::~KernelScope() {
     scope = nullptr;
 }
 
-void check_access(Range range, bool is_store, const void *code) {
+void check_access(Range range, Use use, const void *code) {
     if (!scope)
         return;
-    for (Range other : scope->others)
-        if (other.holds(range)) {
-            legal_range_near(range.begin) = other;
-            return;
-        }
-    if (is_on_device(range, scope->device) || is_on_device(range, pinned)) {
-        legal_range_near(range.begin) = allocation_at(range.begin)->range;
-        return;
-    }
-    Dl_info module = {};
-    dladdr(code, &module);
-    fail_thread(cudaErrorIllegalAddress, "%s %zu bytes at %#zx, %s; see `addr2line -Cfie %s %#zx`",
-                is_store ? "wrote" : "read", range.end - range.begin, range.begin, describe(range), module.dli_fname,
-                uintptr_t(code) - uintptr_t(module.dli_fbase) - 1);
+    auto is_around = [&](const Reachable &other) { return other.range.holds(range); };
+    auto other = std::find_if(scope->others.begin(), scope->others.end(), is_around);
+    Reachable &legal = legal_range_near(range.begin);
+    if (other != scope->others.end())
+        legal = *other;
+    else if (is_on_device(range, scope->device) || is_on_device(range, pinned))
+        legal = {allocation_at(range.begin)->range, Sharing::grid};
+    else
+        fail_thread(cudaErrorIllegalAddress, "%s %zu bytes at %#zx, %s, at %s",
+                    use == Use::write || use == Use::atomic ? "wrote" : "read", range.end - range.begin, range.begin,
+                    describe(range), source_of(code).c_str());
+    if (legal.sharing != Sharing::local)
+        watch_access(range, use, legal.sharing, code);
+}
+
+void check_atomic(const void *address, size_t nbytes, const void *code) {
+    if (scope && uintptr_t(address) % nbytes)
+        fail_thread(cudaErrorMisalignedAddress, "made an atomic on %p, which is not aligned to %zu bytes, at %s",
+                    address, nbytes, source_of(code).c_str());
+    check_access({address, nbytes}, Use::atomic, code);
 }
 
 void report_misaligned(Site site, const void *address, size_t alignment) {

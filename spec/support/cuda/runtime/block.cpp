@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "fiber.h"
+#include "races.h"
 
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
@@ -55,7 +56,9 @@ void resume(Thread &thread) {
     }
     running = &thread;
     threadIdx = thread.index;
+    enter_thread(unsigned(&thread - threads));
     emulated_switch_context(&scheduler, thread.context);
+    leave_thread();
     if (thread.state == State::finished)
         spare_slots[spare_count++] = thread.slot;
 }
@@ -154,6 +157,7 @@ bool open_barrier() {
         thread->state = State::ready;
         thread->result = votes;
     }
+    begin_phase();
     return true;
 }
 
@@ -161,6 +165,7 @@ bool open_barrier() {
 
 void run_block(const Kernel &kernel, bool reversed) {
     running_kernel = &kernel;
+    begin_block();
     thread_count = spare_count = slots_used = 0;
     for (unsigned z = 0; z < blockDim.z; z++)
         for (unsigned y = 0; y < blockDim.y; y++)

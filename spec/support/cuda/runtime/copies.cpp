@@ -3,6 +3,7 @@
 
 #include "memory.h"
 #include "queue.h"
+#include "races.h"
 
 using namespace emulated;
 
@@ -47,6 +48,7 @@ cudaError_t copy(const char *call, void *dst, const void *src, size_t nbytes, cu
     Marker copied = enqueue(stream, [=, staged = std::move(staged)] {
         open_device_memory();
         memcpy(dst, staged.empty() ? src : staged.data(), nbytes);
+        traffic_nbytes += nbytes * ((from == Space::device) + (to == Space::device));
         return true;
     });
     bool has_pinned_side = to == Space::pinned_host || from == Space::pinned_host;
@@ -78,6 +80,7 @@ cudaError_t cudaMemsetAsync(void *data, int byte, size_t nbytes, cudaStream_t ha
         enqueue(stream, [=] {
             open_device_memory();
             memset(data, byte, nbytes);
+            traffic_nbytes += nbytes;
             return true;
         });
         return cudaSuccess;

@@ -8,6 +8,7 @@
 
 #include "memory.h"
 #include "queue.h"
+#include "races.h"
 
 using namespace emulated;
 
@@ -50,16 +51,22 @@ struct Operand {
     int64_t span() const {
         return rows && columns ? ((is_transposed ? rows : columns) - 1) * leading + stored_rows() : 0;
     }
+    size_t nbytes(int batch) const {
+        return size_t(rows * columns * (stride ? batch : 1)) * element_nbytes();
+    }
     Range range(int batch) const {
         return {data, span() ? size_t(span() + (batch - 1) * stride) * element_nbytes() : 0};
     }
 };
 
+// What the factors are cut down to.
+enum class Format { f32, tf32, f16, bf16 };
+
 struct Product {
     Operand a, b, c;
     float alpha, beta;
     int batch;
-    cublasComputeType_t compute;
+    Format format;
 };
 
 template <class Body> cublasStatus_t handle_call(cublasHandle_t handle, Body body) {
@@ -69,30 +76,42 @@ template <class Body> cublasStatus_t handle_call(cublasHandle_t handle, Body bod
     return body();
 }
 
-float narrowed(float value, cublasComputeType_t compute) {
-    if (compute == CUBLAS_COMPUTE_32F || !std::isfinite(value) || value == 0)
+// A FAST type allows cuBLAS to take 16 bits or TF32, and promises neither. Here each comes in turn as k grows.
+Format format_for(cublasComputeType_t compute, int k) {
+    if (compute == CUBLAS_COMPUTE_32F || k % 3 == 0)
+        return Format::f32;
+    return k % 3 == 1 ? Format::tf32 : compute == CUBLAS_COMPUTE_32F_FAST_16F ? Format::f16 : Format::bf16;
+}
+
+float narrowed(float value, Format format) {
+    if (format == Format::f32 || !std::isfinite(value) || value == 0)
         return value;
-    bool is_half = compute == CUBLAS_COMPUTE_32F_FAST_16F;
+    if (format == Format::tf32) { // tensor cores may just ignore the low bits
+        uint32_t bits;
+        memcpy(&bits, &value, sizeof bits);
+        return __uint_as_float(bits >> 13 << 13);
+    }
+    bool is_half = format == Format::f16;
     int last_bit = is_half ? max(std::ilogb(value), -14) - 10 : max(std::ilogb(value), -126) - 7;
     value = std::ldexp(std::nearbyint(std::ldexp(value, -last_bit)), last_bit);
     return is_half && std::fabs(value) > 65504 ? value * INFINITY : value;
 }
 
 // A dense column-major copy.
-std::vector<float> pack(const Operand &x, int index, cublasComputeType_t compute) {
+std::vector<float> pack(const Operand &x, int index, Format format) {
     std::vector<float> packed(size_t(x.rows * x.columns));
     float *next = packed.data();
     for (int64_t j = 0; j < x.columns; j++)
         for (int64_t i = 0; i < x.rows; i++) {
             float value = x.at(index * x.stride + (x.is_transposed ? j + i * x.leading : i + j * x.leading));
-            *next++ = narrowed(value, compute);
+            *next++ = narrowed(value, format);
         }
     return packed;
 }
 
 void multiply(const Product &product, int index, bool backwards) {
-    std::vector<float> a = pack(product.a, index, product.compute);
-    std::vector<float> b = pack(product.b, index, product.compute);
+    std::vector<float> a = pack(product.a, index, product.format);
+    std::vector<float> b = pack(product.b, index, product.format);
     size_t m = size_t(product.c.rows), k = product.alpha == 0 ? 0 : size_t(product.a.columns);
     for (int64_t j = 0; j < product.c.columns; j++) {
         std::vector<float> sums(m);
@@ -188,14 +207,15 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
             return CUBLAS_STATUS_EXECUTION_FAILED;
         if (!alpha || !beta || is_device_address(uintptr_t(alpha)) || is_device_address(uintptr_t(beta)))
             return EMULATED_REFUSE(CUBLAS_STATUS_INVALID_VALUE, "cuBLAS: alpha and beta must be on the host");
-        // A FAST type allows cuBLAS to narrow the factors, and promises nothing. Here it does so if k is even.
+        if (switches().capability < 80 && (a_type == CUDA_R_16BF || compute == CUBLAS_COMPUTE_32F_FAST_16BF))
+            return CUBLAS_STATUS_NOT_SUPPORTED;
         Product product = {{"A", a, a_type, transa != CUBLAS_OP_N, m, k, lda, stride_a},
                            {"B", b, b_type, transb != CUBLAS_OP_N, k, n, ldb, stride_b},
                            {"C", c, c_type, false, m, n, ldc, stride_c},
                            *static_cast<const float *>(alpha),
                            *static_cast<const float *>(beta),
                            batch,
-                           k % 2 ? CUBLAS_COMPUTE_32F : compute};
+                           format_for(compute, k)};
         if (!is_valid(product, handle->device))
             return CUBLAS_STATUS_INVALID_VALUE;
         if (handle->workspace && handle->workspace_nbytes &&
@@ -212,6 +232,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                 memset(context.workspace, poison, min(context.workspace_nbytes, size_t(64) << 10));
             for (int index = 0; index < product.batch; index++)
                 multiply(product, index, backwards);
+            traffic_nbytes += product.a.nbytes(product.batch) + product.b.nbytes(product.batch) +
+                              product.c.nbytes(product.batch) * (product.beta == 0 ? 1 : 2);
             return true;
         });
         return CUBLAS_STATUS_SUCCESS;

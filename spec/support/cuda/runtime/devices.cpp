@@ -21,7 +21,8 @@ cudaDeviceProp properties_of(int device) {
     properties.sharedMemPerBlock = 48 << 10;
     properties.warpSize = warpSize;
     properties.maxThreadsPerBlock = 1024;
-    properties.major = 8;
+    properties.major = switches().capability / 10;
+    properties.minor = switches().capability % 10;
     properties.multiProcessorCount = 3; // few, so that grids are small and their loops go round
     properties.maxThreadsPerMultiProcessor = 2048;
     properties.canMapHostMemory = properties.unifiedAddressing = 1;

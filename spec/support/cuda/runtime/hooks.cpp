@@ -1,4 +1,4 @@
-// What code built with -fsanitize=kernel-address,alignment,bounds calls. Each module links its own hidden copy, so that
+// What code built with -fsanitize=thread,alignment,bounds calls. Each module links its own hidden copy, so that
 // no sanitizer library is needed, and one that is loaded is not disturbed.
 #include "access.h"
 
@@ -18,34 +18,53 @@ struct TypeMismatch {
     unsigned char log2_alignment;
 };
 
-inline void check(const void *address, size_t nbytes, bool is_store, const void *code) {
+inline void check(const void *address, size_t nbytes, Use use, const void *code) {
     Range range(address, nbytes);
-    if (!legal_range_near(range.begin).holds(range))
-        check_access(range, is_store, code);
+    const Reachable &legal = legal_range_near(range.begin);
+    if (!legal.range.holds(range))
+        check_access(range, use, code);
+    else if (legal.sharing != Sharing::local)
+        watch_access(range, use, legal.sharing, code);
 }
 
 } // namespace
 
-#define HOOKS(suffix, nbytes, ...)                                                                                     \
-    void __asan_load##suffix##_noabort(__VA_ARGS__) {                                                                  \
-        check(address, nbytes, false, __builtin_return_address(0));                                                    \
-    }                                                                                                                  \
-    void __asan_store##suffix##_noabort(__VA_ARGS__) {                                                                 \
-        check(address, nbytes, true, __builtin_return_address(0));                                                     \
+#define HOOK(name, use, nbytes, ...)                                                                                   \
+    void __tsan_##name(__VA_ARGS__) {                                                                                  \
+        check(address, nbytes, Use::use, __builtin_return_address(0));                                                 \
     }
+
+#define HOOKS(nbytes)                                                                                                  \
+    HOOK(read##nbytes, read, nbytes, const void *address)                                                              \
+    HOOK(write##nbytes, write, nbytes, const void *address)                                                            \
+    HOOK(volatile_read##nbytes, volatile_read, nbytes, const void *address)                                            \
+    HOOK(volatile_write##nbytes, write, nbytes, const void *address)
 
 extern "C" {
 
-HOOKS(1, 1, const void *address)
-HOOKS(2, 2, const void *address)
-HOOKS(4, 4, const void *address)
-HOOKS(8, 8, const void *address)
-HOOKS(16, 16, const void *address)
-HOOKS(N, nbytes, const void *address, size_t nbytes)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
+HOOK(read_range, read, nbytes, const void *address, size_t nbytes)
+HOOK(write_range, write, nbytes, const void *address, size_t nbytes)
 
-void __asan_handle_no_return() {}
-void __asan_before_dynamic_init(const char *) {}
-void __asan_after_dynamic_init() {}
+// Only host code reaches these.
+void __tsan_init() {}
+void __tsan_vptr_update(void **, void *) {}
+
+char __tsan_atomic8_load(const char *address, int) {
+    return __atomic_load_n(address, __ATOMIC_SEQ_CST);
+}
+
+int __tsan_atomic32_load(const int *address, int) {
+    return __atomic_load_n(address, __ATOMIC_SEQ_CST);
+}
+
+void __tsan_atomic32_store(int *address, int value, int) {
+    __atomic_store_n(address, value, __ATOMIC_SEQ_CST);
+}
 
 void __ubsan_handle_type_mismatch_v1(const TypeMismatch *what, const void *address) {
     report_misaligned({what->location.file, int(what->location.line)}, address, size_t(1) << what->log2_alignment);

@@ -16,6 +16,8 @@ extern "C" __attribute__((visibility("default"))) void *__tls_get_addr(TlsIndex 
 namespace emulated {
 namespace {
 
+constexpr int oldest_capability = 75; // as in the default build
+
 // What the binary tells of a kernel.
 struct Image {
     uintptr_t entry;
@@ -74,11 +76,15 @@ void run_grid(const Kernel &kernel, Image &image, dim3 grid, dim3 block, int dev
     // The segment holds the host code's own thread-locals too.
     std::vector<char> host_values(shared, shared + image.shared_nbytes);
 
-    std::vector<Range> reachable = image.constants;
-    reachable.push_back(fiber_stacks());
-    reachable.emplace_back(shared, image.shared_nbytes);
-    reachable.emplace_back(kernel.closure, kernel.closure_nbytes);
+    std::vector<Reachable> reachable = {
+        {fiber_stacks()}, {{shared, image.shared_nbytes}, Sharing::block}, {{kernel.closure, kernel.closure_nbytes}}};
+    for (Range constants : image.constants)
+        reachable.push_back({constants});
+    // Whole pages, so that one of the cached ranges usually covers all four.
+    for (uintptr_t index : {uintptr_t(&threadIdx), uintptr_t(&blockIdx), uintptr_t(&blockDim), uintptr_t(&gridDim)})
+        reachable.push_back({{reinterpret_cast<void *>(index / 4096 * 4096), 4096 + sizeof(dim3)}});
     KernelScope scope(device, std::move(reachable));
+    begin_launch();
 
     gridDim = grid;
     blockDim = block;
@@ -107,6 +113,8 @@ cudaError_t launch(const cudaLaunchConfig_t *config, const Kernel &kernel) {
                                    grid.x, grid.y, grid.z, block.x, block.y, block.z);
         if (config->dynamicSmemBytes || config->numAttrs)
             return EMULATED_REFUSE(cudaErrorNotSupported, "dynamic shared memory and attributes are not emulated");
+        if (switches().capability < oldest_capability)
+            return cudaErrorNoKernelImageForDevice;
         Image &image = image_of(kernel.entry);
         if (threads > image.thread_bound)
             return EMULATED_REFUSE(cudaErrorInvalidValue, "a block of %u threads exceeds __launch_bounds__(%u)",

@@ -55,7 +55,8 @@ Counters counters;
 const Switches &switches() {
     static const Switches read = {
         int(number_switch("DDPRT_EMULATE_GPUS", 8, 64)), !number_switch("DDPRT_EMULATE_NO_DRIVER", 0, 1),
-        size_t(number_switch("DDPRT_EMULATE_MEMORY_MB", 4096, 32768)) << 20, order_switch("DDPRT_EMULATE_ORDER")};
+        size_t(number_switch("DDPRT_EMULATE_MEMORY_MB", 4096, 32768)) << 20, order_switch("DDPRT_EMULATE_ORDER"),
+        int(number_switch("DDPRT_EMULATE_CAPABILITY", 80, 999))};
     return read;
 }
 

@@ -19,6 +19,7 @@ struct Switches {
     bool has_driver;
     size_t memory_nbytes;
     Order order;
+    int capability;
 };
 
 const Switches &switches();

@@ -49,6 +49,16 @@ CASE(multiplies_in_16_bits) {
     EXPECT(download(c, 1) == Floats{INFINITY});
 }
 
+CASE(may_keep_f32_or_take_tf32) {
+    cublasHandle_t handle = new_handle();
+    float *a = upload({4097 + 16, 0, 0, 0, 0}), *ones = upload(Floats(5, 1)), *c = fresh(3);
+    for (int k : {3, 4, 5})
+        OK(cublasGemmStridedBatchedEx(handle, N, N, 1, 1, k, &one, a, CUDA_R_32F, 1, 0, ones, CUDA_R_32F, k, 0, &zero,
+                                      c + k - 3, CUDA_R_32F, 1, 1, 1, CUBLAS_COMPUTE_32F_FAST_16BF,
+                                      CUBLAS_GEMM_DEFAULT));
+    EXPECT(download(c, 3) == Floats{4113, 4112, 4128});
+}
+
 CASE(refuses_bad_products) {
     cublasHandle_t handle = new_handle();
     float *a = fresh(6), *b = fresh(12), *c = fresh(8), on_host[6];

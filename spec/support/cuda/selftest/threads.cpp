@@ -31,15 +31,6 @@ __global__ void exchange(int *out) {
     mine[4] = __syncthreads_or(threadIdx.x == 63) + 2 * __syncthreads_or(threadIdx.x == 64);
 }
 
-// Each thread reads what an earlier one wrote, so without the barrier it fails in reverse order only.
-template <class T> __global__ void pass_on(T *out, unsigned distance, bool has_barrier) {
-    __shared__ T held[64];
-    held[threadIdx.x] = 1;
-    if (has_barrier)
-        __syncthreads();
-    out[blockIdx.x * 64 + threadIdx.x] = threadIdx.x < distance ? 1 : held[threadIdx.x - distance];
-}
-
 __global__ void note_order(unsigned *log) {
     unsigned block = blockIdx.x + gridDim.x * blockIdx.y, thread = threadIdx.x + blockDim.x * threadIdx.z;
     log[1 + atomicAdd(log, 1)] = block * 10 + thread;
@@ -90,22 +81,6 @@ CASE(shuffles_and_votes) {
     EXPECT(download(out + 5, 5) == std::vector<int>{1, 15, 0x22222222, 3, 1});
     // Lane 29 of the second warp, whose last shuffle reads a lane outside its mask.
     EXPECT(download(out + 305, 5) == std::vector<int>{26, 55, 0x22222222, -1, 1});
-}
-
-CASE(shows_a_missing_barrier) {
-    static thread_local int host_value;
-    volatile int &kept = host_value;
-    kept = 7;
-    float *out = fresh(128);
-    for (unsigned distance : {1, 32}) {
-        OK(Launch{2, 64}(pass_on<float>, out, distance, true));
-        EXPECT(download(out, 128) == Floats(128, 1));
-        OK(Launch{2, 64}(pass_on<float>, out, distance, false));
-        Floats values = download(out, 128);
-        for (float last : {values[63], values[127]})
-            EXPECT(is_reverse_order() ? isnan(last) : last == 1);
-    }
-    EXPECT(kept == 7);
 }
 
 CASE(follows_the_order_switch) {

@@ -6,8 +6,13 @@
 #include <string.h>
 
 #pragma GCC visibility push(default)
+#ifdef __SANITIZE_THREAD__ // as constants, a kernel reads and reports them only once
+extern const uint3 threadIdx, blockIdx;
+extern const dim3 blockDim, gridDim;
+#else
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
+#endif
 
 namespace emulated {
 
