@@ -1,66 +1,30 @@
 --- The stages of tools/gpu-check that follow the build: `luajit tools/gpu/stages.lua NAME`. It prints the stage's log.
-local devices = require "spec.support.devices"
 local dkjson = require "dkjson"
+local hook_stages = require "tools.gpu.hook_stages"
 local process = require "spec.support.process"
+local stage = require "tools.gpu.stage"
 
-local EMULATED = os.getenv "GPU_CHECK_MODE" == "emulated"
-local WORK = assert(os.getenv "GPU_CHECK_WORK", "tools/gpu-check runs this")
-local PASSED, FAILED, SKIPPED, INCOMPLETE = 0, 1, 77, 78
-local NO_DEADLINE = 86400 -- tools/gpu-check keeps the time
-local DEVICE = EMULATED and devices.with(devices.emulated, { env = { DDPRT_EMULATE_GPUS = 1 } }) or devices.gpu
+local EMULATED, WORK, STATE = stage.EMULATED, stage.WORK, stage.STATE
+local PASSED, FAILED, SKIPPED, INCOMPLETE = stage.PASSED, stage.FAILED, stage.SKIPPED, stage.INCOMPLETE
+local fail, execute, ddprt, summary_of = stage.fail, stage.execute, stage.ddprt, stage.summary_of
 
 io.stdout:setvbuf "no"
-
----@param problem string
----@param ... any
-local function fail(problem, ...)
-  error(problem:format(...), 0)
-end
-
---- Runs a command, and logs it and its output. The emulation's own times stay out of the log.
----@param words any[]
----@param env table?
----@return { code: integer, stdout: string, stderr: string }
-local function execute(words, env)
-  local options = devices.with(DEVICE, { env = env, deadline = NO_DEADLINE })
-  print("$ " .. table.concat(words, " "))
-  local result = process.execute(words, options)
-  if result.code ~= 0 or not EMULATED then io.write(result.stdout, result.stderr) end
-  return result
-end
-
----@param words any[]
----@param env table?
----@return { stdout: string, stderr: string }
-local function ddprt(words, env)
-  local result = execute({ process.executable, unpack(words) }, env)
-  if result.code == 0 then return result end
-  local reason = result.stderr:match "ddprt: error: ([^\n]*)" or ("exit status " .. result.code)
-  return fail("ddprt %s failed: %s", words[1], reason) --[[@as any]]
-end
-
---- Runs ddprt with --json, and returns that and its stderr.
----@param words any[]
----@param env table?
----@return any
----@return string
-local function summary_of(words, env)
-  local command = { unpack(words) }
-  command[#command + 1] = "--json"
-  local result = ddprt(command, env)
-  return assert(dkjson.decode(result.stdout), "stdout is not JSON"), result.stderr
-end
 
 --- What `ddprt doctor` found in the device stage.
 ---@return any
 local function machine()
-  return (dkjson.decode(process.read(WORK .. "/doctor.json")))
+  return (dkjson.decode(process.read(STATE .. "/doctor.json")))
 end
 
 ---@type table<string, fun(): integer, string>
-local stages = {}
+local stages = { bench = hook_stages.bench, peer = hook_stages.peer, passes = hook_stages.passes }
 
 function stages.device()
+  -- The later stages run if this works, whatever else `doctor` finds.
+  local first = process.file("first.lua", "assert(ddprt.zeros(3):fill(2):sum() == 6)")
+  if execute({ process.executable, "run", "--device", "cuda", first }).code == 0 then
+    process.write(STATE .. "/gpu-works", "")
+  end
   local report = summary_of { "doctor" }
   if not EMULATED and not report.nccl.ok and not os.getenv "DDPRT_NCCL_LIBRARY" then
     -- On many hosts the only NCCL is PyTorch's.
@@ -75,7 +39,7 @@ function stages.device()
       )
     end
   end
-  process.write(WORK .. "/doctor.json", dkjson.encode(report))
+  process.write(STATE .. "/doctor.json", dkjson.encode(report))
   for _, need in ipairs {
     { "cuda_module", "no CUDA module" },
     { "driver", report.driver.detail:find "too old" and "too old a driver" or "no driver" },
@@ -99,24 +63,21 @@ function stages.device()
     )
 end
 
---- Its output goes straight to the log, which so shows how far it got if it is stopped.
+--- Each spec file has a process of its own, so that one which hangs or crashes keeps no other from running.
 ---@param arguments string
 ---@param wrapper string?
 ---@return integer
 ---@return string
 local function busted(arguments, wrapper)
-  local command = 'DDPRT_SPEC_WRAPPER=%s luajit "$(command -v busted)" --output=spec/support/report.lua --tags=%s %s'
-  command = command:format(process.quote(wrapper or ""), EMULATED and "emulated" or "gpu", arguments)
-  print("$ " .. command)
-  local pipe, last, totals = assert(io.popen(command .. " 2>&1; echo $?")), nil, ""
-  for line in pipe:lines() do
-    print(line)
-    last, totals = line, line:match "^%d+ passed, %d+ failed, %d+ pending$" or totals
+  local command = "DDPRT_SPEC_WRAPPER=%s luajit spec/support/parallel.lua --tags=%s %s"
+  local code, output =
+    stage.stream(command:format(process.quote(wrapper or ""), EMULATED and "emulated" or "gpu", arguments))
+  for name, message in output:gmatch "FAILED ([^\n]*)\n([^\n]*)" do -- again, since the summary shows the log's end
+    print(("FAILED %s\n  %s"):format(name, message))
   end
-  pipe:close()
-  local passed, failed, pending = totals:match "(%d+)%D+(%d+)%D+(%d+)"
-  if not passed then return FAILED, "busted ended early, with status " .. tostring(last) end
-  if last ~= "0" or failed ~= "0" or passed == "0" then return FAILED, totals end
+  local totals, passed, failed, pending = output:match "^.*\n((%d+) passed, (%d+) failed, (%d+) pending)\n"
+  if not totals then return FAILED, "busted ended early, with status " .. code end
+  if code ~= 0 or failed ~= "0" or passed == "0" then return FAILED, totals end
   return pending == "0" and PASSED or INCOMPLETE, totals
 end
 
@@ -210,68 +171,6 @@ function stages.nccl()
     ("2 ranks on %s: collectives right; PowerSGD for %s"):format(shared and "one GPU" or "two GPUs", verdict)
 end
 
-local PYTORCH_HAS = { allreduce = true, fp16 = true, bf16 = true, powersgd = true, batched_powersgd = true }
-
---- Milliseconds by hook, and a line about PyTorch.
----@param hooks string[]
----@param ranks integer
----@return table<string, number>
----@return string
----@return boolean? has_failed
-local function pytorch_times(hooks, ranks)
-  local found = execute { "python3", "-c", "import torch; assert torch.cuda.is_available(); print(torch.__version__)" }
-  if found.code ~= 0 then return {}, "python3 has no PyTorch with CUDA" end
-  local words, times = { "python3", "tools/peer/hook_time.py", "--device", "cuda", "-n", ranks }, {}
-  for _, hook in ipairs(hooks) do
-    if PYTORCH_HAS[hook:match "^[%w_]+"] then words[#words + 1] = hook end
-  end
-  local result = execute(words)
-  for line in result.stdout:gmatch "{[^\n]+" do
-    local timed = dkjson.decode(line) --[[@as any]]
-    if timed and timed.hook then times[timed.hook] = timed.sync_ms end
-  end
-  local name = "PyTorch " .. found.stdout:match "(%S+)%s*$"
-  return times, result.code == 0 and "beside " .. name or name .. " failed", result.code ~= 0
-end
-
-function stages.bench()
-  local report, hooks, times, failures, count = machine(), {}, {}, {}, nil
-  local ranks = report.nccl.ok and math.min(2, #report.gpus.devices) or 1
-  local shapes, steps = EMULATED and "tools/gpu/small_job.lua" or "resnet18", EMULATED and 3 or 30
-  for hook in ddprt({ "run", "tools/gpu/hook_list.lua" }).stdout:gmatch "[^\n]+" do
-    local words = { "bench", "--device", "cuda", "-n", ranks, "--shapes", shapes, "--steps", steps, "--hook", hook }
-    local ok, summary = pcall(summary_of, words)
-    hooks[#hooks + 1] = hook
-    if ok and summary.device == "cuda" and summary.steps == steps and summary.skipped_steps == 0 then
-      times[hook], count = summary.sync_ms, summary.parameters
-    else
-      failures[#failures + 1] = hook
-    end
-  end
-  local outcome = #failures == 0 and #hooks .. " hooks ran" or "these hooks failed: " .. table.concat(failures, ", ")
-  if not count then return FAILED, outcome end
-  local copy_ms = assert(tonumber(ddprt({ "run", "--device", "cuda", "tools/gpu/copy_time.lua", count }).stdout))
-  if EMULATED then return #failures == 0 and PASSED or FAILED, outcome .. ", and a copy; no time is reported" end
-
-  local theirs, about_pytorch, has_failed = pytorch_times(hooks, ranks)
-  local row = "    %-44s %10s %10s %8s"
-  local lines = {
-    ("%s on ResNet-18's %d gradients; ranks: %d; %s"):format(outcome, count, ranks, about_pytorch),
-    row:format("median of a step", "ddprt ms", "PyTorch ms", "copies"),
-    row:format("a device copy", ("%.3f"):format(copy_ms), "-", "1.0"),
-  }
-  for _, hook in ipairs(hooks) do
-    local ours = times[hook]
-    lines[#lines + 1] = row:format(
-      hook,
-      ours and ("%.3f"):format(ours) or "failed",
-      theirs[hook] and ("%.2f"):format(theirs[hook]) or "-",
-      ours and ("%.1f"):format(ours / copy_ms) or "-"
-    )
-  end
-  return #failures > 0 and FAILED or has_failed and INCOMPLETE or PASSED, table.concat(lines, "\n")
-end
-
 --- Runs the tests of ddprt.torch with the host's own Python.
 function stages.pytorch()
   local function can(script, env)
@@ -288,17 +187,17 @@ function stages.pytorch()
     return SKIPPED, "the pack needs a newer glibc than python3 runs on: pack on a system as old as this one"
   end
   local tests = EMULATED and "spec/python/test_cuda_emulated.py" or "spec/python/test_gpu.py"
-  local result = execute({ "python3", "-m", "pytest", "-v", tests }, env)
-  local totals = result.stdout:match "([%w, ]+) in [%d.]+s[^\n]*\n$"
-  if not totals then return FAILED, "pytest ended early, with status " .. result.code end
+  local command = "PYTHONPATH=%s PYTHONDONTWRITEBYTECODE=1 python3 -m pytest -v -rfEs --tb=short %s"
+  local code, output = stage.stream(command:format(process.quote(env.PYTHONPATH), tests))
+  local totals = output:match "([%w, ]+) in [%d.]+s[^\n]*\n$"
+  if not totals then return FAILED, "pytest ended early, with status " .. code end
   totals = totals:gsub("^ ", "")
-  return result.code ~= 0 and FAILED or totals:find "skipped" and INCOMPLETE or PASSED, totals
+  return code ~= 0 and FAILED or totals:find "skipped" and INCOMPLETE or PASSED, totals
 end
 
 local ok, status, verdict = pcall(stages[arg[1]])
 if not ok then
   status, verdict = FAILED, tostring(status)
 end
-print(verdict)
 process.write(assert(os.getenv "GPU_CHECK_VERDICT"), verdict .. "\n")
 os.exit(status, true)
