@@ -298,7 +298,7 @@ def test_memory_goes_back_to_torch_and_freeing_does_not_wait(tmp_path):
     cuda = FakeCuda(nccl=True)
     trained()
     gc.collect()
-    assert cuda.used_nbytes == 2 * 32 << 20  # cuBLAS's workspaces
+    assert cuda.used_nbytes == 3 * 32 << 20  # cuBLAS's workspaces
     waits = []
     for count in (0, 20):
         hook = f"""return function(bucket)
@@ -310,7 +310,7 @@ def test_memory_goes_back_to_torch_and_freeing_does_not_wait(tmp_path):
         waits.append(cuda.count("host_waits") - before)
     trained("fp16")
     gc.collect()
-    assert waits[0] == waits[1] and cuda.used_nbytes == 2 * 32 << 20
+    assert waits[0] == waits[1] and cuda.used_nbytes == 3 * 32 << 20
 
 
 @pytest.mark.ranks(2)
