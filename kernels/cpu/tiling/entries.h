@@ -55,6 +55,7 @@ DDPRT_INLINE tile_layout layout_of(ddprt_tiling tiling) {
 }
 
 DDPRT_INLINE size_t offset_in(tile_layout of, size_t position) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): layout_of gives no width of 0 */
     return position + (of.reciprocal ? position * of.reciprocal >> RECIPROCAL_BITS : position / of.width) * of.gap;
 }
 

@@ -84,7 +84,8 @@ DEFINE_DCTS(4, 2)
 DEFINE_DCTS(8, 4)
 DEFINE_DCTS(16, 8)
 DEFINE_DCTS(32, 16)
-DEFINE_DCTS(64, 32)
+DEFINE_DCT(dct2_64, fold, dct2_32, dct4_32, interleave, 32)
+DEFINE_DCT(dct3_64, deinterleave, dct3_32, dct4_32, unfold, 32)
 
 DDPRT_INLINE float scale_of(int k, int length) {
     return (float)sqrt((k == 0 ? 1.0 : 2.0) / length);
