@@ -31,7 +31,8 @@ static void check_on_gpu(const ddprt_tensor *buffer, float divisor) {
     ddprt_tensor_note_use(buffer, true);
     ddprt_device_note_check(device);
     device->current = asking;
-    ddprt_count_moved(buffer, DDPRT_F32, deferred_scale == 1 && divisor == 1 ? 1 : 2);
+    size_t passes = deferred_scale == 1 && divisor == 1 ? 1 : 2;
+    ddprt_tensor_counters()->deferred_check_nbytes += (double)(passes * buffer->count * sizeof(float));
 }
 
 static void check_on_cpu(const ddprt_tensor *buffer) {
