@@ -91,7 +91,7 @@ local function emulation()
   if os.getenv "GPU_CHECK_BUILT" ~= "" then return nil end
   local folder, settings = process.build .. "-emulated", stage.WORK .. "/unpacked/settings.cmake"
   local command = "cmake -S . -B %s %s -DDDPRT_CUDA=OFF -DDDPRT_TESTS=ON && "
-    .. "nice cmake --build %s --parallel $(nproc) --target ddprt_cuda_emulated ddprt"
+    .. "cmake --build %s --parallel $(nproc) --target ddprt_cuda_emulated ddprt"
   local packed = process.build:find "/packed$" and "-C " .. process.quote(settings) or ""
   if stage.stream(command:format(process.quote(folder), packed, process.quote(folder))) ~= 0 then
     stage.fail "the emulation, which counts the passes, could not be built"
