@@ -61,6 +61,8 @@ static ddprt_status launch_agreed(ddprt_work *work) {
     recv.dtype = work->label.received_dtype;
     recv.wire = recv.dtype == DDPRT_F32 ? call->wire : DDPRT_F32;
     if (send.sent_count || recv.received_count) {
+        /* A call that was made before NCCL had connected has no scratch yet. */
+        DDPRT_TRY(work->stream->reserve(call->comm->peers, call));
         DDPRT_TRY(work->stream->sendrecv(call->comm->peers, &send, &recv));
         DDPRT_TRY(ddprt_pending_begin(work));
     }

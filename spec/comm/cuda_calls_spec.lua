@@ -113,6 +113,16 @@ describe("a sendrecv of CUDA tensors #emulated", function()
     assert.are.same({ group, group, group, { 0, 0, 0, 0 } }, counted[1])
   end)
 
+  it("travels in 16 bits behind the collective that connects NCCL", function()
+    process.ranks(2, function(ddprt, world)
+      local samples, peer = require "spec.comm.samples", 1 - world.rank
+      local sent, received = samples.of(world.rank, 1001, "f32"), ddprt.zeros(1001)
+      local connecting = world:allreduce(ddprt.zeros(1), "sum", { async = true })
+      samples.expect_of("sendrecv", world:with_wire("f16"):sendrecv(sent, peer, received, peer), peer, 1001)
+      connecting:wait()
+    end, devices.emulated)
+  end)
+
   it("meets lone calls and CPU tensors, and holds up no collective that its peer makes first", function()
     process.ranks(3, function(ddprt, world)
       local samples, rank = require "spec.comm.samples", world.rank
