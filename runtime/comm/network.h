@@ -30,8 +30,14 @@ typedef struct {
     size_t longest; /* no span is longer. Unless it is pairwise, all members give the same */
 } ddprt_exchange;
 
-/* Each exchange that is under way has a slot. One in the first slot is waited for at once. */
-enum { DDPRT_MOST_LAG = 4, DDPRT_EXCHANGE_SLOTS = 1 + 2 * (DDPRT_MOST_LAG + 1) };
+/* Each exchange that is under way has a slot. One in the first slot is waited for at once. The rounds of a long
+ * exchange have the next slots. A reduction's rounds have two each of their own, since it makes such exchanges
+ * meanwhile. */
+enum {
+    DDPRT_MOST_LAG = 4,
+    DDPRT_FIRST_REDUCTION_SLOT = 1 + (DDPRT_MOST_LAG + 1),
+    DDPRT_EXCHANGE_SLOTS = DDPRT_FIRST_REDUCTION_SLOT + 2 * (DDPRT_MOST_LAG + 1)
+};
 
 /* The first `count` ranks of a host each own one span, which every rank there has a copy of. */
 typedef struct {

@@ -177,7 +177,7 @@ static bool is_pipelined(const reduction *r) {
 }
 
 static int slot_of(const reduction *r, size_t round, int phase) {
-    return 1 + 2 * (int)(round % (r->lag + 1)) + phase;
+    return DDPRT_FIRST_REDUCTION_SLOT + 2 * (int)(round % (r->lag + 1)) + phase;
 }
 
 static ddprt_status start_across(const reduction *r, size_t round, int phase, ddprt_pattern pattern) {

@@ -30,6 +30,19 @@ describe("collectives between hosts #cpu", function()
   it("are right on five hosts, of which one has a lone rank", function()
     bits_on("aabbccdde", {})
   end)
+
+  it("keep their rounds between hosts apart from a long exchange within one", function()
+    -- The last of four rounds is just over 1 MiB, so the ranks of host c exchange it in two.
+    local script = process.file(
+      "scatter.lua",
+      [[local world, width = ddprt.world(), 349525
+      for turn = 1, 10 do
+        local share = world:reduce_scatter(ddprt.zeros { 3, width }:fill(turn * (world.rank + 1)), "sum")
+        assert(world.rank == 3 or share:min() == 10 * turn and share:max() == 10 * turn)
+      end]]
+    )
+    hosts.named("cabc", { "run", script }, { DDPRT_SHARED_MEMORY = 0 })
+  end)
 end)
 
 describe("host_bytes #cpu", function()
