@@ -22,6 +22,23 @@ devices.describe("a step", function(device)
       end
     end)
   end
+
+  -- On more ranks, the hooks may wait for the others until backward is over.
+  it("keeps f32 in the products of hooks that run during backward, under mixed precision", function()
+    local seen = process.ranks(1, function(ddprt)
+      local x, ones, products = ddprt.tensor { { 257, 2049, 0.25 } }, ddprt.zeros({ 3, 1 }):fill(1), {}
+      local function hook(bucket)
+        products[bucket:index()] = x:matmul(ones):item()
+      end
+      local model = ddprt.nn.sequential { ddprt.nn.linear(1, 1), ddprt.nn.linear(1, 1) }
+      local job = { model = model, optimizer = ddprt.optim.adam(), hook = hook, precision = "bf16", bucket_mb = 1e-6 }
+      ddprt.trainer(job):step(function()
+        return model(ddprt.zeros { 1, 1 }):sum()
+      end)
+      return products
+    end, device)[1]
+    assert.are.same({ 2306.25, 2306.25, 2306.25, 2306.25 }, seen)
+  end)
 end)
 
 describe("a job", function()

@@ -45,6 +45,7 @@ local function new_task(self)
   local context = self.context
   local hooks = task.new(context.task.rank_state, context.task.device)
   hooks.stage, hooks.flag, hooks.traffic = "gradients", context.flag, context.traffic
+  hooks.hook_stream = 1 -- on the CPU too, since a stream has the precision of its products
   hooks.journal, hooks.is_recording = context.rollback.journal, true
   hooks.on_collective = weighting.observer(context)
   task.spawn(hooks, work, self)
