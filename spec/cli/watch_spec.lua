@@ -125,6 +125,17 @@ describe("--watch", function()
     assert.are.same(history(lines, "hook"), history(of_key, "optimizer"))
   end)
 
+  it("refuses an optimizer that is no longer guarded, since a GPU would go on running it in skipped steps", function()
+    local optimizer = [[
+      local function make() return function(bucket) bucket:log("version", %d) end end
+      return ddprt.optimizer { name = "mine", guarded = %s, make = make }
+    ]]
+    local body = ("edit(function() save('o.lua', %q) end)"):format(optimizer:format(2, "false"))
+    local said, lines = run(1, { ["o.lua"] = optimizer:format(1, "true") }, script("", body), "--optimizer", "o.lua")
+    assert.are.same({ { "not o.lua", 1 } }, history(lines, "version"))
+    expect.mentions(said, "it cannot stop being guarded")
+  end)
+
   it("ends a reduction in flight under its old hook, and keeps a policy's state where ranks rarely meet", function()
     local policy = [[
       return {

@@ -20,6 +20,13 @@ function optimizers.all(optimizer, found)
   return found
 end
 
+--- Whether it may run in a step that turns out to be skipped.
+---@param optimizer ddprt.Optimizer
+---@return boolean
+function optimizers.is_guarded(optimizer)
+  return (declare.made(optimizer) or {}).guarded == true
+end
+
 --- The one whose `lr` is the job's.
 ---@param optimizer ddprt.Optimizer?
 ---@return ddprt.Made?

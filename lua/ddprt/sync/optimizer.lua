@@ -1,8 +1,8 @@
 --- Clips an engine's reduced gradients, and runs an optimizer that is written in Lua on its buckets.
 local callback = require "ddprt.sync.callback"
-local declare = require "ddprt.declare"
 local new_bucket = require "ddprt.sync.policy_bucket"
 local optimizer_bucket = require "ddprt.sync.optimizer_bucket"
+local optimizers = require "ddprt.declare.optimizers"
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"
@@ -85,7 +85,7 @@ return function(engine, optimizer, clip_norm)
   for index = 1, #engine.tensors do
     self.buckets[index], self.nodes[index] = new_bucket(engine.context, index)
   end
-  self.is_guarded = (declare.made(optimizer) or {}).guarded == true
+  self.is_guarded = optimizers.is_guarded(optimizer)
   engine.optimizer_nodes, engine.context.is_optimizer_guarded = self.nodes, self.is_guarded
   function engine.context.optimizer_state(index)
     engine:settle()

@@ -312,6 +312,9 @@ local function expect_fit(load, result)
     local optimizer = declare.as_optimizer("what it returns", result)
     local old, new = fixed_part(load.value), fixed_part(optimizer)
     if old ~= new then blame.raise("%s cannot go on from %s: start a new run", new, old) end
+    if optimizers.is_guarded(load.value) and not optimizers.is_guarded(optimizer) then
+      blame.raise "it cannot stop being guarded: start a new run"
+    end
     optimizers.check_successor(load.value, optimizer)
     return optimizer
   elseif load.role == "method" then
