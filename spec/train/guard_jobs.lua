@@ -28,6 +28,13 @@ local function mean(bucket)
   bucket:comm():allreduce(bucket:buffer(), "mean")
 end
 
+local function guarded(update)
+  local function make()
+    return update
+  end
+  return ddprt.optimizer { name = "mine", guarded = true, make = make }
+end
+
 --- Each returns what its job adds to the plain one, and perhaps a function that comes before each batch.
 guard_jobs.kinds = {
   ["PowerSGD, Adam, clipping, accumulation and a loss scale"] = function()
@@ -108,10 +115,24 @@ guard_jobs.kinds = {
       bucket:weights():sub(state.mean, bucket:lr() / state.steps)
       bucket:log("updates", state.steps)
     end
-    local function make()
-      return update
+    return { optimizer = guarded(update), lr = 0.1 }
+  end,
+  ["a guarded optimizer that logs and draws, as its hook and its policy do"] = function()
+    local function noise(bucket)
+      return ddprt.generator("shared"):uniform(ddprt.zeros_like(bucket:weights()))
     end
-    return { optimizer = ddprt.optimizer { name = "mine", guarded = true, make = make }, lr = 0.1 }
+    local function hook(bucket)
+      bucket:log("last", "hook")
+      mean(bucket)
+    end
+    local function update(bucket)
+      bucket:log("last", "optimizer")
+      bucket:weights():sub(noise(bucket):mul(bucket:buffer()), bucket:lr())
+    end
+    local function on_weights(bucket)
+      bucket:weights():add(noise(bucket), 0.01)
+    end
+    return { hook = hook, optimizer = guarded(update), policy = { on_weights = on_weights }, lr = 0.1 }
   end,
   ["an optimizer that is not guarded, in a group"] = function()
     local calls = require("ffi").new "int[1]" -- which nothing undoes

@@ -21,6 +21,7 @@ local APART = "step %d was skipped on this rank, but the optimizer communicates,
 ---@field is_finite boolean? whether the gradients were, on every rank that this one reduced them with
 ---@field traffic ddprt.Traffic? a guarded optimizer's; this and the next count only if the step is not skipped
 ---@field logged table<string, any>?
+---@field overwritten table<string, any>? what had been logged under those names, which counts only if it is
 ---@field stall number? the seconds for which the device waited for the hooks after backward
 
 --- What is set aside while a guarded optimizer runs.
@@ -107,6 +108,7 @@ function Guard:begin(undoes_hooks, is_kept)
   self.rollback:begin()
   journal.guard(self.rollback.journal, self.flag)
   task.set_recording(true)
+  self.rollback:keep(context.task.rank_state.scope) -- it numbers the generators that the policy makes next
   for _, node in ipairs(context.nodes) do
     self.rollback:keep_deferred(node)
   end
@@ -135,6 +137,10 @@ function Guard:finish()
   engine.logged, context.task.traffic, context.task.journal =
     guarding.logged, guarding.traffic, context.rollback.journal
   task.set_recording(nil)
+  guarding.outcome.overwritten = {}
+  for name in pairs(guarding.outcome.logged) do
+    guarding.outcome.overwritten[name], engine.logged[name] = engine.logged[name], nil
+  end
   task.switch(outer)
   self.guarding, self.has_hooks_to_undo = nil, of_hooks.has_state
   self:later(function()
@@ -161,9 +167,9 @@ function Guard:add_to_metrics(metrics, outcome)
     for name, nbytes in pairs(outcome.traffic or {}) do
       metrics[name .. "_bytes"] = metrics[name .. "_bytes"] + nbytes
     end
-    for name, value in pairs(outcome.logged or {}) do
-      if metrics.logged[name] == nil then metrics.logged[name] = value end
-    end
+  end
+  for name, value in pairs(outcome.skipped and outcome.overwritten or outcome.logged or {}) do
+    if metrics.logged[name] == nil then metrics.logged[name] = value end
   end
   local norm = metrics.logged.gradient_norm
   if type(norm) == "function" then metrics.logged.gradient_norm = norm() end

@@ -162,6 +162,7 @@ local function keep(self, value)
     visit(self, self.log[done])
   end
 end
+Rollback.keep = keep
 
 --- Keeps a hook, or an optimizer, and its state, but not yet the states of the hooks inside it.
 ---@param node ddprt.StateNode
