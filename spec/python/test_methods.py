@@ -114,6 +114,32 @@ def test_a_method_that_must_not_be_clipped_is_not(has_scaler):
     assert torch.equal(run(True), run(False))
 
 
+def test_signs_are_not_added_to_the_next_micro_batchs_gradient():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = ddprt.torch.optimizer(model, "demo", lr=0.125, scaler=scaler)
+    for factor in (1, torch.inf, 1):  # the backward after a skipped step begins a new one
+        optimizer.zero_grad()
+        with optimizer.no_sync():
+            scaler.scale(loss_of(model, 1)).backward()
+        scaler.scale(loss_of(model, 2) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.zero_grad()
+    scaler.scale(loss_of(model, 1)).backward()
+    with pytest.raises(ddprt.torch.Error, match=r"step 4 has a second backward.*no_sync\(\)"):
+        scaler.scale(loss_of(model, 2)).backward()
+
+
+def test_torchs_muon_lends_its_momentum():
+    model = torch.nn.Linear(4, 3, bias=False)
+    optimizer = torch.optim.Muon(model.parameters())
+    policy = "{ on_weights = function(bucket) bucket:optimizer_state().velocity:fill(7) end }"
+    ddprt.torch.attach(model, optimizer, policy=policy)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert optimizer.state[model.weight]["momentum_buffer"].unique().tolist() == [7]
+
+
 @pytest.mark.ranks(2)
 def test_an_optimizer_that_communicates_moves_what_any_rank_has_used_and_no_more():
     model = torch.nn.ModuleList([mlp(), mlp(1), mlp(2)])

@@ -1,4 +1,5 @@
 --- The verbs of a host's training loop. Each takes the job, a text and numbers, and returns what the host must know.
+local blame = require "ddprt.base.blame"
 local borrowed = require "ddprt.ffi.borrowed"
 local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
@@ -11,6 +12,8 @@ local steps = {}
 
 local NONE = {}
 local FINISH = "finish(), which every rank must call after the same number of steps"
+local NO_GRADIENT = "step %d has a second backward that reduces, but what this method's hook left in .grad is no "
+  .. "gradient to add to: put each backward but the step's last under no_sync()"
 
 --- The names of each bucket's parameters.
 ---@param job ddprt.HostJob
@@ -95,6 +98,8 @@ function steps.begin(job, _, lr, is_new_step, threads)
     job.rows:expect_started()
     job.world_collectives = engine.context:world_collectives()
     job.stepper:begin_step(math.floor(run.step / run.steps_per_epoch) + 1, lr, nil, run.step + 1 == run.planned_steps)
+  elseif job.traits.refuses_clipping and not job.stepper:has_default_hook() then
+    blame.raise_at(nil, NO_GRADIENT, run.step)
   else
     engine:repeat_backward()
   end
