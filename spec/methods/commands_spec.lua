@@ -81,10 +81,27 @@ describe("a method", function()
     expect.failure(process.ddprt { "train", job, "--method", "{ hok = topk }" }, "no option 'hok'", "hook")
     expect.failure(process.ddprt { "train", job, "--method", "{ hook = local_sgd }" }, "local_sgd is a policy")
     expect.failure(process.ddprt { "train", job, "--optimizer", "adamv" }, "no built-in 'adamv'", "adam")
-    expect.failure(process.ddprt { "train", job, "--hook", file }, "must be a hook, but mine is a method")
+    expect.failure(process.ddprt { "train", job, "--hook", file }, "but mine is a method: give it as the method")
     local words = { "train", job, "--out", process.folder(), "--resume", "--checkpoint-every", 2 }
     process.summary(words, { flags = { "--steps", 2, "--method", file } })
     expect.failure(process.ddprt(words, { flags = { "--method", "topk" } }), "the optimizer was adam, and is sgd")
+  end)
+
+  it("says so in every command if its policy never calls the hook", function()
+    local job, trace = jobs.small "hook = ddprt.hooks.topk", process.folder()
+    process.write(trace .. "/rank0.safetensors", jobs.vectors { ["gradients/1/w"] = { 3, 4 } })
+    for _, words in ipairs {
+      { "train", job, "--steps", 1, "--method", "dion" },
+      { "bench", "--shapes", job, "--steps", 1, "--method", "sparseloco" },
+      { "replay", trace, "--hook", "topk", "--policy", "examples/policies/exponential_gossip.lua" },
+    } do
+      expect.mentions(
+        process.expect_success(process.ddprt(words)).stderr,
+        "warning: the hook was never called in 1 step"
+      )
+    end
+    assert.equal("", process.expect_success(process.ddprt { "replay", trace, "--method", "demo" }).stderr)
+    assert.equal("", process.expect_success(process.ddprt { "replay", trace, "--method", "diloco" }).stderr)
   end)
 
   it("is a row of compare, in the order given, under each optimizer", function()

@@ -148,4 +148,9 @@ describe("dion", function()
       expect.failure(refused, name .. ": hidden", "matches no parameter")
     end
   end)
+
+  it("warns if it has no matrix, and so is only AdamW", function()
+    local run = process.ddprt { "train", jobs.small(), "--steps", 1, "--method", "dion{hidden='bias'}" }
+    expect.mentions(process.expect_success(run).stderr, "warning: dion has no matrix")
+  end)
 end)

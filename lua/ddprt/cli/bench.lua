@@ -134,6 +134,7 @@ return {
     local run_steps = start(stepper, options.lr or 1)
     local collecting_seconds = collector.seconds
     run_steps(flags.steps or STEPS)
+    stepper:warn_of_idle_hook()
     recorder:add_traffic(engine:take_traffic())
     local summary = recorder:finish {
       buckets = #engine.tensors,

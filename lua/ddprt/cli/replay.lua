@@ -113,6 +113,7 @@ local function replay(recorded, row, flags)
     if stepper.is_stopped then break end
   end
   stepper:flush()
+  stepper:warn_of_idle_hook()
   recorder:add_traffic(engine:take_traffic())
   if results then
     expect_in_place(lock)

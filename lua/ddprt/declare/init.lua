@@ -138,7 +138,7 @@ local function checker(role)
     local is_constructor = declare.is_constructor(value)
     local known = is_constructor and value or declare.made(value)
     if known and known.role ~= role then
-      local hint = known.role == "method" and METHOD[role] and (": its %s is %s{}.%s"):format(role, known.name, role)
+      local hint = known.role == "method" and METHOD[role] and ": give it as the method"
       blame.raise("%s must be %s, but %s is %s%s", what, A_ROLE[role], known.name, A_ROLE[known.role], hint or "")
     end
     if is_constructor then return (value()) end

@@ -69,7 +69,7 @@ return ddprt.hook {
   name = "quantized_allreduce",
   help = "an all-reduce in 4 or 8 bits a value, whose traffic does not grow with the ranks",
   options = {
-    format = { default = "int4", kind = FORMAT, help = "int4, int8, mxfp8 or mxfp4" },
+    format = { default = "int4", kind = FORMAT, help = "how a value is coded" },
     block = { default = 32, kind = BLOCK, help = "values that share a scale" },
     error_feedback = { default = false, help = "add what both roundings lost to the next round" },
   },

@@ -1,6 +1,5 @@
 --- The verbs for a host's metrics.
 local check = require "ddprt.base.check"
-local declare = require "ddprt.declare"
 local json = require "ddprt.json"
 local pairs = require "ddprt.base.pairs"
 local set = require "ddprt.cli.set"
@@ -86,8 +85,7 @@ end
 ---@param job ddprt.HostJob
 ---@return string
 function records.sum_up(job)
-  local is_default = declare.made(job.hook) and declare.made(job.hook).name == "allreduce"
-  if job.traits.has_policy and not is_default then job.stepper:expect_hook_called "hook=" end
+  if job.traits.has_policy and not job.stepper:has_default_hook() then job.stepper:expect_hook_called "hook=" end
   local summary = encode(job.rows:finish(job.engine:take_traffic()))
   set.expect_all_read()
   return summary

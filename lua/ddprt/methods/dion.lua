@@ -110,7 +110,9 @@ local optimizer = ddprt.optimizer {
       for index, parameter in ipairs(parameters) do
         ranks[index] = factors.part(options, parameter.name, parameter.shape, parameter.role).rank
       end
-      return table.concat(ranks, " ")
+      local layout = table.concat(ranks, " ")
+      if not layout:find "[1-9]" then check.warn "dion has no matrix among its parameters, so all get AdamW" end
+      return layout
     end
     return update, { wraps = { adamw }, check_parameters = check_parameters }
   end,

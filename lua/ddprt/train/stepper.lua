@@ -2,12 +2,15 @@
 --- verbs, reloads watched files, and has the ranks exchange each step's record.
 local blame = require "ddprt.base.blame"
 local comm = require "ddprt.ffi.comm"
+local declare = require "ddprt.declare"
 local device = require "ddprt.ffi.device"
 local lay_out = require "ddprt.sync.layout"
 local new_engine = require "ddprt.sync.engine"
 local new_exchange = require "ddprt.train.exchange"
 local new_optimizer = require "ddprt.sync.optimizer"
 local new_watcher = require "ddprt.watch"
+local say = require "ddprt.say"
+local show = require "ddprt.show"
 local snapshot = require "ddprt.sync.snapshot"
 local tensor = require "ddprt.ffi.tensor"
 
@@ -133,14 +136,34 @@ function Stepper:flush()
   self.engine:leave()
 end
 
+--- Why the job's hook has no part in the run, if no rank has called it. Every rank calls it.
+---@param self ddprt.Stepper
+---@return string?
+local function why_hook_is_idle(self)
+  local run, context = self.engine.run, self.engine.context
+  if run.step == 0 or comm.on_any_rank(run.comm, "the end of the run", context.has_called_hook) then return end
+  local format = "was never called in %s: the policy makes its own collectives or has its own hooks, or the run ended "
+    .. "before its turn"
+  return format:format(show.counted(run.step, "step"))
+end
+
 --- Raises if no rank has called the job's hook, since the run's figures would pass for the hook's. Every rank calls it.
 ---@param what string how the hook was given
 function Stepper:expect_hook_called(what)
-  local run, context = self.engine.run, self.engine.context
-  if run.step == 0 or comm.on_any_rank(run.comm, "the end of the run", context.has_called_hook) then return end
-  local format = "%s was never called in %d steps: the policy makes its own collectives or has its own hooks, or the "
-    .. "run ended before its turn. Leave it out, or have the policy call bucket:reduce"
-  blame.raise_at(blame.origin(context.hook), format, what, run.step)
+  local why, format = why_hook_is_idle(self), "%s %s. Leave it out, or have the policy call bucket:reduce"
+  if why then blame.raise_at(blame.origin(self.engine.context.hook), format, what, why) end
+end
+
+--- Whether the job's hook is the exact mean, which a policy may leave out with no loss.
+---@return boolean
+function Stepper:has_default_hook()
+  return (declare.made(self.engine.context.hook) or {}).name == "allreduce"
+end
+
+--- In place of `expect_hook_called`, for a run that may mean to leave its hook out.
+function Stepper:warn_of_idle_hook()
+  local why = not self:has_default_hook() and why_hook_is_idle(self)
+  if why then say("warning: the hook %s", why) end
 end
 
 --- The engine's snapshot, with the optimizer's state and any wish to stop. Every rank calls it, between two steps.

@@ -4,7 +4,6 @@ local buffers = require "ddprt.train.buffers"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local dataset = require "ddprt.data.dataset"
-local declare = require "ddprt.declare"
 local divergence = require "ddprt.train.divergence"
 local evaluate = require "ddprt.train.evaluate"
 local fill_buckets = require "ddprt.train.backward"
@@ -224,15 +223,16 @@ function Trainer:evaluate(test)
   return trainer.evaluating(self, evaluate.all, self._job, test)
 end
 
---- A job's own hook may be left out by `--policy`, or by a shorter length.
+--- A job's own hook may be left out by `--policy` or `--method`, or by a shorter length.
 ---@param self ddprt.Trainer
 local function expect_hook_called(self)
-  local run, hook, overrides = self.run, self._job.hook, settings.overrides
+  local run, stepper, overrides = self.run, self._stepper, settings.overrides
   local is_whole = run.step >= run.planned_steps or run.planned_steps == math.huge
-  local is_default = declare.made(hook) and declare.made(hook).name == "allreduce"
   local is_left_out = overrides.policy or overrides.method and overrides.method.policy and not overrides.method.hook
-  if not overrides.hook and (is_default or is_left_out or not is_whole) then return end
-  self._stepper:expect_hook_called(overrides.hook and "--hook" or "the job's hook")
+  if not overrides.hook and (stepper:has_default_hook() or is_left_out or not is_whole) then
+    return stepper:warn_of_idle_hook()
+  end
+  stepper:expect_hook_called(overrides.hook and "--hook" or "the job's hook")
 end
 
 --- Ends the run: the policy's `on_finish`, the evaluation, the files in `out`, and the job's `after`.
