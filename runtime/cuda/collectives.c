@@ -2,10 +2,6 @@
 #include "cuda/combine.h"
 #include "peers.h"
 
-static cudaStream_t stream_of(const ddprt_peers *peers) {
-    return ddprt_peers_queue(peers)->stream;
-}
-
 /* A failure inside a group leaves it open, but it also ends the job. */
 ddprt_status ddprt_peers_begin(ddprt_peers *peers) {
     const int32_t *flag = peers->flag_to_send;
@@ -13,7 +9,7 @@ ddprt_status ddprt_peers_begin(ddprt_peers *peers) {
     DDPRT_NCCL_TRY(ddprt_nccl.GroupStart(), "ncclGroupStart");
     if (flag)
         DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(flag, peers->flag_received, 1, DDPRT_NCCL_I32, DDPRT_NCCL_MAX, peers->nccl,
-                                            stream_of(peers)),
+                                            ddprt_peers_stream(peers)),
                        "ncclAllReduce");
     return DDPRT_OK;
 }
@@ -25,15 +21,15 @@ ddprt_status ddprt_peers_end(void) {
 ddprt_status ddprt_peers_send(ddprt_peers *peers, ddprt_span sent, int to) {
     if (to == peers->rank || !sent.nbytes)
         return DDPRT_OK;
-    return ddprt_nccl_status(ddprt_nccl.Send(sent.data, sent.nbytes, DDPRT_NCCL_U8, to, peers->nccl, stream_of(peers)),
-                             "ncclSend");
+    return ddprt_nccl_status(
+        ddprt_nccl.Send(sent.data, sent.nbytes, DDPRT_NCCL_U8, to, peers->nccl, ddprt_peers_stream(peers)), "ncclSend");
 }
 
 ddprt_status ddprt_peers_recv(ddprt_peers *peers, ddprt_span received, int from) {
     if (from == peers->rank || !received.nbytes)
         return DDPRT_OK;
     return ddprt_nccl_status(
-        ddprt_nccl.Recv(received.data, received.nbytes, DDPRT_NCCL_U8, from, peers->nccl, stream_of(peers)),
+        ddprt_nccl.Recv(received.data, received.nbytes, DDPRT_NCCL_U8, from, peers->nccl, ddprt_peers_stream(peers)),
         "ncclRecv");
 }
 
@@ -53,9 +49,9 @@ bool ddprt_peers_need_inbox(const ddprt_peers *peers, const ddprt_call *call) {
 
 ddprt_status ddprt_peers_take_max(ddprt_peers *peers, int32_t *value) {
     if (!peers->is_subgroup)
-        return ddprt_nccl_status(
-            ddprt_nccl.AllReduce(value, value, 1, DDPRT_NCCL_I32, DDPRT_NCCL_MAX, peers->nccl, stream_of(peers)),
-            "ncclAllReduce");
+        return ddprt_nccl_status(ddprt_nccl.AllReduce(value, value, 1, DDPRT_NCCL_I32, DDPRT_NCCL_MAX, peers->nccl,
+                                                      ddprt_peers_stream(peers)),
+                                 "ncclAllReduce");
     ddprt_call call = ddprt_call_of_max(value, DDPRT_I32, 1);
     return ddprt_peers_reduce_in_slices(peers, &call);
 }
@@ -69,7 +65,7 @@ static ddprt_status allreduce(ddprt_peers *peers, const ddprt_call *call) {
         ddprt_cuda_divide(call->received, by.before, call->sent_count, peers->stream);
     DDPRT_TRY(ddprt_peers_begin(peers));
     DDPRT_NCCL_TRY(ddprt_nccl.AllReduce(call->sent, call->received, call->sent_count, DDPRT_NCCL_F32, DDPRT_NCCL_SUM,
-                                        peers->nccl, stream_of(peers)),
+                                        peers->nccl, ddprt_peers_stream(peers)),
                    "ncclAllReduce");
     DDPRT_TRY(ddprt_peers_end());
     if (by.after != 1)
@@ -82,7 +78,7 @@ static ddprt_status alltoall(ddprt_peers *peers, const ddprt_call *call) {
     ddprt_span own = peers->sent[peers->rank];
     if (own.nbytes)
         DDPRT_CUDA_TRY(cudaMemcpyAsync(peers->received[peers->rank].data, own.data, own.nbytes,
-                                       cudaMemcpyDeviceToDevice, stream_of(peers)),
+                                       cudaMemcpyDeviceToDevice, ddprt_peers_stream(peers)),
                        "copying this rank's share");
     DDPRT_TRY(ddprt_peers_begin(peers));
     for (int peer = 0; peer < peers->size; peer++) {
@@ -111,9 +107,9 @@ ddprt_status ddprt_peers_launch(ddprt_peers *peers, const ddprt_call *call, int3
     /* A host launches each collective by itself, so there the flag cannot join one. */
     peers->flag_to_send = ddprt_cuda_host ? NULL : flag;
     if (flag && ddprt_cuda_host) {
-        DDPRT_CUDA_TRY(
-            cudaMemcpyAsync(peers->flag_received, flag, sizeof *flag, cudaMemcpyDeviceToDevice, stream_of(peers)),
-            "copying the flag");
+        DDPRT_CUDA_TRY(cudaMemcpyAsync(peers->flag_received, flag, sizeof *flag, cudaMemcpyDeviceToDevice,
+                                       ddprt_peers_stream(peers)),
+                       "copying the flag");
         DDPRT_TRY(ddprt_peers_take_max(peers, peers->flag_received));
     }
     /* Only in an alltoall can one rank have nothing to move while others have. */

@@ -86,7 +86,7 @@ static ddprt_status new_peers(ddprt_peers **made, const ddprt_group *ranks, cons
                            .sent = peers->spans + size};
     ddprt_status status = place(peers, placement);
     if (status == DDPRT_OK)
-        status = ddprt_cuda_allocate((void **)&peers->flag_received, sizeof(int32_t), ddprt_peers_queue(peers)->stream,
+        status = ddprt_cuda_allocate((void **)&peers->flag_received, sizeof(int32_t), ddprt_peers_stream(peers),
                                      "allocating device memory");
     if (status == DDPRT_OK)
         *made = peers;

@@ -2,10 +2,6 @@
 #include "cuda/combine.h"
 #include "peers.h"
 
-static cudaStream_t stream_of(const ddprt_peers *peers) {
-    return ddprt_peers_queue(peers)->stream;
-}
-
 static ddprt_status send_to_host(ddprt_peers *peers, ddprt_span share) {
     for (int i = 0; i < peers->host.size; i++)
         DDPRT_TRY(ddprt_peers_send(peers, share, peers->host.ranks[i]));
@@ -45,7 +41,7 @@ static ddprt_status spread(ddprt_peers *peers, const ddprt_span *shares) {
     for (int rank = 0; rank < peers->size; rank++)
         if (shares[rank].nbytes)
             DDPRT_NCCL_TRY(ddprt_nccl.Broadcast(shares[rank].data, shares[rank].data, shares[rank].nbytes,
-                                                DDPRT_NCCL_U8, rank, peers->nccl, stream_of(peers)),
+                                                DDPRT_NCCL_U8, rank, peers->nccl, ddprt_peers_stream(peers)),
                            "ncclBroadcast");
     return ddprt_peers_end();
 }
@@ -58,7 +54,7 @@ ddprt_status ddprt_peers_broadcast(ddprt_peers *peers, const ddprt_call *call) {
 
 static ddprt_status gather(ddprt_peers *peers, void *all, const void *own, size_t nbytes) {
     DDPRT_TRY(ddprt_peers_begin(peers));
-    DDPRT_NCCL_TRY(ddprt_nccl.AllGather(own, all, nbytes, DDPRT_NCCL_U8, peers->nccl, stream_of(peers)),
+    DDPRT_NCCL_TRY(ddprt_nccl.AllGather(own, all, nbytes, DDPRT_NCCL_U8, peers->nccl, ddprt_peers_stream(peers)),
                    "ncclAllGather");
     return ddprt_peers_end();
 }
@@ -86,8 +82,9 @@ static ddprt_status gather_pieces(ddprt_peers *peers, const ddprt_span *pieces, 
         slots[rank] = (ddprt_span){ddprt_peers_inbox + rank * stride, pieces[rank].nbytes};
     ddprt_span mine = slots[peers->rank];
     if (mine.nbytes)
-        DDPRT_CUDA_TRY(cudaMemcpyAsync(mine.data, own, mine.nbytes, cudaMemcpyDeviceToDevice, stream_of(peers)),
-                       "copying this rank's share");
+        DDPRT_CUDA_TRY(
+            cudaMemcpyAsync(mine.data, own, mine.nbytes, cudaMemcpyDeviceToDevice, ddprt_peers_stream(peers)),
+            "copying this rank's share");
     bool is_even = stride * size <= total + total / 8 + size * 4 * DDPRT_ALIGNED_NBYTES;
     DDPRT_TRY(is_even && !peers->is_subgroup ? gather(peers, ddprt_peers_inbox, mine.data, stride)
                                              : spread(peers, slots));

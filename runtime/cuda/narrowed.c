@@ -10,7 +10,7 @@ size_t ddprt_peers_halves_nbytes(const ddprt_call *call) {
 }
 
 static ddprt_status find_largest(int32_t *largest, ddprt_peers *peers, const ddprt_call *call) {
-    cudaStream_t stream = ddprt_peers_queue(peers)->stream;
+    cudaStream_t stream = ddprt_peers_stream(peers);
     DDPRT_CUDA_TRY(cudaMemsetAsync(largest, 0, DDPRT_ALIGNED_NBYTES, stream), "clearing a collective's scale");
     if (call->wire == DDPRT_F16 && ddprt_call_sends(call) && call->sent_count)
         ddprt_cuda_raise_to_largest(largest, call->sent, call->sent_count, peers->stream);

@@ -35,6 +35,10 @@ static inline ddprt_cuda_queue *ddprt_peers_queue(const ddprt_peers *peers) {
     return peers->stream->native;
 }
 
+static inline cudaStream_t ddprt_peers_stream(const ddprt_peers *peers) {
+    return ddprt_peers_queue(peers)->stream;
+}
+
 static inline size_t ddprt_round_up(size_t nbytes, size_t unit) {
     return (nbytes + unit - 1) / unit * unit;
 }

@@ -7,7 +7,7 @@ char *ddprt_peers_inbox;
 ddprt_span ddprt_peers_halves;
 
 static ddprt_status allocate(char **data, const ddprt_peers *peers, size_t nbytes, const char *doing) {
-    return ddprt_cuda_allocate((void **)data, nbytes, ddprt_peers_queue(peers)->stream, doing);
+    return ddprt_cuda_allocate((void **)data, nbytes, ddprt_peers_stream(peers), doing);
 }
 
 static void free_halves(void) {
