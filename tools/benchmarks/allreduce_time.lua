@@ -4,7 +4,7 @@ local json = require "ddprt.json"
 
 local world = ddprt.world()
 local comm = arg[3] and world:with_wire(arg[3]) or world
-local values, times = ddprt.zeros(math.floor(arg[1])):fill(world.rank), {}
+local values, times = ddprt.zeros(math.floor(assert(tonumber(arg[1])))):fill(world.rank), {}
 comm:allreduce(values, "mean") -- opens the connections
 for index = 1, tonumber(arg[2]) do
   world:barrier()
