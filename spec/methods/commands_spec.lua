@@ -87,6 +87,16 @@ describe("a method", function()
     expect.failure(process.ddprt(words, { flags = { "--method", "topk" } }), "the optimizer was adam, and is sgd")
   end)
 
+  it("resumes bit for bit with the low-bit all-reduce's residuals in groups of two sizes", function()
+    local method = "{ hook = quantized_allreduce{error_feedback=true}, "
+      .. "policy = hierarchical{ {period=1, size=2}, {period=2} } }"
+    local words, out = { "train", jobs.small(), "-n", 4, "--method", method }, process.folder()
+    process.summary(words, { flags = { "--out", out, "--steps", 3, "--checkpoint-every", 3 } })
+    process.summary(words, { flags = { "--out", out, "--steps", 6, "--resume" } })
+    local unbroken = train("", "-n", 4, "--method", method, "--steps", 6)
+    assert.is_true(unbroken == process.read(out .. "/model.safetensors"))
+  end)
+
   it("says so in every command if its policy never calls the hook", function()
     local job, trace = jobs.small "hook = ddprt.hooks.topk", process.folder()
     process.write(trace .. "/rank0.safetensors", jobs.vectors { ["gradients/1/w"] = { 3, 4 } })
