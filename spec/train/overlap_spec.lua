@@ -86,6 +86,27 @@ describe("the hooks' streams on emulated CUDA #emulated", function()
     assert.are.equal(steps[4].mallocs, steps[16].mallocs)
   end)
 
+  it("carry the flag of a bucket that has no collective in that of the next, on the other stream", function()
+    local skipped = process.ranks(2, function(ddprt, world)
+      local nn, found = ddprt.nn, {}
+      local early, late = nn.parameter(ddprt.zeros(1)), nn.parameter(ddprt.zeros(1))
+      local model = nn.module { forward = function() end, a = late, b = early }
+      local function on_gradients(bucket)
+        if bucket:index() == 2 then bucket:reduce() end
+      end
+      local policy = { on_gradients = on_gradients }
+      local trainer = ddprt.trainer { model = model, optimizer = ddprt.optim.adam(), policy = policy, bucket_mb = 1e-6 }
+      for step = 1, 5 do
+        trainer:step(function()
+          return (late + early * (step == 4 and world.rank == 1 and math.huge or 1)):sum()
+        end)
+        found[step] = trainer.run.skipped
+      end
+      return found
+    end, devices.emulated)
+    assert.are.same({ false, false, false, true, false }, skipped[1])
+  end)
+
   it("keep in order the hooks that share a tensor", function()
     local step = steps_of({ hook = "allreduce", shares = true })[4]
     for index = 2, 4 do
