@@ -96,7 +96,8 @@ devices.describe("the built-in policies", function(device)
           local got, name = simulate.run(case), case.policy .. " with " .. case.hook
           assert(simulate.is_shared(got.final), name .. ": the final weights differ")
           local distance = ddprt.tensor(got.final):sub(exact):norm() / exact:norm()
-          expect.near(0, distance, 0.6, name .. ": the distance from exact training")
+          -- DeMo's result is a sign, which is no estimate of the mean.
+          if hook ~= "demo" then expect.near(0, distance, 0.6, name .. ": the distance from exact training") end
         end
       end
     end, device)
