@@ -237,8 +237,8 @@ void ddprt_job_abort(const char *message);
  *
  * Every rank of `comm` makes the same calls in the same order. A call queues its work, which keeps its tensors alive;
  * the caller frees `*work`. Using one of the tensors waits for the work. Tensors are contiguous. Every rank gets the
- * same bits. In an MPI job sums are made in f32 or wider, in rank order except where NCCL sums f32. On a device,
- * waiting for work orders the current stream after it, and need not wait for the device.
+ * same bits. In an MPI job sums are made in f32 or wider, in an order that depends on which ranks share a host. On a
+ * device, waiting for work orders the current stream after it, and need not wait for the device.
  *
  * A root communicator and its splits share one queue. After a mismatch, a timeout or a transport's error, all of
  * their unfinished and later collectives fail with that message. */

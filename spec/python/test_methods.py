@@ -130,6 +130,15 @@ def test_signs_are_not_added_to_the_next_micro_batchs_gradient():
         scaler.scale(loss_of(model, 2)).backward()
 
 
+@pytest.mark.parametrize("hook", ["demo", "fp16(demo)"])
+def test_signs_of_a_bare_hook_are_not_added_to_either(hook):
+    model = mlp()
+    ddprt.torch.attach(model, sgd(model), hook=hook)
+    loss_of(model, 1).backward()
+    with pytest.raises(ddprt.torch.Error, match=r"step 1 has a second backward.*no_sync\(\)"):
+        loss_of(model, 2).backward()
+
+
 def test_torchs_muon_lends_its_momentum():
     model = torch.nn.Linear(4, 3, bias=False)
     optimizer = torch.optim.Muon(model.parameters())

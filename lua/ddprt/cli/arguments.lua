@@ -159,7 +159,7 @@ function shared.ranks(parser, several)
       rate_of,
       "Limit what each local rank sends to this rate, such as 1gbit or 100mbit."
     ),
-    switch(parser, "--no-check", "Do not compare each collective across ranks before it starts.")
+    switch(parser, "--no-check", "Do not compare each collective across ranks.")
   )
   value(parser, "--timeline", "FILE", shared.text, "Write what each rank did when, as a JSON trace for Perfetto.")
   value(parser, "--seed", "N", check.whole, "The seed of the weights, the data's order and the generators (default 0).")

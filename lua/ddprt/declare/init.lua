@@ -43,6 +43,7 @@ local declare = {}
 ---@field error_feedback? boolean the hook keeps what it drops; by default, the value of its option of that name
 ---@field refuses_feedback? string any other reason why the hook cannot go inside `error_feedback`
 ---@field replicas_differ? boolean the hook leaves the ranks with different results on purpose
+---@field returns_update? boolean the hook's result is a step to take, and no estimate of the mean gradient
 ---@field rollback? boolean false if a skipped step need not undo what the hook wrote
 ---@field starts_apart? boolean the policy does not average a copy of the gradients in its first step
 ---@field guarded? boolean the optimizer may run in a step that turns out to be skipped, which then undoes it
@@ -65,6 +66,7 @@ local Constructor = {}
 ---@field error_feedback boolean
 ---@field refuses_feedback string?
 ---@field replicas_differ boolean
+---@field returns_update boolean
 ---@field rollback boolean
 ---@field starts_apart boolean?
 ---@field guarded boolean?
@@ -196,6 +198,7 @@ local function own_properties(constructor, chosen)
     error_feedback = has_feedback,
     refuses_feedback = reason,
     replicas_differ = constructor.replicas_differ == true,
+    returns_update = constructor.returns_update == true,
   }
 end
 
@@ -207,7 +210,7 @@ local function inherit(wrapper, value, depth)
   local inner = declare.made(value)
   if declare.is_constructor(value) then inner = own_properties(value, check.options(value.name, nil, value.options)) end
   if inner then
-    for _, property in ipairs { "error_feedback", "refuses_feedback", "replicas_differ" } do
+    for _, property in ipairs { "error_feedback", "refuses_feedback", "replicas_differ", "returns_update" } do
       wrapper[property] = wrapper[property] or inner[property]
     end
   elseif type(value) == "table" and depth > 0 then
@@ -293,7 +296,7 @@ local KEYS = {
   arguments = STRING,
   make = { kind = check.callable },
 }
-local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, rollback = BOOLEAN }
+local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, returns_update = BOOLEAN, rollback = BOOLEAN }
 local POLICY_KEYS, OPTIMIZER_KEYS = { starts_apart = BOOLEAN }, { guarded = BOOLEAN }
 for _, key in ipairs(check.sorted_keys(KEYS)) do
   HOOK_KEYS[key], POLICY_KEYS[key], OPTIMIZER_KEYS[key] = KEYS[key], KEYS[key], KEYS[key]

@@ -45,6 +45,7 @@ return ddprt.hook {
   help = "the largest DCT coefficients in each tile of a local momentum; the result is a sign",
   options = tiled.options { decay = 0.999, k = 32 },
   error_feedback = true,
+  returns_update = true,
   make = function(options)
     if options.tile > 4096 then ddprt.check.fail "demo: tile can be at most 4096, the longest DCT" end
     return function(bucket, state)

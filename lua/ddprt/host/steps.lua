@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local borrowed = require "ddprt.ffi.borrowed"
 local comm = require "ddprt.ffi.comm"
+local declare = require "ddprt.declare"
 local device = require "ddprt.ffi.device"
 local journal = require "ddprt.ffi.journal"
 local json = require "ddprt.json"
@@ -12,8 +13,16 @@ local steps = {}
 
 local NONE = {}
 local FINISH = "finish(), which every rank must call after the same number of steps"
-local NO_GRADIENT = "step %d has a second backward that reduces, but what this method's hook left in .grad is no "
+local NO_GRADIENT = "step %d has a second backward that reduces, but what the hook left in .grad is no "
   .. "gradient to add to: put each backward but the step's last under no_sync()"
+
+--- A method turns clipping off when its hook's result is no gradient.
+---@param job ddprt.HostJob
+---@return boolean?
+local function leaves_no_gradient(job)
+  local made = declare.made(job.engine.context.hook)
+  return made and made.returns_update or job.traits.refuses_clipping and not job.stepper:has_default_hook()
+end
 
 --- The names of each bucket's parameters.
 ---@param job ddprt.HostJob
@@ -98,7 +107,7 @@ function steps.begin(job, _, lr, is_new_step, threads)
     job.rows:expect_started()
     job.world_collectives = engine.context:world_collectives()
     job.stepper:begin_step(math.floor(run.step / run.steps_per_epoch) + 1, lr, nil, run.step + 1 == run.planned_steps)
-  elseif job.traits.refuses_clipping and not job.stepper:has_default_hook() then
+  elseif leaves_no_gradient(job) then
     blame.raise_at(nil, NO_GRADIENT, run.step)
   else
     engine:repeat_backward()
