@@ -154,8 +154,9 @@ end
 devices.describe("the compressing hooks", function(device)
   for _, ranks in ipairs(device == devices.cpu and { 1, 2, 3, 4, 5 } or { 1, 2, 5 }) do
     together(ranks, device, function(case)
-      properties(case)
+      -- This comes first: on a GPU a hook may be given a larger idle block that an earlier case has left.
       if ranks == 5 then resources(case) end
+      properties(case)
     end)
   end
 end)
