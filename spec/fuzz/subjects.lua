@@ -89,7 +89,9 @@ end
 subjects.USES = {
   ["ddprt.hooks"] = as_key "hook",
   ["ddprt.policies"] = as_key "policy",
-  ["ddprt.optim"] = as_key "optimizer",
+  ["ddprt.optim"] = function(made)
+    two_steps { optimizer = made, frozen = made.name == "muon" and "bias" or nil } -- Muon takes only matrices
+  end,
   ["ddprt.methods"] = as_key "method",
   ["ddprt.schedules"] = function(made)
     two_steps { lr = made, steps = 2 }

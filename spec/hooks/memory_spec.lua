@@ -20,7 +20,7 @@ describe("top-k on a full GPU #emulated", function()
         tensor:close()
       end
       return { tostring(problem):match "out of device memory", residual:min(), residual:max() }
-    end, devices.with(devices.emulated, { env = { DDPRT_EMULATE_MEMORY_MB = 66 } }))
+    end, devices.with(devices.emulated, { env = { DDPRT_EMULATE_MEMORY_MB = 98 } }))
     assert.are.same({ "out of device memory", 2, 2 }, found[1])
   end)
 end)
