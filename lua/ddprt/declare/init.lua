@@ -296,7 +296,13 @@ local KEYS = {
   arguments = STRING,
   make = { kind = check.callable },
 }
-local HOOK_KEYS = { error_feedback = BOOLEAN, refuses_feedback = STRING, replicas_differ = BOOLEAN, returns_update = BOOLEAN, rollback = BOOLEAN }
+local HOOK_KEYS = {
+  error_feedback = BOOLEAN,
+  refuses_feedback = STRING,
+  replicas_differ = BOOLEAN,
+  returns_update = BOOLEAN,
+  rollback = BOOLEAN,
+}
 local POLICY_KEYS, OPTIMIZER_KEYS = { starts_apart = BOOLEAN }, { guarded = BOOLEAN }
 for _, key in ipairs(check.sorted_keys(KEYS)) do
   HOOK_KEYS[key], POLICY_KEYS[key], OPTIMIZER_KEYS[key] = KEYS[key], KEYS[key], KEYS[key]
