@@ -25,6 +25,7 @@ local description = {}
 ---@field ranks integer?
 ---@field device string?
 ---@field code ddprt.Code? what rank 0 loaded; older versions did not record it
+---@field shared_machine boolean? whether `compare` ran others beside some of its steps
 ---@field id string? of a host's run, by which a state that is loaded knows its own folder
 ---@field earlier ddprt.Description[]? the oldest first
 ---@field last_step integer? of one of those
@@ -157,6 +158,7 @@ function description.write(folder, facts, resumed_step)
   })
   local earlier = resumed_step and stretches_until(path, resumed_step) or {}
   local last = earlier[#earlier] or new
+  new.shared_machine = flags.shared_machine or last.shared_machine or nil
   local had, has = description.differences(last, new, WARNED_OF), description.differences(new, last, WARNED_OF)
   if had ~= "" then say("warning: the run had %s up to step %d, and now has %s", had, resumed_step, has) end
   write_with_code(path, new, earlier)

@@ -34,6 +34,7 @@ local DESCRIPTION = {
   ranks = check.count,
   device = check.string,
   code = CODE,
+  shared_machine = check.boolean,
   earlier = check.table,
   last_step = check.count,
 }

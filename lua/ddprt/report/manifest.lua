@@ -6,6 +6,11 @@ local output = require "ddprt.output"
 
 local manifest = {}
 
+---@class ddprt.SweptValue
+---@field name string
+---@field text string as it was typed
+---@field value number|string|boolean the text, where the value is nil
+
 ---@class ddprt.PlannedRun
 ---@field folder string inside the comparison's
 ---@field variant integer the same for runs that differ only in their seed
@@ -13,6 +18,7 @@ local manifest = {}
 ---@field policy string?
 ---@field method string?
 ---@field optimizer string?
+---@field swept ddprt.SweptValue[]? the values that its variant reads, in the order of the flags
 ---@field seed integer?
 ---@field checksum string? of the files that it names, when it last ran
 ---@field state "finished"|"interrupted"|"failed"|"not started"
@@ -42,11 +48,32 @@ local RUN = {
   policy = check.string,
   method = check.string,
   optimizer = check.string,
+  swept = check.table,
   seed = check.whole,
   checksum = check.string,
   state = check.one_of { "finished", "interrupted", "failed", "not started" },
   error = check.string,
 }
+local SWEPT = {
+  name = check.string,
+  text = check.string,
+  value = check.either(check.number, check.either(check.string, check.boolean)),
+}
+
+---@param path string
+---@param listed table
+---@return ddprt.SweptValue[]
+local function values_in(path, listed)
+  local values = {}
+  for index, object in ipairs(listed) do
+    local each = document.fields(path, object, SWEPT)
+    if not (each.name and each.text and each.value ~= nil) then
+      document.refuse(path, nil, "a swept value needs a name, a text and a value")
+    end
+    values[index] = each
+  end
+  return values
+end
 
 ---@param folder string
 ---@return ddprt.Manifest?
@@ -60,6 +87,7 @@ function manifest.read(folder)
     if not (run.folder and run.variant and run.state) then
       document.refuse(path, nil, "run %d needs a folder, a variant and a state", index)
     end
+    run.swept = values_in(path, run.swept or {})
     found.runs[index] = run
   end
   return found

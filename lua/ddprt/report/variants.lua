@@ -6,14 +6,35 @@ local folder = require "ddprt.report.folder"
 local json = require "ddprt.json"
 local manifest = require "ddprt.report.manifest"
 local pairs = require "ddprt.base.pairs"
+local placeholders = require "ddprt.report.placeholders"
 local text = require "ddprt.report.text"
 
 ---@class ddprt.Variant
 ---@field name string clean
+---@field family string clean: its name before any value is put in, which those that differ only by swept values share
+---@field swept ddprt.SweptValue[] the swept names that it read, in the order of the flags
+---@field rates table<string, true> those of the names that are a learning rate
+---@field shared_machine boolean whether some of its runs ran beside others
+---@field same_as string? the name of an earlier variant of its family, from which its values made no difference
 ---@field about ddprt.Description its first run's
 ---@field folder string the folder that it was found by
 ---@field runs ddprt.PastRun[]
 ---@field counted ddprt.PastRun[] those that finished; if none did, the one that got furthest
+
+--- An expression with the values in it, for people to read.
+---@param expression string
+---@param swept ddprt.SweptValue[]
+---@return string
+local function with_values(expression, swept)
+  local texts = {}
+  for _, each in ipairs(swept) do
+    local needs_quotes = each.value == each.text and each.text ~= "nil"
+    texts[each.name] = needs_quotes and ("%q"):format(each.text) or each.text
+  end
+  return placeholders.replace(expression, function(name)
+    return texts[name]
+  end)
+end
 
 ---@param path string
 ---@param planned ddprt.PlannedRun
@@ -39,7 +60,7 @@ local function read_planned(path, planned, job, tolerant)
   run.state, run.error = state, problem
   about.job, about.seed = job, about.seed or planned.seed
   for _, part in ipairs(description.PARTS) do
-    about[part] = planned[part] or about[part]
+    about[part] = planned[part] and with_values(planned[part], planned.swept) or about[part]
   end
   return run
 end
@@ -109,20 +130,78 @@ local function counted_of(runs)
   return #finished > 0 and finished or { furthest }
 end
 
----@param variants ddprt.Variant[]
-local function give_names(variants)
-  local uses = {}
-  for _, variant in ipairs(variants) do
-    local parts = {}
-    for _, part in ipairs(description.PARTS) do
-      parts[#parts + 1] = variant.about[part]
+---@param name string?
+---@return boolean
+local function is_rate(name)
+  return name == "lr" or (name or ""):find "_lr$" ~= nil
+end
+
+--- Gives a variant its `name`, `family`, `swept` and `rates`.
+---@param variant ddprt.Variant
+---@param planned table its first run's entry in a comparison; empty outside one
+local function describe(variant, planned)
+  local filled, typed, is_shown, is_given_as_rate = {}, {}, {}, {}
+  for _, part in ipairs(description.PARTS) do
+    filled[#filled + 1], typed[#typed + 1] = variant.about[part], planned[part] or variant.about[part]
+    for _, each in ipairs(placeholders.find(planned[part] or "")) do
+      is_shown[each.name], is_given_as_rate[each.name] = true, is_given_as_rate[each.name] or is_rate(each.option)
     end
-    variant.name = text.clean(parts[1] and table.concat(parts, " + ") or variant.folder)
-    uses[variant.name] = (uses[variant.name] or 0) + 1
+  end
+  local words = { filled[1] and table.concat(filled, " + ") or variant.folder }
+  variant.swept, variant.rates = planned.swept or {}, {}
+  for _, each in ipairs(variant.swept) do
+    if not is_shown[each.name] then table.insert(words, each.name .. "=" .. each.text) end
+    variant.rates[each.name] = each.name ~= "n" and (is_rate(each.name) or is_given_as_rate[each.name]) or nil
+  end
+  variant.name = text.clean(table.concat(words, ", "))
+  variant.family = text.clean(typed[1] and table.concat(typed, " + ") or variant.folder)
+end
+
+--- Adds a folder to the names that several variants have, and to the families that several comparisons have.
+---@param variants ddprt.Variant[]
+---@param source_of table<ddprt.Variant, string> the folder that it was found in
+local function make_names_unique(variants, source_of)
+  local uses, sources, is_mixed = {}, {}, {}
+  for _, variant in ipairs(variants) do
+    local family = variant.family
+    uses[variant.name], sources[family] = (uses[variant.name] or 0) + 1, sources[family] or source_of[variant]
+    is_mixed[family] = is_mixed[family] or sources[family] ~= source_of[variant]
   end
   for _, variant in ipairs(variants) do
     if uses[variant.name] > 1 then
       variant.name = text.clean(("%s (%s)"):format(variant.name, variant.runs[1].folder))
+    end
+    if not variant.swept[1] then
+      variant.family = variant.name
+    elseif is_mixed[variant.family] then
+      variant.family = text.clean(("%s (%s)"):format(variant.family, source_of[variant]))
+    end
+  end
+end
+
+--- Equal for variants that trained alike; nil if that cannot be told.
+---@param variant ddprt.Variant
+---@return string?
+local function outcome_of(variant)
+  local outcome = { variant.family, variant.about.ranks or 1 }
+  for _, run in ipairs(variant.counted) do
+    if run.state ~= "finished" or not run.series.loss.last then return nil end
+    table.insert(outcome, { run.about.seed or 0, run.total.link_bytes, run.total.bytes, run.summary.test_loss or 0 })
+    for _, bin in ipairs(run.series.loss.bins) do
+      table.insert(outcome, bin.sum)
+    end
+  end
+  return json.encode(outcome)
+end
+
+--- A job may read a value and then lose it, as when a method replaces the optimizer that got it.
+---@param variants ddprt.Variant[]
+local function note_repeats(variants)
+  local firsts = {}
+  for _, variant in ipairs(variants) do
+    local outcome = variant.swept[1] and outcome_of(variant)
+    if outcome then
+      variant.same_as, firsts[outcome] = firsts[outcome], firsts[outcome] or variant.name
     end
   end
 end
@@ -133,14 +212,18 @@ end
 ---@return number? target_loss the first comparison's, if it was given one
 return function(paths, tolerant)
   local variants, by_key, seen, firsts, target_loss = {}, {}, {}, {}, nil
-  local function add(key, run, found_by)
+  local source_of = {}
+  local function add(key, run, found_by, source, planned)
     local seed = key .. "\0" .. tostring(run.about.seed)
     if seen[seed] then key = run.folder end -- the same seed again is another experiment
     if not by_key[key] then
-      by_key[key] = { about = run.about, folder = found_by, runs = {} }
+      by_key[key] = { about = run.about, folder = found_by, runs = {}, shared_machine = false }
+      source_of[by_key[key]] = source
+      describe(by_key[key], planned)
       table.insert(variants, by_key[key])
     end
     seen[seed] = true
+    by_key[key].shared_machine = by_key[key].shared_machine or run.about.shared_machine == true
     table.insert(by_key[key].runs, run)
   end
   for index, path in ipairs(paths) do
@@ -155,11 +238,11 @@ return function(paths, tolerant)
         local key = index .. "\0" .. planned.variant
         -- An unfinished run is in no mean, and may not have loaded all its files yet.
         if run.state == "finished" and run.about.code then key = with_code(key, run, firsts) end
-        add(key, run, comparison.job or path)
+        add(key, run, comparison.job or path, path, planned)
       end
     elseif folder.is_run(path) then
       local run = folder.read(path)
-      add(with_code(key_of(run), run, firsts), run, path)
+      add(with_code(key_of(run), run, firsts), run, path, path, {})
     else
       local lack = "this is not the folder of a run or a comparison: it has no metrics.jsonl or comparison.json"
       document.refuse(path, nil, files.exists(path) and lack or "there is no such folder")
@@ -168,6 +251,7 @@ return function(paths, tolerant)
   for _, variant in ipairs(variants) do
     variant.counted = counted_of(variant.runs)
   end
-  give_names(variants)
+  make_names_unique(variants, source_of)
+  note_repeats(variants)
   return variants, target_loss
 end
