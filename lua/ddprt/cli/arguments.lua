@@ -5,6 +5,7 @@ local device = require "ddprt.ffi.device"
 local library = require "ddprt.ffi.library"
 local outline_of = require "ddprt.cli.outline"
 local set = require "ddprt.cli.set"
+local units = require "ddprt.network.units"
 
 local arguments = {}
 
@@ -93,16 +94,13 @@ shared.text = check.kind("some text", function(value)
   return type(value) == "string" and value ~= ""
 end)
 
-local BITS = { bit = 1, kbit = 1e3, mbit = 1e6, gbit = 1e9 }
-
 ---@param text string
 ---@return { text: string, bits_per_second: number }?
 ---@return string?
 local function rate_of(text)
-  local number, unit = text:lower():match "^([%d.]+)(%a+)$"
-  local bits = (tonumber(number) or 0) * (BITS[unit] or 0)
-  if bits >= 1e3 and bits <= 1e12 then return { text = text, bits_per_second = bits } end
-  return nil, ("--link must be a rate from 1kbit to 1000gbit, such as 100mbit, not %s"):format(check.show(text))
+  local bits = units.bits_per_second(text)
+  if bits then return { text = text, bits_per_second = bits } end
+  return nil, ("--link must be %s, not %s"):format(units.RATE, check.show(text))
 end
 
 ---@param parser any
