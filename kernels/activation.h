@@ -139,6 +139,20 @@ DDPRT_INLINE float ddprt_input_gradient(ddprt_activation activation, float gradi
     }
 }
 
+DDPRT_INLINE float ddprt_swiglu_of(float gate, float up) {
+    return gate * ddprt_sigmoid(gate) * up;
+}
+
+typedef struct {
+    float gate, up;
+} ddprt_swiglu_gradients;
+
+DDPRT_INLINE ddprt_swiglu_gradients ddprt_swiglu_input_gradients(float gradient, float gate, float up) {
+    float share = ddprt_sigmoid(gate);
+    ddprt_swiglu_gradients grads = {gradient * up * share * (1 + gate * (1 - share)), gradient * (gate * share)};
+    return grads;
+}
+
 /* One block of Philox decides whether four values are dropped. In dropout, these lie DDPRT_DROPPED_APART from each
  * other. In attention, they are four consecutive keys of one query. */
 enum { DDPRT_DROPPED_APART = 32, DDPRT_DROPPED_TOGETHER = 4 * DDPRT_DROPPED_APART };
@@ -154,11 +168,6 @@ DDPRT_INLINE ddprt_drop_factors ddprt_drop(ddprt_dropout_options dropout, uint64
         {ddprt_unit_interval(bits.a) < rate ? 0 : scale, ddprt_unit_interval(bits.b) < rate ? 0 : scale,
          ddprt_unit_interval(bits.c) < rate ? 0 : scale, ddprt_unit_interval(bits.d) < rate ? 0 : scale}};
     return factors;
-}
-
-/* `head` counts through the whole batch. */
-DDPRT_INLINE uint64_t ddprt_attention_position(size_t head, size_t query, size_t key, size_t length) {
-    return (head * length + key / 4) * length + query;
 }
 
 /* A factor of a product, as mixed precision leaves it. */

@@ -1,7 +1,7 @@
 # The same sources are compiled once for each path; paths.c picks among them when the program starts.
 set(path_sources combine.c copy.c elementwise.c halves.c lowrank.c select.c statistic.c table.c topk.c training.c
-    augment.c codes.c sequence/activation.c sequence/attention.c sequence/layer_norm.c sequence/softmax.c
-    lookup.c tiling/broadcast.c tiling/dct.c tiling/fold.c tiling/hadamard.c tiling/positions.c tiling/topk.c
+    augment.c codes.c sequence/activation.c sequence/attention.c sequence/layer_norm.c sequence/rotary.c
+    sequence/softmax.c lookup.c tiling/broadcast.c tiling/dct.c tiling/fold.c tiling/hadamard.c tiling/positions.c tiling/topk.c
     tiling/dct_tiles.c tiling/fast_dct.c tiling/scatter_mean.c
     blocked.c fused.c orthonormalize.c vision/norm.c vision/pool.c)
 set(scalar_sources matmul_scalar.c panel_scalar.c vision/convolve_scalar.c)

@@ -1,4 +1,4 @@
-/* Activations, sums and dropout: layers whose result has the shape of their input, and no parameters. */
+/* Activations, sums, dropout and rotary positions: layers with no parameters, whose result has their input's shape. */
 #include "internal/sequence.h"
 #include "sequence.h"
 #include "tensor/operation.h"
@@ -27,6 +27,29 @@ ddprt_status ddprt_activate_backward(ddprt_tensor *gradient, const ddprt_tensor 
     return DDPRT_RUN(&op, gradient->count, sequence->activate_backward, grads, values, activation, gradient->count);
 }
 
+ddprt_status ddprt_swiglu(ddprt_tensor *y, const ddprt_tensor *gate, const ddprt_tensor *up) {
+    DDPRT_TRY(expect_alike(gate, up));
+    DDPRT_TRY(expect_alike(gate, y));
+    ddprt_operation op = ddprt_operation_begin(y);
+    float *results = ddprt_operation_write(&op, y, DDPRT_F32);
+    const float *gates = ddprt_operation_read(&op, gate, DDPRT_F32);
+    const float *values = ddprt_operation_read(&op, up, DDPRT_F32);
+    return DDPRT_RUN(&op, y->count, sequence->swiglu, results, gates, values, y->count);
+}
+
+ddprt_status ddprt_swiglu_backward(ddprt_tensor *gradient, ddprt_tensor *grad_up, const ddprt_tensor *gate,
+                                   const ddprt_tensor *up) {
+    DDPRT_TRY(expect_alike(gate, up));
+    DDPRT_TRY(expect_alike(gate, gradient));
+    DDPRT_TRY(expect_alike(up, grad_up));
+    ddprt_operation op = ddprt_operation_begin(gradient);
+    float *grads = ddprt_operation_update(&op, gradient, DDPRT_F32);
+    float *up_grads = ddprt_operation_write(&op, grad_up, DDPRT_F32);
+    const float *gates = ddprt_operation_read(&op, gate, DDPRT_F32);
+    const float *values = ddprt_operation_read(&op, up, DDPRT_F32);
+    return DDPRT_RUN(&op, gate->count, sequence->swiglu_backward, grads, up_grads, gates, values, gate->count);
+}
+
 ddprt_status ddprt_add(ddprt_tensor *sum, const ddprt_tensor *a, const ddprt_tensor *b, float scale) {
     DDPRT_TRY(expect_alike(a, sum));
     DDPRT_TRY(expect_alike(b, sum));
@@ -49,6 +72,20 @@ ddprt_status ddprt_dropout(ddprt_tensor *y, const ddprt_tensor *x, const ddprt_d
 
 static size_t last_size(const ddprt_tensor *x) {
     return x->shape.ndim ? (size_t)x->shape.sizes[x->shape.ndim - 1] : 1;
+}
+
+ddprt_status ddprt_rotate(ddprt_tensor *y, const ddprt_tensor *x, size_t depth, double base, bool inverse) {
+    DDPRT_TRY(expect_alike(x, y));
+    size_t width = last_size(x);
+    if (x->shape.ndim < 2 || depth == 0 || depth % 2 != 0 || width % depth != 0)
+        return ddprt_fail(DDPRT_EINVAL, "a tensor of shape %s is not positions with heads of an even size, %zu",
+                          DDPRT_SHAPE_OF(x), depth);
+    size_t length = (size_t)x->shape.sizes[x->shape.ndim - 2];
+    ddprt_rotation rotation = {x->count ? x->count / width / length : 0, length, width / depth, depth, base, inverse};
+    ddprt_operation op = ddprt_operation_begin(y);
+    float *results = x == y ? ddprt_operation_update(&op, y, DDPRT_F32) : ddprt_operation_write(&op, y, DDPRT_F32);
+    const float *values = x == y ? results : ddprt_operation_read(&op, x, DDPRT_F32);
+    return DDPRT_RUN(&op, y->count, sequence->rotate, results, values, rotation);
 }
 
 ddprt_status ddprt_softmax(ddprt_tensor *y, const ddprt_tensor *x) {

@@ -1,4 +1,4 @@
-/* Layer norm over the rows of a matrix. */
+/* Layer norm and RMS norm over the rows of a matrix. */
 #include "internal/sequence.h"
 #include "sequence.h"
 #include "tensor/operation.h"
@@ -29,7 +29,7 @@ static ddprt_layer_norm_input read_input(ddprt_operation *op, const ddprt_tensor
 }
 
 ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddprt_tensor *x, const ddprt_tensor *weight,
-                              const ddprt_tensor *bias, float eps) {
+                              const ddprt_tensor *bias, float eps, bool centered) {
     DDPRT_TRY(expect_fit(x, moments, y, weight));
     DDPRT_TRY(expect_fit(x, moments, y, bias));
     ddprt_operation op = ddprt_operation_begin(x);
@@ -38,12 +38,13 @@ ddprt_status ddprt_layer_norm(ddprt_tensor *y, ddprt_tensor *moments, const ddpr
     const float *values = ddprt_operation_read(&op, x, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
     const float *shifts = ddprt_operation_read(&op, bias, DDPRT_F32);
-    return DDPRT_RUN(&op, x->count, sequence->layer_norm, results, found, values, gains, shifts, eps, x->shape.sizes[0],
-                     x->shape.sizes[1]);
+    return DDPRT_RUN(&op, x->count, sequence->layer_norm, results, found, values, gains, shifts, eps, centered,
+                     x->shape.sizes[0], x->shape.sizes[1]);
 }
 
 ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_tensor *grad_output, const ddprt_tensor *x,
-                                       const ddprt_tensor *moments, const ddprt_tensor *weight, bool accumulate) {
+                                       const ddprt_tensor *moments, const ddprt_tensor *weight, bool centered,
+                                       bool accumulate) {
     DDPRT_TRY(expect_fit(x, moments, grad_output, weight));
     DDPRT_TRY(expect_fit(x, moments, grad_input, NULL));
     ddprt_operation op = ddprt_operation_begin(x);
@@ -51,7 +52,7 @@ ddprt_status ddprt_layer_norm_backward(ddprt_tensor *grad_input, const ddprt_ten
     const float *grads = ddprt_operation_read(&op, grad_output, DDPRT_F32);
     const float *gains = ddprt_operation_read(&op, weight, DDPRT_F32);
     ddprt_layer_norm_input input = read_input(&op, x, moments);
-    return DDPRT_RUN(&op, x->count, sequence->layer_norm_backward, results, grads, input, gains, accumulate);
+    return DDPRT_RUN(&op, x->count, sequence->layer_norm_backward, results, grads, input, gains, centered, accumulate);
 }
 
 ddprt_status ddprt_layer_norm_weight_gradient(ddprt_tensor *grad_weight, const ddprt_tensor *grad_output,

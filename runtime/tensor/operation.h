@@ -10,7 +10,7 @@
 
 #include "tensor/tensor.h"
 
-enum { DDPRT_MOST_OPERANDS = 6 };
+enum { DDPRT_MOST_OPERANDS = 9 };
 
 typedef struct {
     ddprt_status status;

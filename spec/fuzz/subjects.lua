@@ -218,8 +218,11 @@ ddprt.hooks.allreduce: {}
 error_feedback with_hook: ddprt.hooks.allreduce()
 ddprt.hooks.warmup: 1 | ddprt.hooks.allreduce()
 per_parameter: { { ".", ddprt.hooks.allreduce() } }
-batch_norm1d batch_norm2d layer_norm max_pool2d avg_pool2d: 4 | {}
+batch_norm1d batch_norm2d layer_norm rms_norm max_pool2d avg_pool2d: 4 | {}
 linear embedding multihead_attention: 4 | 4 | {}
+attention: T(1, 2, 4, 4) | T(1, 1, 4, 4) | T(1, 1, 4, 4) | {}
+rotary: T(1, 2, 4, 4) | {}
+swiglu: T(4) | T(4)
 conv2d: 4 | 4 | 3 | {}
 adaptive_avg_pool2d: 2
 dropout: 0.5

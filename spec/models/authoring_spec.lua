@@ -59,6 +59,29 @@ local MISTAKES = {
   { "nn.multihead_attention(4, 2)", "x, x, x", "self-attention" },
   { "nn.multihead_attention(4, 3)", "x", "a multiple of the number of heads" },
   { "nn.multihead_attention(4, 2, { casual = true })", "x", "did you mean 'causal'" },
+  { "nn.rms_norm(5)", "x", "nn.rms_norm(5) needs floats whose last dimension is 5", "[2, 5, 4]" },
+  { "nn.rms_norm(4, { bias = true })", "x", "nn.rms_norm", "'bias'" },
+  {
+    "nn.attention(x, x, x)",
+    "x",
+    "q must be [batch, heads, length, head_dim], or with the option head_dim",
+    "[2, 5, 4]",
+  },
+  { "nn.attention(x, x, x, { head_dim = 3 })", "x", "[batch, length, heads * 3]", "[2, 5, 4]" },
+  { "nn.attention(x, x, ids)", "x", "nn.attention: v must be floats, not i32" },
+  { "nn.attention(x, x)", "x", "nn.attention: v must be a value or a tensor, not nil" },
+  { "nn.attention(x, x, x, x)", "x", "no mask" },
+  { "nn.attention(x, x, x, { causal = true })", "x", "is_causal" },
+  { "nn.attention(x, x, x:view(2, 10, 2), { head_dim = 2 })", "x", "v must have k's shape, [2, 5, 4], not [2, 10, 2]" },
+  { "nn.attention(x:view(1, 10, 4), x, x, { head_dim = 2 })", "x", "[1, 10, 4]", "[2, 5, 4]", "the same batch size" },
+  { "nn.attention(x:view(2, 10, 2), x, x, { head_dim = 2 })", "x", "heads, 1, must be a multiple of k's, 2" },
+  { "nn.attention(x:view(2, 2, 5, 2), x:view(2, 1, 5, 4), x:view(2, 1, 5, 4))", "x", "heads must have the same size" },
+  { "nn.attention(x:view(2, 1, 20), x, x, { head_dim = 4, enable_gqa = false })", "x", "without enable_gqa" },
+  { "nn.attention(x, x:narrow(2, 0, 0), x:narrow(2, 0, 0), { head_dim = 2 })", "x", "at least one key" },
+  { "nn.rotary(x)", "x", "nn.rotary: the input must be [batch, heads, length, head_dim]" },
+  { "nn.rotary(x:view(2, 2, 2, 5))", "x", "must be even, not 5" },
+  { "nn.rotary(x:view(2, 1, 5, 4), { head_dim = 2 })", "x", "[batch, heads, length, 2]", "[2, 1, 5, 4]" },
+  { "nn.swiglu(x, x:view(10, 4))", "x", "up must have gate's shape, [2, 5, 4], not [10, 4]" },
   { "nn.residual(nn.linear(4, 1))", "x", "nn.residual: its body gives shape [2, 5, 1]", "[2, 5, 4]" },
   { "nn.residual(nn.gelu)", "x", "call it, as in nn.gelu()" },
   { "nn.gelu(x)", "x", "apply it as in nn.gelu()(x)" },
@@ -123,9 +146,10 @@ describe("the first weights #cpu", function()
 end)
 
 describe("docs/models.md #cpu", function()
-  it("has a model that learns, and an operation that works", function()
-    local job, operation = unpack(manual.snippets "docs/models.md")
+  it("has a model that learns, and attention and an operation that work", function()
+    local attention, job, operation = unpack(manual.snippets "docs/models.md")
     assert.is_true(process.summary({ "train", job, "--steps", 150, "--threads", 1 }).test_accuracy > 0.7)
+    process.expect_success(process.ddprt { "run", attention })
     process.expect_success(process.ddprt { "run", operation })
   end)
 end)

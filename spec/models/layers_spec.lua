@@ -29,18 +29,22 @@ local function digest(ddprt)
   local sequence, draw = require "ddprt.ffi.sequence", ddprt.generator("shared", 1)
   local x, probe = draw:normal(ddprt.zeros { 5, 70, 3 * 66 }), draw:normal(ddprt.zeros { 5, 70, 3 * 66 })
   local dropout = { rate = 0.25, key = 1, draw = 2 }
-  local settings = { heads = 3, causal = true, dropout = dropout }
-  local y, log_sums = sequence.attend(x, settings)
+  local settings = { heads = 3, scale = 0.2, causal = true, dropout = dropout }
+  local y, log_sums = sequence.attend({ x }, settings)
+  local keys = draw:normal(ddprt.zeros { 5, 50, 22 })
+  local grouped, grouped_log_sums = sequence.attend({ y, keys, keys }, settings)
   local model = ddprt.nn.module { x = ddprt.nn.parameter(x), norm = ddprt.nn.layer_norm(3 * 66), forward = print }
   local gradients, loss = ddprt.nn.gradients(model, function()
-    return (model.norm(model.x:gelu() + model.x) * probe):sum()
+    local gated = ddprt.nn.swiglu(model.x, ddprt.nn.rotary(model.x, { head_dim = 66 }))
+    return (model.norm(model.x:gelu() + gated) * probe):sum()
   end)
   return {
     loss,
     gradients.x:dot(probe),
     gradients["norm.weight"]:norm(),
     y:norm(),
-    sequence.attend_backward(y, x, y, log_sums, settings):dot(probe),
+    sequence.attend_backward(y, { x }, y, log_sums, settings)[1]:dot(probe),
+    sequence.attend_backward(y, { y, keys, keys }, grouped, grouped_log_sums, settings)[2]:dot(keys),
     sequence.dropout(ddprt.zeros_like(x), x, dropout):dot(probe),
   }
 end

@@ -36,6 +36,33 @@ void ON_PATH(activate_backward)(float *gradient, const float *saved, ddprt_activ
         FOR_ACTIVATION(A, activation, backward_loop(gradient + first, saved + first, A, least(CHUNK, count - first)))
 }
 
+static void swiglu_chunk(float *restrict y, const float *gate, const float *up, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        y[i] = ddprt_swiglu_of(gate[i], up[i]);
+}
+
+void ON_PATH(swiglu)(float *y, const float *gate, const float *up, size_t count, ddprt_stream *stream) {
+    THREADED(count)
+    for (size_t first = 0; first < count; first += CHUNK)
+        swiglu_chunk(y + first, gate + first, up + first, least(CHUNK, count - first));
+}
+
+static void swiglu_backward_chunk(float *restrict gradient, float *restrict grad_up, const float *gate, const float *up,
+                                  size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        ddprt_swiglu_gradients grads = ddprt_swiglu_input_gradients(gradient[i], gate[i], up[i]);
+        gradient[i] = grads.gate;
+        grad_up[i] = grads.up;
+    }
+}
+
+void ON_PATH(swiglu_backward)(float *gradient, float *grad_up, const float *gate, const float *up, size_t count,
+                              ddprt_stream *stream) {
+    THREADED(count)
+    for (size_t first = 0; first < count; first += CHUNK)
+        swiglu_backward_chunk(gradient + first, grad_up + first, gate + first, up + first, least(CHUNK, count - first));
+}
+
 static void add_chunk(float *restrict sum, const float *a, const float *b, float scale, size_t count) {
     for (size_t i = 0; i < count; i++)
         sum[i] = a[i] + scale * b[i];

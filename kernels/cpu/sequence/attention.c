@@ -1,12 +1,13 @@
 /* Attention, one head and one block of queries at a time. A block's scores are [key][query], so that the softmax runs
  * down whole vectors. They never leave the cache: backward recomputes them. Under a causal mask, a block stops at
- * the key of its last query. */
+ * the key of its last query. One thread takes all the heads that share keys, and so sums those keys' gradients. */
 #include <omp.h>
 
 #include "../strip.h"
 #include "../transpose.h"
 #include "activation.h"
 #include "entries.h"
+#include "heads.h"
 
 enum { QUERIES = STRIP > 16 ? STRIP : 16 };
 
@@ -15,13 +16,12 @@ typedef float per_query[QUERIES];
 /* One thread's copies, in which a head's rows are dense and `padded` long. */
 typedef struct {
     const ddprt_attention_input *of;
-    size_t width, padded; /* of all heads, and of one */
-    float scale;
+    size_t padded;
     ddprt_dtype precision;
-    float *keys, *values, *grad_keys, *grad_values; /* [length][padded] */
+    float *keys, *values, *grad_keys, *grad_values; /* [keys][padded] */
     float *rows;                                    /* [QUERIES][padded] */
     per_query *columns;                             /* [padded] */
-    per_query *weights, *grad_scores, *factors;     /* [length, and up to 3 more] */
+    per_query *weights, *grad_scores, *factors;     /* [keys, and up to 3 more] */
 } workspace;
 
 /* The queries from `first` of a head, which counts through the whole batch, and the keys that any of them sees. */
@@ -35,17 +35,16 @@ static size_t round_up(size_t count, size_t unit) {
 
 static size_t workspace_floats(const ddprt_attention_input *of) {
     size_t padded = round_up(of->depth, QUERIES);
-    return (4 * of->length + 2 * (size_t)QUERIES) * padded + 3 * round_up(of->length, 4) * QUERIES;
+    return (4 * of->keys.length + 2 * (size_t)QUERIES) * padded + 3 * round_up(of->keys.length, 4) * QUERIES;
 }
 
 static workspace own_workspace(const ddprt_attention_input *of, float *scratch, ddprt_dtype precision) {
-    size_t padded = round_up(of->depth, QUERIES), matrix = of->length * padded, keys = round_up(of->length, 4);
+    size_t padded = round_up(of->depth, QUERIES), matrix = of->keys.length * padded,
+           keys = round_up(of->keys.length, 4);
     float *own = scratch + (size_t)omp_get_thread_num() * workspace_floats(of);
     per_query *columns = (per_query *)(own + 4 * matrix + QUERIES * padded), *weights = columns + padded;
     return (workspace){.of = of,
-                       .width = of->settings.heads * of->depth,
                        .padded = padded,
-                       .scale = 1 / sqrtf((float)of->depth),
                        .precision = precision,
                        .keys = own,
                        .values = own + matrix,
@@ -58,16 +57,9 @@ static workspace own_workspace(const ddprt_attention_input *of, float *scratch, 
                        .factors = weights + 2 * keys};
 }
 
-/* The offset of a head's part of a position in an array of `parts` times the width: 3 for qkv, and 1 for y. */
-static size_t offset_of(const workspace *space, size_t head, size_t position, size_t parts) {
-    const ddprt_attention_input *of = space->of;
-    size_t heads = of->settings.heads;
-    return (head / heads * of->length + position) * parts * space->width + head % heads * of->depth;
-}
-
 static query_block block_at(const ddprt_attention_input *of, size_t head, size_t first) {
-    size_t count = least(QUERIES, of->length - first);
-    return (query_block){head, first, count, of->settings.causal ? first + count : of->length};
+    size_t count = least(QUERIES, of->queries.length - first), keys = of->keys.length;
+    return (query_block){head, first, count, of->causal ? least(first + count, keys) : keys};
 }
 
 /* Copies `count` rows of a head's depth, times `scale`, and fills each up to `filled` with zeros. */
@@ -83,12 +75,11 @@ static void copy_rows(float *restrict to, size_t to_stride, const float *from, s
 }
 
 /* Scaling the keys here also scales the scores and the queries' gradients. */
-static void load_head(const workspace *space, size_t head) {
+static void load_keys_and_values(const workspace *space, size_t key_head) {
     const ddprt_attention_input *of = space->of;
-    const float *keys = of->qkv + offset_of(space, head, 0, 3) + space->width;
-    size_t stride = 3 * space->width;
-    copy_rows(space->keys, space->padded, keys, stride, of->length, of->depth, of->depth, space->scale);
-    copy_rows(space->values, space->padded, keys + space->width, stride, of->length, of->depth, of->depth, 1);
+    size_t first = ddprt_head_offset(of->keys, key_head, 0), stride = of->keys.position_stride;
+    copy_rows(space->keys, space->padded, of->k + first, stride, of->keys.length, of->depth, of->depth, of->scale);
+    copy_rows(space->values, space->padded, of->v + first, stride, of->keys.length, of->depth, of->depth, 1);
 }
 
 /* c[m][n] = a[m][k] b[k][n], or with `accumulate` c += that. Rows of b and c are dense, and n is a multiple of STRIP.
@@ -132,9 +123,10 @@ static void add_over_queries(float *matrix, const workspace *space, query_block 
 }
 
 static void score(const workspace *space, query_block block) {
-    const float *queries = space->of->qkv + offset_of(space, block.head, block.first, 3);
-    dot_with_keys(space->weights, space, block, space->keys, queries, 3 * space->width);
-    for (size_t ahead = 1; space->of->settings.causal && ahead < block.count; ahead++) {
+    const ddprt_attention_input *of = space->of;
+    const float *queries = of->q + ddprt_head_offset(of->queries, block.head, block.first);
+    dot_with_keys(space->weights, space, block, space->keys, queries, of->queries.position_stride);
+    for (size_t ahead = 1; of->causal && block.first + ahead < block.keys; ahead++) {
         float *scores = space->weights[block.first + ahead];
 #pragma omp simd
         for (int query = 0; query < QUERIES; query++)
@@ -152,9 +144,9 @@ static void exponentiate(per_query *restrict scores, float *restrict sums, const
 }
 
 static void draw_factors(const workspace *space, query_block block) {
-    ddprt_dropout_options dropout = space->of->settings.dropout;
+    ddprt_dropout_options dropout = space->of->dropout;
     for (size_t key = 0; key < block.keys; key += 4) {
-        uint64_t position = ddprt_attention_position(block.head, block.first, key, space->of->length);
+        uint64_t position = ddprt_attention_position(space->of, block.head, block.first, key);
         per_query *factors = space->factors + key;
         for (size_t query = 0; query < QUERIES; query++) {
             ddprt_drop_factors four = ddprt_drop(dropout, position + query);
@@ -189,18 +181,19 @@ static void forward_block(float *y, float *log_sums, const workspace *space, que
             largest[query] = weights[key][query] > largest[query] ? weights[key][query] : largest[query];
     exponentiate(weights, sums, largest, block.keys);
     for (size_t query = 0; query < block.count; query++)
-        log_sums[block.head * space->of->length + block.first + query] = largest[query] + logf(sums[query]);
+        log_sums[block.head * space->of->queries.length + block.first + query] = largest[query] + logf(sums[query]);
     for (size_t query = 0; query < QUERIES; query++)
         sums[query] = 1 / sums[query];
-    if (space->of->settings.dropout.rate > 0) {
+    if (space->of->dropout.rate > 0) {
         draw_factors(space, block);
         apply_factors(weights, space->factors, block.keys);
     }
-    float *results = y + offset_of(space, block.head, block.first, 1);
+    float *results = y + ddprt_head_offset(space->of->results, block.head, block.first);
     bool rounds = space->precision != DDPRT_F32;
     if (rounds)
         round_factors(weights, sums, block.keys, space->precision);
-    sum_over_keys(results, space->width, space, block, weights, space->values, rounds ? NULL : sums);
+    sum_over_keys(results, space->of->results.position_stride, space, block, weights, space->values,
+                  rounds ? NULL : sums);
 }
 
 static float *scratch_for_all_threads(const ddprt_attention_input *of, ddprt_stream *stream) {
@@ -211,13 +204,14 @@ void ON_PATH(attend)(float *y, float *log_sums, const ddprt_attention_input *of,
     float *scratch = scratch_for_all_threads(of, stream);
     if (!scratch)
         return;
-    size_t heads = of->batch * of->settings.heads;
-    THREADED(heads * of->length * of->length)
-    for (size_t head = 0; head < heads; head++) {
+    size_t key_heads = of->batch * of->keys.heads, group = ddprt_group_size(of);
+    THREADED(key_heads * group * of->queries.length * of->keys.length)
+    for (size_t key_head = 0; key_head < key_heads; key_head++) {
         workspace space = own_workspace(of, scratch, stream->precision);
-        load_head(&space, head);
-        for (size_t first = 0; first < of->length; first += QUERIES)
-            forward_block(y, log_sums, &space, block_at(of, head, first));
+        load_keys_and_values(&space, key_head);
+        for (size_t head = key_head * group; head < (key_head + 1) * group; head++)
+            for (size_t first = 0; first < of->queries.length; first += QUERIES)
+                forward_block(y, log_sums, &space, block_at(of, head, first));
     }
 }
 
@@ -231,20 +225,20 @@ static float dot(const float *a, const float *b, size_t count) {
 
 /* A score's gradient is its weight times how far the weight's gradient is above their weighted mean. That mean is also
  * y . its gradient, which takes no pass over the keys. */
-static void backward_block(float *grad_qkv, const float *grad_output, const float *y, const float *log_sums,
+static void backward_block(float *grad_q, const float *grad_output, const float *y, const float *log_sums,
                            const workspace *space, query_block block) {
     const ddprt_attention_input *of = space->of;
-    size_t width = space->width, in_y = offset_of(space, block.head, block.first, 1);
-    size_t in_qkv = offset_of(space, block.head, block.first, 3);
-    bool drops = of->settings.dropout.rate > 0;
+    size_t in_y = ddprt_head_offset(of->results, block.head, block.first), y_stride = of->results.position_stride;
+    size_t in_q = ddprt_head_offset(of->queries, block.head, block.first), q_stride = of->queries.position_stride;
+    bool drops = of->dropout.rate > 0;
     per_query offsets = {0}, means = {0}, sums = {0}, *weights = space->weights, *grad_scores = space->grad_scores;
     for (size_t query = 0; query < block.count; query++) {
-        offsets[query] = log_sums[block.head * of->length + block.first + query];
-        means[query] = dot(y + in_y + query * width, grad_output + in_y + query * width, of->depth);
+        offsets[query] = log_sums[block.head * of->queries.length + block.first + query];
+        means[query] = dot(y + in_y + query * y_stride, grad_output + in_y + query * y_stride, of->depth);
     }
     score(space, block);
     exponentiate(weights, sums, offsets, block.keys);
-    dot_with_keys(grad_scores, space, block, space->values, grad_output + in_y, width);
+    dot_with_keys(grad_scores, space, block, space->values, grad_output + in_y, y_stride);
     if (drops) {
         draw_factors(space, block);
         apply_factors(grad_scores, space->factors, block.keys);
@@ -259,27 +253,29 @@ static void backward_block(float *grad_qkv, const float *grad_output, const floa
         round_factors(weights, NULL, block.keys, space->precision);
         round_factors(grad_scores, NULL, block.keys, space->precision);
     }
-    add_over_queries(space->grad_values, space, block, weights, grad_output + in_y, width);
-    add_over_queries(space->grad_keys, space, block, grad_scores, of->qkv + in_qkv, 3 * width);
-    sum_over_keys(grad_qkv + in_qkv, 3 * width, space, block, grad_scores, space->keys, NULL);
+    add_over_queries(space->grad_values, space, block, weights, grad_output + in_y, y_stride);
+    add_over_queries(space->grad_keys, space, block, grad_scores, of->q + in_q, q_stride);
+    sum_over_keys(grad_q + in_q, q_stride, space, block, grad_scores, space->keys, NULL);
 }
 
-void ON_PATH(attend_backward)(float *grad_qkv, const float *grad_output, const float *y, const float *log_sums,
-                              const ddprt_attention_input *of, ddprt_stream *stream) {
+void ON_PATH(attend_backward)(ddprt_attention_gradients grads, const float *grad_output, const float *y,
+                              const float *log_sums, const ddprt_attention_input *of, ddprt_stream *stream) {
     float *scratch = scratch_for_all_threads(of, stream);
     if (!scratch)
         return;
-    size_t heads = of->batch * of->settings.heads, length = of->length, depth = of->depth;
-    THREADED(heads * length * length)
-    for (size_t head = 0; head < heads; head++) {
+    size_t key_heads = of->batch * of->keys.heads, group = ddprt_group_size(of);
+    size_t keys = of->keys.length, stride = of->keys.position_stride, depth = of->depth;
+    THREADED(key_heads * group * of->queries.length * keys)
+    for (size_t key_head = 0; key_head < key_heads; key_head++) {
         workspace space = own_workspace(of, scratch, stream->precision);
-        load_head(&space, head);
-        memset(space.grad_keys, 0, length * space.padded * sizeof(float));
-        memset(space.grad_values, 0, length * space.padded * sizeof(float));
-        for (size_t first = 0; first < length; first += QUERIES)
-            backward_block(grad_qkv, grad_output, y, log_sums, &space, block_at(of, head, first));
-        float *of_keys = grad_qkv + offset_of(&space, head, 0, 3) + space.width;
-        copy_rows(of_keys, 3 * space.width, space.grad_keys, space.padded, length, depth, depth, space.scale);
-        copy_rows(of_keys + space.width, 3 * space.width, space.grad_values, space.padded, length, depth, depth, 1);
+        load_keys_and_values(&space, key_head);
+        memset(space.grad_keys, 0, keys * space.padded * sizeof(float));
+        memset(space.grad_values, 0, keys * space.padded * sizeof(float));
+        for (size_t head = key_head * group; head < (key_head + 1) * group; head++)
+            for (size_t first = 0; first < of->queries.length; first += QUERIES)
+                backward_block(grads.q, grad_output, y, log_sums, &space, block_at(of, head, first));
+        size_t in_k = ddprt_head_offset(of->keys, key_head, 0);
+        copy_rows(grads.k + in_k, stride, space.grad_keys, space.padded, keys, depth, depth, of->scale);
+        copy_rows(grads.v + in_k, stride, space.grad_values, space.padded, keys, depth, depth, 1);
     }
 }

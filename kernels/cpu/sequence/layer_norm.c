@@ -1,4 +1,5 @@
-/* Layer norm. A row stays in cache, so it is read once for each moment: the one-pass formula loses digits. */
+/* Layer norm, and RMS norm, which is the same but not centered. A row stays in cache, so it is read once for each
+ * moment: the one-pass formula loses digits. */
 #include "../vector.h"
 #include "entries.h"
 
@@ -13,10 +14,14 @@ enum { STRIP = 64, ROWS_IN_F32 = 32 };
             (total) += (term);                                                                                         \
     } while (0)
 
-static ddprt_moments moments_of(const float *x, size_t width, float eps) {
-    float sum, squares;
+static float mean_of(const float *x, size_t width) {
+    float sum;
     SUM(sum, width, x[i] - x[0]); /* a large offset would swamp the sum */
-    float mean = x[0] + sum / (float)width;
+    return x[0] + sum / (float)width;
+}
+
+static ddprt_moments moments_of(const float *x, size_t width, float eps, bool centered) {
+    float mean = centered ? mean_of(x, width) : 0, squares;
     SUM(squares, width, (x[i] - mean) * (x[i] - mean));
     return (ddprt_moments){mean, 1 / sqrtf(squares / (float)width + eps)};
 }
@@ -28,19 +33,22 @@ static void normalize_row(float *restrict y, const float *x, ddprt_moments momen
 }
 
 void ON_PATH(layer_norm)(float *y, ddprt_moments *moments, const float *x, const float *weight, const float *bias,
-                         float eps, size_t rows, size_t width, ddprt_stream *stream) {
+                         float eps, bool centered, size_t rows, size_t width, ddprt_stream *stream) {
     THREADED(rows * width)
     for (size_t row = 0; row < rows; row++) {
-        moments[row] = moments_of(x + row * width, width, eps);
+        moments[row] = moments_of(x + row * width, width, eps, centered);
         normalize_row(y + row * width, x + row * width, moments[row], weight, bias, width);
     }
 }
 
-/* With n the normalised row and g its gradient, x's is scale (g - mean(g) - n mean(g n)). */
+/* With n the normalised row and g its gradient, x's is scale (g - mean(g) - n mean(g n)). The term mean(g) comes
+ * from centering. */
 DDPRT_INLINE void backward_row(float *restrict grad_input, const float *grad_output, const float *x,
-                               ddprt_moments moments, const float *weight, bool accumulate, size_t width) {
-    float sum, along;
-    SUM(sum, width, grad_output[i] * (weight ? weight[i] : 1));
+                               ddprt_moments moments, const float *weight, bool centered, bool accumulate,
+                               size_t width) {
+    float sum = 0, along;
+    if (centered)
+        SUM(sum, width, grad_output[i] * (weight ? weight[i] : 1));
     SUM(along, width, grad_output[i] * (weight ? weight[i] : 1) * (x[i] - moments.mean));
     float shift = sum / (float)width, coefficient = along * moments.scale * moments.scale / (float)width;
     for (size_t i = 0; i < width; i++)
@@ -50,16 +58,16 @@ DDPRT_INLINE void backward_row(float *restrict grad_input, const float *grad_out
 }
 
 void ON_PATH(layer_norm_backward)(float *grad_input, const float *grad_output, ddprt_layer_norm_input of,
-                                  const float *weight, bool accumulate, ddprt_stream *stream) {
+                                  const float *weight, bool centered, bool accumulate, ddprt_stream *stream) {
     THREADED(of.rows * of.width)
     for (size_t row = 0; row < of.rows; row++) {
         size_t first = row * of.width;
         if (weight)
-            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], weight, accumulate,
-                         of.width);
+            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], weight, centered,
+                         accumulate, of.width);
         else
-            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], NULL, accumulate,
-                         of.width);
+            backward_row(grad_input + first, grad_output + first, of.x + first, of.moments[row], NULL, centered,
+                         accumulate, of.width);
     }
 }
 

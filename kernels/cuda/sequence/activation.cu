@@ -32,6 +32,33 @@ __global__ void activate_backward_kernel(float *gradient, const float *saved, dd
     });
 }
 
+__global__ void swiglu_kernel(float *y, const float *gate, const float *up, Floats span) {
+    for_each(span, [&](size_t i, auto width) {
+        constexpr int N = decltype(width)::value;
+        Values<float, N> gates = load<N>(gate + i), values = load<N>(up + i);
+#pragma unroll
+        for (int e = 0; e < N; e++)
+            values.at[e] = ddprt_swiglu_of(gates.at[e], values.at[e]);
+        store(y + i, values);
+    });
+}
+
+__global__ void swiglu_backward_kernel(float *gradient, float *grad_up, const float *gate, const float *up,
+                                       Floats span) {
+    for_each(span, [&](size_t i, auto width) {
+        constexpr int N = decltype(width)::value;
+        Values<float, N> grads = load<N>(gradient + i), gates = load<N>(gate + i), values = load<N>(up + i);
+#pragma unroll
+        for (int e = 0; e < N; e++) {
+            ddprt_swiglu_gradients both = ddprt_swiglu_input_gradients(grads.at[e], gates.at[e], values.at[e]);
+            gates.at[e] = both.gate;
+            values.at[e] = both.up;
+        }
+        store(gradient + i, gates);
+        store(grad_up + i, values);
+    });
+}
+
 __global__ void add_kernel(float *sum, const float *a, const float *b, float scale, Floats span) {
     for_each(span, [&](size_t i, auto width) {
         constexpr int N = decltype(width)::value;
@@ -67,6 +94,17 @@ void activate_backward(float *gradient, const float *saved, ddprt_activation act
                        ddprt_stream *stream) {
     Floats span = span_of<WIDE<float>>(count, gradient, saved);
     launch(activate_backward_kernel, span.grid(stream), stream, gradient, saved, activation, span);
+}
+
+void swiglu(float *y, const float *gate, const float *up, size_t count, ddprt_stream *stream) {
+    Floats span = span_of<WIDE<float>>(count, y, gate, up);
+    launch(swiglu_kernel, span.grid(stream), stream, y, gate, up, span);
+}
+
+void swiglu_backward(float *gradient, float *grad_up, const float *gate, const float *up, size_t count,
+                     ddprt_stream *stream) {
+    Floats span = span_of<WIDE<float>>(count, gradient, grad_up, gate, up);
+    launch(swiglu_backward_kernel, span.grid(stream), stream, gradient, grad_up, gate, up, span);
 }
 
 void add(float *sum, const float *a, const float *b, float scale, size_t count, ddprt_stream *stream) {

@@ -1,4 +1,4 @@
-// Layer norm, by the formulas of cpu/sequence/layer_norm.c.
+// Layer norm and RMS norm, by the formulas of cpu/sequence/layer_norm.c.
 #include "entries.cuh"
 #include "rows.cuh"
 
@@ -8,10 +8,10 @@ namespace {
 constexpr size_t FEWEST_ROWS = 32, MOST_SEGMENTS = 256;
 
 __global__ void layer_norm_kernel(float *y, ddprt_moments *moments, const float *all, const float *weight,
-                                  const float *bias, float eps, size_t rows, size_t width) {
+                                  const float *bias, float eps, bool centered, size_t rows, size_t width) {
     for_each_row(rows, [&](size_t row) {
         const float *x = all + row * width;
-        float mean = x[0] + row_sum(width, [&](size_t i) { return x[i] - x[0]; }) / (float)width;
+        float mean = centered ? x[0] + row_sum(width, [&](size_t i) { return x[i] - x[0]; }) / (float)width : 0;
         float squares = row_sum(width, [&](size_t i) { return (x[i] - mean) * (x[i] - mean); });
         float scale = 1 / sqrtf(squares / (float)width + eps);
         if (lane_index() == 0)
@@ -22,13 +22,13 @@ __global__ void layer_norm_kernel(float *y, ddprt_moments *moments, const float 
 }
 
 __global__ void layer_norm_backward_kernel(float *grad_input, const float *grad_output, ddprt_layer_norm_input of,
-                                           const float *weight, bool accumulate) {
+                                           const float *weight, bool centered, bool accumulate) {
     for_each_row(of.rows, [&](size_t row) {
         size_t first = row * of.width;
         ddprt_moments moments = of.moments[row];
         auto weighted = [&](size_t i) { return grad_output[first + i] * (weight ? weight[i] : 1); };
         auto normed = [&](size_t i) { return (of.x[first + i] - moments.mean) * moments.scale; };
-        float shift = row_sum(of.width, weighted) / (float)of.width;
+        float shift = centered ? row_sum(of.width, weighted) / (float)of.width : 0;
         float coefficient = row_sum(of.width, [&](size_t i) { return weighted(i) * normed(i); }) / (float)of.width;
         for (size_t i = lane_index(); i < of.width; i += WARP)
             grad_input[first + i] = (accumulate ? grad_input[first + i] : 0) +
@@ -62,14 +62,14 @@ __global__ void weight_total_kernel(float *grad_weight, const float *partials, s
 } // namespace
 
 void layer_norm(float *y, ddprt_moments *moments, const float *x, const float *weight, const float *bias, float eps,
-                size_t rows, size_t width, ddprt_stream *stream) {
-    launch(layer_norm_kernel, warp_each(rows, stream), stream, y, moments, x, weight, bias, eps, rows, width);
+                bool centered, size_t rows, size_t width, ddprt_stream *stream) {
+    launch(layer_norm_kernel, warp_each(rows, stream), stream, y, moments, x, weight, bias, eps, centered, rows, width);
 }
 
 void layer_norm_backward(float *grad_input, const float *grad_output, ddprt_layer_norm_input of, const float *weight,
-                         bool accumulate, ddprt_stream *stream) {
+                         bool centered, bool accumulate, ddprt_stream *stream) {
     launch(layer_norm_backward_kernel, warp_each(of.rows, stream), stream, grad_input, grad_output, of, weight,
-           accumulate);
+           centered, accumulate);
 }
 
 void layer_norm_weight_gradient(float *grad_weight, const float *grad_output, ddprt_layer_norm_input of,

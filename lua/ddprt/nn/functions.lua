@@ -65,23 +65,51 @@ end
 ---@param weight ddprt.Value?
 ---@param bias ddprt.Value? only with a weight
 ---@param eps number
+---@param centered boolean whether to subtract the mean, which RMS norm does not
 ---@return ddprt.Value
-function functions.layer_norm(x, width, weight, bias, eps)
+function functions.layer_norm(x, width, weight, bias, eps, centered)
   x = weight and tape.save(x, weight) or x
   local result, gains = tensor.empty_like(data(x), "f32"), weight and data(weight)
   local rows = value.reshaped(x, -1, width)
-  local moments = sequence.layer_norm(result, rows, gains, bias and data(bias), eps)
+  local moments = sequence.layer_norm(result, rows, gains, bias and data(bias), eps, centered)
   rows:close()
   return record(result, { tape.constant(moments), x, weight, bias }, function(gradient)
     gradients.add_rows(bias, gradient)
     if not (x._is_tracked or weight and weight._is_tracked) then return end
     local given = value.reshaped(x, -1, width)
-    if x._is_tracked then sequence.layer_norm_backward(gradient, given, moments, gains, tape.gradient_of(x)) end
+    if x._is_tracked then
+      sequence.layer_norm_backward(gradient, given, moments, gains, centered, tape.gradient_of(x))
+    end
     if weight and weight._is_tracked then
       local out, has_part = tape.gradient_of(weight)
       sequence.layer_norm_weight_gradient(out, gradient, given, moments, has_part)
     end
     given:close()
+  end)
+end
+
+--- silu(gate) * up.
+---@param gate ddprt.Value
+---@param up ddprt.Value
+---@return ddprt.Value
+function functions.swiglu(gate, up)
+  gate, up = tape.save(gate, up), tape.save(up, gate)
+  return record(sequence.swiglu(data(gate), data(up)), { gate, up }, function(gradient)
+    gradients.add_and_close(up, sequence.swiglu_backward(gradient, data(gate), data(up)))
+    gradients.add_and_close(gate, gradient)
+  end)
+end
+
+---@param x ddprt.Value [..., length, heads * depth]
+---@param depth integer
+---@param base number
+---@return ddprt.Value
+function functions.rotary(x, depth, base)
+  local result = tensor.empty_like(data(x), "f32")
+  sequence.rotate(result, data(x), depth, base, false)
+  return record(result, { x }, function(gradient)
+    sequence.rotate(gradient, gradient, depth, base, true)
+    gradients.add_and_close(x, gradient)
   end)
 end
 
@@ -106,16 +134,26 @@ function functions.dropout(x, rate)
   end)
 end
 
----@param qkv ddprt.Value [batch, length, 3 * width]
----@param heads integer
+---@param given ddprt.Value[] the queries, keys and values, or one of [batch, length, 3 * width] with all three
+---@param heads integer of the queries
+---@param scale number of the scores
 ---@param causal boolean
 ---@param rate number of dropout
 ---@return ddprt.Value
-function functions.attention(qkv, heads, causal, rate)
-  local settings = { heads = heads, causal = causal, dropout = draw_dropout(rate) }
-  local result, log_sums = sequence.attend(data(qkv), settings)
-  return record(result, { tape.constant(log_sums), qkv }, function(gradient)
-    gradients.add_and_close(qkv, sequence.attend_backward(gradient, data(qkv), result, log_sums, settings))
+function functions.attention(given, heads, scale, causal, rate)
+  local inputs, tensors = {}, {}
+  for index, input in ipairs(given) do
+    for _, other in ipairs(given) do
+      input = tape.save(input, other)
+    end
+    inputs[index], tensors[index] = input, data(input)
+  end
+  local settings = { heads = heads, scale = scale, causal = causal, dropout = draw_dropout(rate) }
+  local result, log_sums = sequence.attend(tensors, settings)
+  return record(result, { tape.constant(log_sums), unpack(inputs) }, function(gradient)
+    for index, part in ipairs(sequence.attend_backward(gradient, tensors, result, log_sums, settings)) do
+      gradients.add_and_close(inputs[index], part)
+    end
   end)
 end
 

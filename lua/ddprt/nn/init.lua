@@ -8,6 +8,7 @@ local module = require "ddprt.nn.module"
 local pairs = require "ddprt.base.pairs"
 local tape = require "ddprt.nn.tape"
 local task = require "ddprt.ffi.task"
+local transformer = require "ddprt.nn.transformer"
 local value = require "ddprt.nn.value"
 local weights = require "ddprt.nn.weights"
 
@@ -24,6 +25,10 @@ local nn = {
   sequential = containers.sequential,
   residual = containers.residual,
   cat = containers.cat,
+
+  attention = transformer.attention,
+  rotary = transformer.rotary,
+  swiglu = transformer.swiglu,
 
   cross_entropy = losses.cross_entropy,
   mse_loss = losses.mse_loss,

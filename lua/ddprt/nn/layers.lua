@@ -79,6 +79,22 @@ function layers.embedding(count, width, options)
   return made
 end
 
+--- The last sizes of a norm's input.
+---@param title string
+---@param shape integer|integer[]
+---@return integer[]
+local function normalized_sizes(title, shape)
+  local sizes = { shape }
+  if type(shape) == "table" then
+    check.only_list(title, "the shape", shape)
+    sizes = { unpack(shape) }
+  end
+  for dim = 1, math.max(#sizes, 1) do
+    check.value(title .. ": a size", sizes[dim], check.count)
+  end
+  return sizes
+end
+
 local LAYER_NORM = { eps = { kind = check.not_negative, default = 1e-5 }, elementwise_affine = ON, bias = ON }
 
 --- Normalises over the last dimension, or over the last ones if `shape` is a list.
@@ -86,14 +102,7 @@ local LAYER_NORM = { eps = { kind = check.not_negative, default = 1e-5 }, elemen
 ---@param options? { eps: number?, elementwise_affine: boolean?, bias: boolean? }
 ---@return ddprt.Module
 function layers.layer_norm(shape, options)
-  local sizes = { shape }
-  if type(shape) == "table" then
-    check.only_list("nn.layer_norm", "the shape", shape)
-    sizes = { unpack(shape) }
-  end
-  for dim = 1, math.max(#sizes, 1) do
-    check.value("nn.layer_norm: a size", sizes[dim], check.count)
-  end
+  local sizes = normalized_sizes("nn.layer_norm", shape)
   local this = layer.new("layer_norm", shape)
   local chosen = check.options("nn.layer_norm", options, LAYER_NORM)
   if options and options.bias and not chosen.elementwise_affine then
@@ -108,8 +117,28 @@ function layers.layer_norm(shape, options)
         tensor.count_of(sizes),
         (self.weight or self.bias) and this:parameter(self, "weight", sizes),
         self.bias and this:parameter(self, "bias", sizes),
-        chosen.eps
+        chosen.eps,
+        true
       )
+    end,
+  }
+end
+
+local F32_EPSILON = 2 ^ -23
+local RMS_NORM = { eps = { kind = check.not_negative, default = F32_EPSILON }, elementwise_affine = ON }
+
+--- Divides by the root of the mean square over the last dimension, or over the last ones if `shape` is a list.
+---@param shape integer|integer[]
+---@param options? { eps: number?, elementwise_affine: boolean? }
+---@return ddprt.Module
+function layers.rms_norm(shape, options)
+  local sizes = normalized_sizes("nn.rms_norm", shape)
+  local this, chosen = layer.new("rms_norm", shape), check.options("nn.rms_norm", options, RMS_NORM)
+  return module.new {
+    weight = chosen.elementwise_affine and filled(sizes, 1) or nil,
+    forward = function(self, x)
+      local weight = self.weight and this:parameter(self, "weight", sizes)
+      return functions.layer_norm(this:floats(x, sizes), tensor.count_of(sizes), weight, nil, chosen.eps, false)
     end,
   }
 end
@@ -144,7 +173,8 @@ function layers.multihead_attention(width, heads, options)
         this:parameter(self, "in_proj_weight", { 3 * width, width }),
         self.in_proj_bias and this:parameter(self, "in_proj_bias", { 3 * width })
       )
-      return self.out_proj(functions.attention(qkv, heads, chosen.causal, chosen.dropout))
+      local scale = 1 / math.sqrt(width / heads)
+      return self.out_proj(functions.attention({ qkv }, heads, scale, chosen.causal, chosen.dropout))
     end,
   }
 end

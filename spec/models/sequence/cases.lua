@@ -24,6 +24,12 @@ local function of_ids(module, shape, count)
   return { shapes = {}, layer = module, forward = forward }
 end
 
+local function of_qkv(queries, keys, options)
+  return of_inputs({ queries, keys, keys }, function(q, k, v)
+    return nn.attention(q, k, v, options)
+  end)
+end
+
 local twice = nn.layer_norm(19)
 local tied = nn.sequential { nn.embedding(7, 6), nn.tanh(), nn.linear(6, 7) }
 tied[3].weight = tied[1].weight
@@ -45,6 +51,33 @@ return {
       return twice(x) * twice(x + 100) + x
     end,
   },
+  rms_norm = layer(nn.rms_norm(67), { 5, 7, 67 }),
+  rms_norm_of_two = layer(nn.rms_norm({ 3, 5 }, { eps = 0.1 }), { 2, 3, 5 }),
+  rms_norm_of_one = layer(nn.rms_norm(1, { eps = 1 }), { 1 }),
+  rms_norm_of_small = of_inputs({ { 2, 9 } }, function(x) -- so small that the default eps matters
+    return nn.rms_norm(9, { elementwise_affine = false })(x / 4096)
+  end),
+  swiglu = of_inputs({ { 3, 37 }, { 3, 37 } }, function(gate, up)
+    return nn.swiglu(6 * gate, up)
+  end),
+  swiglu_of_one = of_inputs({ { 1 } }, function(x)
+    return nn.swiglu(x, x)
+  end),
+  rotary = of_inputs({ { 2, 3, 19, 6 } }, nn.rotary),
+  rotary_joined = of_inputs({ { 2, 7, 76 } }, function(x)
+    return nn.rotary(x, { base = 500, head_dim = 38 })
+  end),
+  rotary_of_one = of_inputs({ { 1, 1, 1, 2 } }, nn.rotary),
+  grouped = of_qkv({ 2, 6, 19, 3 }, { 2, 2, 19, 3 }),
+  grouped_joined = of_qkv({ 2, 37, 20 }, { 2, 37, 10 }, { is_causal = true, head_dim = 5 }),
+  grouped_deep = of_qkv({ 1, 2, 9, 35 }, { 1, 1, 9, 35 }, { is_causal = true, scale = 0.05, enable_gqa = true }),
+  more_keys = of_qkv({ 2, 2, 5, 3 }, { 2, 1, 37, 3 }),
+  more_keys_causal = of_qkv({ 1, 2, 18, 3 }, { 1, 2, 37, 3 }, { is_causal = true, enable_gqa = false }),
+  fewer_keys_causal = of_qkv({ 2, 37, 6 }, { 2, 18, 3 }, { is_causal = true, head_dim = 3 }),
+  one_key = of_qkv({ 1, 1, 1, 1 }, { 1, 1, 1, 1 }, { is_causal = true }),
+  attention_to_itself = of_inputs({ { 2, 2, 5, 3 } }, function(x)
+    return nn.attention(x, x, x)
+  end),
   embedding = of_ids(nn.embedding(11, 5), { 3, 13 }, 11),
   tied = of_ids(tied, { 2, 5 }, 7),
   attention = layer(nn.multihead_attention(6, 2), { 2, 19, 6 }),

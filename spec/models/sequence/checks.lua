@@ -25,10 +25,7 @@ local function agree_with_pytorch(name, case, answers)
   for seed, shape in ipairs(case.shapes) do
     model.inputs[seed] = nn.parameter(fixture.pattern(shape, seed))
   end
-  for _, parameter in ipairs(case.layer and nn.parameters(case.layer) or {}) do
-    local seed = ddprt.tensor({ parameter.name:byte(1, -1) }):sum()
-    parameter.tensor:copy(fixture.pattern(parameter.tensor:shape(), seed)):div(4)
-  end
+  if case.layer then fixture.fill(case.layer) end
   local wanted, probe = answers[name .. "/output"], fixture.pattern(answers[name .. "/output"]:shape(), 0)
   expect_pytorchs(nn.without_gradients(case.forward, unpack(model.inputs)), wanted, "the output")
   -- A gradient reaches a parameter in one way, and a result in another.
@@ -163,7 +160,7 @@ end
 
 checks["drop attention's weights, and follow them in backward"] = function()
   -- With one-hot values, a head's output is its weights.
-  local length, settings = 19, { heads = 2, causal = true, dropout = { rate = 0, key = 5, draw = 6 } }
+  local length, settings = 19, { heads = 2, scale = 0.25, causal = true, dropout = { rate = 0, key = 5, draw = 6 } }
   local qkv = fixture.pattern({ 1, length, 6 * length }, 1):div(2)
   for head = 0, 1 do
     local values = qkv:narrow(3, (4 + head) * length, length):fill(0)
@@ -171,37 +168,149 @@ checks["drop attention's weights, and follow them in backward"] = function()
       values:narrow(2, key, 1):narrow(3, key, 1):fill(1)
     end
   end
-  local whole = sequence.attend(qkv, settings)
+  local whole = sequence.attend({ qkv }, settings)
   settings.dropout.rate = 0.5
-  local y, log_sums = sequence.attend(qkv, settings)
+  local y, log_sums = sequence.attend({ qkv }, settings)
   compare.near(y, whole:clone():mul(2):where(y:ne(0), 0), 1e-6, "the kept weights")
   compare.near(y:norm(0) / whole:norm(0), 0.5, 0.13, "the share kept, of deviation 0.026")
 
   local probe = fixture.pattern(y:shape(), 2)
-  local gradient = sequence.attend_backward(probe, qkv, y, log_sums, settings)
+  local gradient = sequence.attend_backward(probe, { qkv }, y, log_sums, settings)[1]
   for part = 0, 2 do
     local direction = ddprt.zeros_like(qkv)
     direction:narrow(3, part * 2 * length, 2 * length):copy(gradient:narrow(3, part * 2 * length, 2 * length))
     direction:div(direction:norm())
-    local above = sequence.attend(qkv:clone():add(direction, 0.02), settings):dot(probe)
-    local below = sequence.attend(qkv:clone():sub(direction, 0.02), settings):dot(probe)
+    local above = sequence.attend({ qkv:clone():add(direction, 0.02) }, settings):dot(probe)
+    local below = sequence.attend({ qkv:clone():sub(direction, 0.02) }, settings):dot(probe)
     local derivative = gradient:dot(direction)
     compare.near((above - below) / 0.04, derivative, 1e-3 * derivative, "the derivative along part " .. part)
   end
 end
 
+--- A function's result, and then its inputs' gradients of the result's product with a pattern.
+local function differentiate(forward, inputs)
+  local model, found = nn.module { inputs = {}, forward = print }, {}
+  for index, input in ipairs(inputs) do
+    model.inputs[index] = nn.parameter(input)
+  end
+  local gradients = nn.gradients(model, function()
+    local y = forward(unpack(model.inputs))
+    found[1] = y:tensor():clone()
+    return (y * fixture.pattern(y:shape(), 0):to("bf16"):to "f32"):sum()
+  end)
+  for index = 1, #inputs do
+    found[index + 1] = gradients["inputs." .. index - 1]
+  end
+  return found
+end
+
+local function expect_alike(got, wanted, bound)
+  for index = 1, #wanted do
+    compare.near(got[index], wanted[index], bound, index == 1 and "the output" or "the gradient of input " .. index - 1)
+  end
+end
+
+local function grouped_inputs()
+  return { fixture.pattern({ 2, 4, 19, 6 }, 1), fixture.pattern({ 2, 2, 7, 6 }, 2), fixture.pattern({ 2, 2, 7, 6 }, 3) }
+end
+
+checks["drop in grouped heads what they drop in repeated ones"] = function()
+  local q, k, v = unpack(grouped_inputs())
+  local settings = { heads = 4, scale = 0.4, causal = false, dropout = { rate = 0.5, key = 5, draw = 6 } }
+  local function run(inputs)
+    local y, log_sums = sequence.attend(inputs, settings)
+    return { y, unpack(sequence.attend_backward(fixture.pattern(y:shape(), 0), inputs, y, log_sums, settings)) }
+  end
+  local function repeated(x)
+    return x:view(4, 1, 7, 6):expand({ 4, 2, 7, 6 }):clone():view(2, 4, 7, 6)
+  end
+  local wanted = run { q, repeated(k), repeated(v) }
+  for index = 3, 4 do
+    wanted[index] = wanted[index]:view(4, 2, 7, 6):sum { dim = 2 }
+  end
+  expect_alike(run { q, k, v }, wanted, 1e-4)
+end
+
+checks["drop attention's weights only in training"] = function()
+  local function attend(q, k, v)
+    return nn.attention(q, k, v, { dropout_p = 1 })
+  end
+  local whole = nn.without_gradients(nn.attention, unpack(grouped_inputs()))
+  compare.same(nn.without_gradients(attend, unpack(grouped_inputs())), whole, "an evaluation")
+  compare.same(differentiate(attend, grouped_inputs())[1]:norm(), 0, "a step")
+end
+
+checks["round q, k and v under a lower precision, and nothing in the norm, the rotation or SwiGLU"] = function()
+  local function in_bf16(...)
+    return require("ddprt.nn.precision").with("bf16", differentiate, ...)
+  end
+  local rounded = grouped_inputs()
+  for index, input in ipairs(rounded) do
+    rounded[index] = input:to("bf16"):to "f32"
+    assert(input:ne(rounded[index]):norm(0) > 0)
+  end
+  local narrow = in_bf16(nn.attention, grouped_inputs())
+  expect_alike(narrow, in_bf16(nn.attention, rounded), 1e-5)
+  expect_alike(narrow, differentiate(nn.attention, grouped_inputs()), 0.15) -- sums of up to 38 terms with 8 bits
+  local norm = nn.rms_norm(6, { elementwise_affine = false })
+  local function others(x)
+    return nn.swiglu(nn.rotary(x), norm(x))
+  end
+  expect_alike(in_bf16(others, { grouped_inputs()[1] }), differentiate(others, { grouped_inputs()[1] }), 0)
+end
+
+checks["turn late positions by their exact angles"] = function()
+  local length, wanted = 5000, {}
+  local last = nn.without_gradients(nn.rotary, ddprt.zeros({ 1, 1, length, 6 }):fill(1)):narrow(3, length - 1, 1)
+  for pair = 1, 3 do
+    local angle = (length - 1) / 10000 ^ ((pair - 1) / 3)
+    wanted[pair], wanted[pair + 3] = math.cos(angle) - math.sin(angle), math.cos(angle) + math.sin(angle)
+  end
+  compare.near(last, wanted, 3e-7, "the last position")
+end
+
+checks["keep a tensor of the user's for backward, though it is refilled"] = function()
+  local function run(refills)
+    local q, k, v = unpack(grouped_inputs())
+    local up = q:clone()
+    return differentiate(function(tracked)
+      local y = nn.swiglu(nn.attention(tracked, k, v), up)
+      for _, constant in ipairs(refills and { k, v, up } or {}) do
+        constant:fill(0)
+      end
+      return y
+    end, { q })
+  end
+  expect_alike(run(true), run(false), 0)
+end
+
+checks["give keys no gradient where there are no queries"] = function()
+  local keys = fixture.pattern({ 1, 1, 3, 2 }, 1)
+  local found = differentiate(function(k)
+    return nn.attention(nn.rotary(ddprt.zeros { 1, 2, 0, 2 }), k, k):sum()
+  end, { keys })
+  compare.same(found[2], ddprt.zeros_like(keys), "the gradient")
+end
+
+--- The layers of a Llama that have no parameters, on [batch, length, 4].
+local function llama_parts(x)
+  local turned = nn.rotary(x, { head_dim = 2 })
+  return nn.swiglu(x, nn.attention(turned, x, x, { head_dim = 2, is_causal = true }))
+end
+
 checks["take strided tensors, in an evaluation too"] = function()
   local strided = fixture.pattern({ 3, 2, 4 }, 1):permute(2, 1, 3)
-  for _, layer in ipairs { nn.linear(4, 2), nn.layer_norm(4), nn.multihead_attention(4, 2), nn.gelu(), nn.flatten() } do
+  local layers = { nn.linear(4, 2), nn.layer_norm(4), nn.multihead_attention(4, 2), nn.gelu(), nn.flatten() }
+  for _, layer in ipairs { nn.rms_norm(4), llama_parts, unpack(layers) } do
     compare.same(nn.without_gradients(layer, strided), nn.without_gradients(layer, strided:clone()), "the output")
   end
 end
 
 checks["round attention's factors under a lower precision"] = function()
-  local qkv, settings = fixture.pattern({ 1, 5, 12 }, 1), { heads = 2, causal = true }
-  local exact, narrow = sequence.attend(qkv, settings), nil
+  local qkv, settings = fixture.pattern({ 1, 5, 12 }, 1), { heads = 2, scale = 0.7, causal = true }
+  local exact, narrow = sequence.attend({ qkv }, settings), nil
   require("ddprt.nn.precision").with("bf16", function()
-    narrow = sequence.attend(qkv, settings)
+    narrow = sequence.attend({ qkv }, settings)
   end)
   compare.near(narrow, exact, 0.05, "the output") -- values up to 2, with 8 bits
   assert(narrow:sub(exact):norm(math.huge) > 1e-4, "nothing was rounded")
@@ -214,12 +323,12 @@ checks["round the weights and the scores' gradients in attention, whatever the l
       local function rounded(x)
         return ddprt.tensor({ x }):to(dtype):item()
       end
-      local qkv, settings = ddprt.zeros { 1, length, 3 }, { heads = 1, causal = false }
+      local qkv, settings = ddprt.zeros { 1, length, 3 }, { heads = 1, scale = 1, causal = false }
       qkv:narrow(2, 0, 1):narrow(3, 1, 2):fill(1) -- only the first position has a key and a value
       require("ddprt.nn.precision").with(precision, function()
-        local y, log_sums = sequence.attend(qkv, settings)
+        local y, log_sums = sequence.attend({ qkv }, settings)
         local gradients =
-          compare.flat(sequence.attend_backward(ddprt.zeros_like(y):fill(1), qkv, y, log_sums, settings))
+          compare.flat(sequence.attend_backward(ddprt.zeros_like(y):fill(1), { qkv }, y, log_sums, settings)[1])
         local weight, label = rounded(1 / length), ("%s at length %d"):format(precision, length)
         compare.same(y:narrow(2, 0, 1):item(), weight, "the output in " .. label)
         compare.same(gradients[1], rounded((1 - weight) / length), "a query's gradient in " .. label)
@@ -230,7 +339,8 @@ checks["round the weights and the scores' gradients in attention, whatever the l
 end
 
 checks["take a batch of no samples"] = function()
-  local model = nn.sequential { nn.embedding(3, 4), nn.layer_norm(4), nn.multihead_attention(4, 2), nn.flatten() }
+  local block = nn.sequential { nn.layer_norm(4), nn.multihead_attention(4, 2), nn.rms_norm(4), llama_parts }
+  local model = nn.sequential { nn.embedding(3, 4), block, nn.flatten() }
   local gradients = nn.gradients(model, function()
     return model(ddprt.zeros({ 0, 5 }, { dtype = "i32" })):sum()
   end)
@@ -241,11 +351,11 @@ end
 
 checks["leave nothing to the collector"] = function()
   local block = nn.sequential { nn.layer_norm(4), nn.multihead_attention(4, 2), nn.gelu(), nn.dropout(0.5) }
-  local model = nn.sequential { nn.embedding(3, 4), nn.residual(block), nn.linear(4, 3) }
+  local model = nn.sequential { nn.embedding(3, 4), nn.residual(block), nn.rms_norm(4), llama_parts, nn.linear(4, 3) }
   local ids = fixture.classes({ 2, 5 }, 3, 1)
   local function forward()
     local logits = model(ids)
-    local other = (logits:softmax() - model[3].bias):permute(2, 1, 3):narrow(1, 0, 2):mean { dim = 1 }
+    local other = (logits:softmax() - model[5].bias):permute(2, 1, 3):narrow(1, 0, 2):mean { dim = 1 }
     return nn.cross_entropy(logits, ids) + nn.mse_loss(other, other:abs())
   end
   local function run()

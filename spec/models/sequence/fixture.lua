@@ -21,6 +21,14 @@ function fixture.classes(shape, count, seed)
   return ddprt.tensor(list, { dtype = "i32" }):view(shape)
 end
 
+--- Gives a module's parameters patterns that follow from their names.
+function fixture.fill(module)
+  for _, parameter in ipairs(ddprt.nn.parameters(module)) do
+    local seed = ddprt.tensor({ parameter.name:byte(1, -1) }):sum()
+    parameter.tensor:copy(fixture.pattern(parameter.tensor:shape(), seed)):div(4)
+  end
+end
+
 --- The tensors of a file of spec/fixtures by name, as f32.
 function fixture.read(name)
   local file, tensors = open_reader(("spec/fixtures/%s.safetensors"):format(name)), {}

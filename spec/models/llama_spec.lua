@@ -1,0 +1,62 @@
+local devices = require "spec.support.devices"
+local process = require "spec.support.process"
+
+local function compare_with_hugging_face(ddprt, _, text)
+  local compare, fixture = require "spec.tensor.compare", require "spec.models.sequence.fixture"
+  for name, setting in pairs { context = 19, width = 24, heads = 4, hidden = 21, layers = 2, text = text } do
+    ddprt.args[name] = setting
+  end
+  local model, answers = dofile("examples/llama.lua").model, fixture.read "llama"
+  fixture.fill(model)
+  local tokens = fixture.classes({ 3, 20 }, 256, 5)
+  local gradients, loss = ddprt.nn.gradients(model, function()
+    return ddprt.nn.cross_entropy(model(tokens:narrow(2, 0, 19)), tokens:narrow(2, 1, 19))
+  end)
+  compare.near(loss, answers.loss:item(), 1e-5, "the loss")
+  answers.loss = nil
+  for name, wanted in pairs(answers) do
+    compare.form(assert(gradients[name], name), "f32", wanted:shape())
+    compare.near(gradients[name], wanted, 1e-4 * wanted:norm(math.huge), name) -- both sides add in f32
+  end
+  local sorted_keys = require("ddprt.base.check").sorted_keys
+  return { got = sorted_keys(gradients), wanted = sorted_keys(answers) }
+end
+
+devices.describe("the Llama", function(device)
+  it("has the names, the loss and the gradients of Hugging Face's", function()
+    local options = devices.with(device, { flags = { "--threads", 1 }, argument = process.file("a", ("a"):rep(99)) })
+    local names = process.ranks(1, compare_with_hugging_face, options)[1]
+    assert.are.equal(21, #names.wanted)
+    assert.are.same(names.wanted, names.got)
+  end)
+end)
+
+--- The words of a command that trains a small version of the example, with further settings and flags.
+local function small_run(settings, ...)
+  local words = { "train", "examples/llama.lua", "--threads", 1, ... }
+  for _, setting in ipairs { "context=16", "width=32", "layers=1", "batch=8", "lr=0.02", unpack(settings) } do
+    words[#words + 1], words[#words + 2] = "--set", setting
+  end
+  return words
+end
+
+describe("examples/llama.lua #cpu", function()
+  it("learns its own text", function()
+    assert.is_true(process.summary(small_run({}, "-n", 2)).test_loss < 3) -- the bytes' frequencies alone give 3.3
+  end)
+
+  it("marks its table and its head as embeddings, and has whole tiles of 64", function()
+    local found = process.ranks(1, function()
+      local found = { roles = {}, remainders = 0 }
+      for _, parameter in ipairs(require("ddprt.nn.module").parameters(dofile("examples/llama.lua").model)) do
+        found.roles[parameter.name] = parameter.role
+        for _, size in ipairs(parameter.shape) do
+          found.remainders = found.remainders + size % 64
+        end
+      end
+      return found
+    end)[1]
+    assert.are.same({ ["model.embed_tokens.weight"] = "embedding", ["lm_head.weight"] = "embedding" }, found.roles)
+    assert.are.equal(0, found.remainders)
+  end)
+end)
