@@ -47,16 +47,23 @@ ddprt_status ddprt_map_array(ddprt_tensor **array, const char *path, uint64_t of
     return status;
 }
 
+bool ddprt_file_is_unchanged(const struct stat *then, const struct stat *now) {
+    return now->st_size == then->st_size && now->st_mtim.tv_sec == then->st_mtim.tv_sec &&
+           now->st_mtim.tv_nsec == then->st_mtim.tv_nsec;
+}
+
+ddprt_status ddprt_fail_as_changed(const char *path) {
+    return ddprt_fail(DDPRT_EIO,
+                      "%s was changed while it was in use: to replace a file under a run, write another and rename it",
+                      path);
+}
+
 ddprt_status ddprt_array_expect_unchanged(const ddprt_tensor *array) {
     if (!array->storage || array->storage->release != release)
         return DDPRT_OK;
     const mapping *mapped = array->storage->owner;
-    const struct stat *then = &mapped->when_mapped;
     struct stat now;
-    if (fstat(mapped->descriptor, &now) == 0 && now.st_size == then->st_size &&
-        now.st_mtim.tv_sec == then->st_mtim.tv_sec && now.st_mtim.tv_nsec == then->st_mtim.tv_nsec)
+    if (fstat(mapped->descriptor, &now) == 0 && ddprt_file_is_unchanged(&mapped->when_mapped, &now))
         return DDPRT_OK;
-    return ddprt_fail(DDPRT_EIO,
-                      "%s was changed while it was in use: to replace a file under a run, write another and rename it",
-                      mapped->path);
+    return ddprt_fail_as_changed(mapped->path);
 }

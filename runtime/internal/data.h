@@ -1,4 +1,5 @@
-/* For the bindings: arrays and CSV from files, gzipped or not, which become tensors on the CPU; and augmentation. */
+/* For the bindings: arrays, tokens and CSV from files, gzipped or not, which become tensors on the CPU; and
+ * augmentation. */
 #pragma once
 
 #include "options.h"
@@ -50,6 +51,32 @@ typedef struct {
 ddprt_status ddprt_array_read(ddprt_tensor **array, const char *path, const ddprt_stored_array *stored);
 /* Fails if the tensor is a view of a mapped file that has been written to since. */
 ddprt_status ddprt_array_expect_unchanged(const ddprt_tensor *array);
+
+/* ---- Tokens ---- */
+
+typedef struct ddprt_matches ddprt_matches;
+
+/* The paths that match a pattern, with numbers in their order: part_2 comes before part_10. */
+ddprt_status ddprt_matches_find(ddprt_matches **matches, const char *pattern);
+/* NULL after the last. */
+const char *ddprt_matches_path(const ddprt_matches *matches, size_t index);
+void ddprt_matches_free(ddprt_matches *matches);
+
+typedef struct ddprt_tokens ddprt_tokens;
+
+/* A stream of tokens, with room for `capacity` files. */
+ddprt_status ddprt_tokens_new(ddprt_tokens **tokens, size_t capacity);
+/* Maps a file of integers, and puts them at the stream's end. */
+ddprt_status ddprt_tokens_add(ddprt_tokens *tokens, const char *path, const ddprt_stored_array *stored);
+/* Fills each row of a contiguous i32 matrix on the CPU from its entry of `starts`. Fails for a file that has changed,
+ * and for a token outside the vocabulary, which is at most 2^31. */
+ddprt_status ddprt_tokens_read(ddprt_tensor *windows, int32_t *greatest, ddprt_tokens *tokens, const int64_t *starts,
+                               uint32_t vocabulary);
+void ddprt_tokens_free(ddprt_tokens *tokens);
+
+/* Fills a contiguous i32 vector on the CPU with the entries from `first` on of a random permutation of `population`
+ * values. The rest of the permutation is never computed. */
+ddprt_status ddprt_permutation_slice(ddprt_tensor *x, int64_t first, int64_t population, uint64_t key, uint64_t draw);
 
 /* ---- CSV ---- */
 

@@ -1,6 +1,7 @@
 /* Choosing positions by magnitude, and at random. */
 #include <inttypes.h>
 
+#include "internal/data.h"
 #include "philox.h"
 #include "tensor/tiles.h"
 
@@ -40,4 +41,15 @@ ddprt_status ddprt_tensor_draw_positions(ddprt_tensor *x, int64_t population, ui
     ddprt_operation op = ddprt_operation_begin(x);
     int32_t *positions = ddprt_operation_write(&op, x, DDPRT_I32);
     return DDPRT_RUN(&op, x->count, tiling->draw_positions, positions, &by, x->count);
+}
+
+ddprt_status ddprt_permutation_slice(ddprt_tensor *x, int64_t first, int64_t population, uint64_t key, uint64_t draw) {
+    if (first < 0 || first + (int64_t)x->count > population || population > INT32_MAX)
+        return ddprt_fail(DDPRT_EINVAL, "an order of %" PRId64 " samples has no %zu from %" PRId64 " on", population,
+                          x->count, first);
+    DDPRT_TRY(ddprt_tensor_claim(x, true));
+    ddprt_permutation by = permutation_of((uint32_t)population, key, draw);
+    for (size_t i = 0; i < x->count; i++)
+        ((int32_t *)x->data)[i] = (int32_t)ddprt_permuted(&by, (uint32_t)(first + i));
+    return DDPRT_OK;
 }

@@ -26,17 +26,25 @@ function arrays.content_nbytes(path, expected)
   return library.integer(nbytes[0])
 end
 
---- The caller has made sure that the file holds it.
+--- The description as C takes it.
 ---@param path string
 ---@param array ddprt.StoredArray
----@return ddprt.Tensor
-function arrays.read(path, array)
+---@return any
+function arrays.c_stored(path, array)
   local stored = library.new "ddprt_stored_array"
   tensor.c_shape(path, array.shape, nil, stored.shape)
   stored.offset, stored.kind = array.offset, C["DDPRT_STORED_" .. array.kind:upper()]
   stored.element_nbytes, stored.is_big_endian = array.nbytes, array.is_big_endian or false
   stored.is_fortran = array.is_fortran or false
-  return tensor.make(nil, C.ddprt_array_read, path, stored)
+  return stored
+end
+
+--- The caller has made sure that the file holds it.
+---@param path string
+---@param array ddprt.StoredArray
+---@return ddprt.Tensor
+function arrays.read(path, array)
+  return tensor.make(nil, C.ddprt_array_read, path, arrays.c_stored(path, array))
 end
 
 --- Closes `array`, and returns a read-only copy with its dimensions in another order.

@@ -53,6 +53,19 @@ function files.exists(path)
   return library.real_path(path) ~= nil
 end
 
+--- The paths that match a shell's pattern, with numbers in their order.
+---@param pattern string
+---@return string[]
+function files.matching(pattern)
+  local slot, paths = library.new "ddprt_matches *[1]", {}
+  try(nil, C.ddprt_matches_find(slot, pattern))
+  while C.ddprt_matches_path(slot[0], #paths) ~= nil do
+    paths[#paths + 1] = ffi.string(C.ddprt_matches_path(slot[0], #paths))
+  end
+  C.ddprt_matches_free(slot[0])
+  return paths
+end
+
 --- The first bytes of a file; none if it is no regular file, or cannot be read.
 ---@param path string
 ---@param nbytes integer at most

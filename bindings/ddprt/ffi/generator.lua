@@ -275,6 +275,18 @@ function Generator:positions(population, count, options)
   return positions
 end
 
+--- A new i32 vector on the CPU: `count` entries, from `first` on, of the permutation that the next draw would choose.
+---@param self ddprt.Generator
+---@param population integer
+---@param first integer
+---@param count integer
+---@return ddprt.Tensor
+function generator.permutation_slice(self, population, first, count)
+  local positions = tensor.empty(count, "i32", "cpu")
+  try(nil, C.ddprt_permutation_slice(positions, first, population, next_draw(self)))
+  return positions
+end
+
 --- A Lua number from 0 up to, but not including, 1.
 ---@return number
 function Generator:number()

@@ -66,7 +66,7 @@ function text.read(path, wanted, encoding)
   local binary = formats.explain_binary(utf8:pointer(), utf8:numel())
   if binary then
     local format = "%s is not text: %s. If it is UTF-16 with no byte order mark, give encoding = 'utf-16le' or "
-      .. "'utf-16be'. For token ids or other arrays, use ddprt.data.dataset"
+      .. "'utf-16be'. For token ids use ddprt.data.tokens, and for other arrays ddprt.data.dataset"
     blame.raise(format, path, binary)
   end
   return utf8

@@ -2,6 +2,7 @@
 local device = require "ddprt.ffi.device"
 local library = require "ddprt.ffi.library"
 local tensor = require "ddprt.ffi.tensor"
+local token_batches = require "ddprt.ffi.token_batches"
 
 local C, try = library.C, library.try
 
@@ -109,6 +110,8 @@ function training.cross_entropy(logits, labels, options)
   local counted = tensor.empty({}, "f32", logits:device())
   loss_options.ignore_index = options and options.ignore_index or training.IGNORE_INDEX
   loss_options.label_smoothing = options and options.label_smoothing or 0
+  local classes = logits:shape()[2]
+  if classes and loss_options.ignore_index < classes then token_batches.expect_below(labels, classes) end
   try("cross_entropy", C.ddprt_cross_entropy(losses, gradient, hits, counted, logits, labels, loss_options))
   return losses, gradient, hits, counted
 end

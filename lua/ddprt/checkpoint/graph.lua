@@ -126,6 +126,7 @@ end
 ---@return table
 local function users_parts(object, is_visited)
   if dataset.kind.test(object) then
+    if object._windows then return { tokens = object._windows:summary(), rows = object._rows } end
     return { inputs = object._inputs, labels = object._labels, rows = object._rows, transform = object._transform }
   end
   local made, count = declare.made(object), 0

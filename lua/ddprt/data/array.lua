@@ -5,6 +5,7 @@ local check = require "ddprt.base.check"
 local files = require "ddprt.ffi.files"
 local formats = require "ddprt.ffi.formats"
 local idx_header = require "ddprt.data.idx"
+local llmc = require "ddprt.data.llmc"
 local npy_header = require "ddprt.data.npy"
 local safetensors_header = require "ddprt.data.safetensors"
 local tensor = require "ddprt.ffi.tensor"
@@ -31,13 +32,16 @@ end
 local function header_of(path, name)
   local start = formats.start_of(path)
   if start:find "^....%z%z%z%z{" then return files.with_reader(path, safetensors_header, name) end
-  local read_header = start:find "^\147NUMPY" and npy_header or start:find "^%z%z[\8-\14][\1-\8]" and idx_header
+  local read_header = start:find "^\147NUMPY" and npy_header
+    or llmc.is_start(start) and llmc.header
+    or start:find "^%z%z[\8-\14][\1-\8]" and idx_header
   if read_header then
     if name then blame.raise("%s holds one array, which has no name: leave out %s", path, check.show(name)) end
     return check_size(path, files.with_reader(path, read_header))
   end
-  local advice = formats.explain(start, "array") or "ddprt.data.csv and ddprt.data.text read text"
-  return blame.raise("%s is not an IDX, .npy or safetensors file: %s", path, advice) --[[@as any]]
+  local advice = formats.explain(start, "array")
+    or "ddprt.data.csv and ddprt.data.text read text, and ddprt.data.tokens bare tokens"
+  return blame.raise("%s is not an IDX, .npy, safetensors or llm.c file: %s", path, advice) --[[@as any]]
 end
 
 --- The array's shape, and a function that reads it.

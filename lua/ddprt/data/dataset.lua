@@ -1,4 +1,4 @@
---- Samples and their labels, along the first dimension of two tensors.
+--- Samples and their labels, along the first dimension of two tensors, or as windows of token files.
 local arrays = require "ddprt.ffi.arrays"
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
@@ -28,6 +28,7 @@ local dataset = {}
 ---@field deviation ddprt.Tensor|false and what it divides by
 ---@field _inputs ddprt.Tensor
 ---@field _labels ddprt.Tensor
+---@field _windows ddprt.TokenWindows|false which take the place of those two
 ---@field _rows ddprt.Tensor|false which of them are its samples, if not all
 ---@field _dtype ddprt.Dtype|false of a batch's inputs and labels, if not as stored
 ---@field _augment { crop: integer, flip: boolean }|false
@@ -96,6 +97,24 @@ local function open(given)
   end
 end
 
+---@type any
+local BLANK = {
+  class_names = false,
+  class_counts = false,
+  columns = false,
+  mean = false,
+  deviation = false,
+  _inputs = false,
+  _labels = false,
+  _windows = false,
+  _rows = false,
+  _dtype = false,
+  _augment = false,
+  _transform = false,
+  _is_own = false,
+  _cut = false,
+}
+
 local SAMPLES = check.either(tensor.kind, check.kind("a file's path", check.string.test))
 local OPTIONS = {
   transform = { kind = check.callable, default = false },
@@ -124,24 +143,23 @@ function dataset.new(inputs, labels, options)
   end
   local count = table.remove(shape, 1)
   local augment = augment_of(chosen.augment, shape)
-  return setmetatable({
+  return dataset.with(BLANK, {
     count = count,
     shape = shape,
     classes = chosen.classes,
-    class_names = false,
-    class_counts = false,
-    columns = false,
-    mean = false,
-    deviation = false,
     _labels = chosen.classes and dataset.as_classes(load_labels(), chosen.classes, labels_name) or load_labels(),
     _inputs = load_inputs(),
-    _rows = false,
-    _dtype = false,
     _augment = augment,
     _transform = chosen.transform,
-    _is_own = false,
-    _cut = false,
-  }, Dataset)
+  })
+end
+
+---@param windows ddprt.TokenWindows
+---@return ddprt.Dataset
+function dataset.of_windows(windows)
+  local fields =
+    { count = windows.count, shape = { windows.context }, classes = windows.vocabulary, _windows = windows }
+  return dataset.with(BLANK, fields)
 end
 
 --- Another data set on the same tensors.
@@ -238,6 +256,11 @@ function Dataset:batch(positions, options)
   end
   local epoch = options and check.options("batch", options, BATCH).epoch
   local rows = self._rows and gather(self._rows, positions) or positions:view()
+  if self._windows then
+    local inputs, labels = self._windows:batch(rows)
+    rows:close()
+    return inputs, labels
+  end
   local inputs = onto_device(gather(self._inputs, rows), self._dtype)
   local all_labels = rows:device() == "cpu" and on_host(self._labels) or self._labels
   local labels = onto_device(gather(all_labels, rows), self._dtype)

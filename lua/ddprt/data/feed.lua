@@ -47,7 +47,7 @@ local function of_dataset(set, job)
   local world, batch_size, accumulate = comm.world(), assert(job.batch_size), assert(job.accumulate)
   local count, taken = set.count * (set._is_own and world.size or 1), world.size * batch_size * accumulate
   order.expect_one_step(count, world.size, batch_size, accumulate)
-  local slice_of, samples = order.new(set.count, job.seed, set._is_own and "per_rank" or "shared"), 0
+  local slice_of, samples = order.of(set, job.seed), 0
   local feed = {
     epoch = 1,
     steps_per_epoch = math.floor(count / taken),

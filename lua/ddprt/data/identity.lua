@@ -55,8 +55,8 @@ local function aspects_of(set, describe_tensor)
   local rows = (cut or { rows = set._rows }).rows
   return {
     size = ("%d samples"):format((cut or set).count),
-    inputs = describe_tensor(set._inputs),
-    labels = describe_tensor(set._labels),
+    inputs = set._windows and set._windows:describe() or describe_tensor(set._inputs),
+    labels = set._windows and "the next tokens" or describe_tensor(set._labels),
     split = rows and ("a choice of rows (checksum %s)"):format(storage.digest(rows):sub(-16)) or "none",
     skew = cut and cut.how or "none",
     augment = augment and ("{crop=%d, flip=%s}"):format(augment.crop, augment.flip) or "none",
@@ -70,7 +70,7 @@ end
 ---@return fun(): table<string, string>
 function identity.begin(set)
   local described = {}
-  for _, t in ipairs { set._inputs, set._labels } do
+  for _, t in ipairs(set._windows and {} or { set._inputs, set._labels }) do
     described[t] = not storage.why_read_only(t) and describe(t)
   end
   return function()

@@ -16,6 +16,7 @@ return check.strict("ddprt.data", {
   cifar10 = require "ddprt.data.cifar10",
   fashion_mnist = require "ddprt.data.fashion_mnist",
   text = require "ddprt.data.text",
+  tokens = require "ddprt.data.tokens",
   csv = require "ddprt.data.csv",
   split = require("ddprt.data.split").at_random,
   normalize = require "ddprt.data.normalize",

@@ -130,6 +130,7 @@ return function(data)
   ---@type table
   local sets = dataset.kind.test(data) and { train = data } or check.options("normalize", data, SETS)
   local train, test = check.value("normalize: train", sets.train, dataset.kind), sets.test
+  if train._windows or test and test._windows then blame.raise "normalize: tokens are ids, and cannot be normalised" end
   if train._is_own then blame.raise "normalize before skew, or each rank would have its own statistics" end
   if train.mean or test and test.mean then blame.raise "normalize: the data is normalised already" end
   expect_pair(train, test)

@@ -4,7 +4,7 @@ local generator = require "ddprt.ffi.generator"
 
 local order = {}
 
-local MOST_SAMPLES = 2 ^ 31 - 1 -- positions are i32
+order.MOST_SAMPLES = 2 ^ 31 - 1 -- positions are i32
 
 --- Raises unless there are samples for one step.
 ---@param count integer on all ranks together
@@ -24,8 +24,8 @@ end
 ---@param kind "shared"|"per_rank"
 ---@return fun(epoch: integer, first: integer, length: integer): ddprt.Tensor
 function order.new(count, seed, kind)
-  if count > MOST_SAMPLES then
-    blame.raise("an epoch can have at most %d samples, but the data has %d", MOST_SAMPLES, count)
+  if count > order.MOST_SAMPLES then
+    blame.raise("an epoch can have at most %d samples, but the data has %d", order.MOST_SAMPLES, count)
   end
   local shuffled, shuffled_for
   return function(epoch, first, length)
@@ -34,6 +34,20 @@ function order.new(count, seed, kind)
       shuffled, shuffled_for = shuffler:sample(count, nil, { device = "cpu" }), epoch
     end
     return shuffled:narrow(1, first, length)
+  end
+end
+
+--- The same for a data set. Token files may have more windows than memory could list, so each slice of their order is
+--- computed by itself.
+---@param set ddprt.Dataset
+---@param seed integer
+---@return fun(epoch: integer, first: integer, length: integer): ddprt.Tensor
+function order.of(set, seed)
+  local kind = set._is_own and "per_rank" or "shared"
+  if not set._windows then return order.new(set.count, seed, kind) end
+  return function(epoch, first, length)
+    local shuffler = generator.with_key(kind, generator.key_of(seed, "order", epoch))
+    return generator.permutation_slice(shuffler, set.count, first, length)
   end
 end
 

@@ -34,6 +34,7 @@ return function(set, options)
   check.value("skew: the first argument", set, dataset.kind)
   local chosen, world = check.options("skew", options, OPTIONS), comm.world()
   check.value("skew: alpha", chosen.alpha, ALPHA)
+  if set._windows then blame.raise "skew needs one label a sample, but token files have one for each token" end
   if set._is_own then blame.raise "skew: the data set is a rank's own part already" end
   if set.count < world.size then blame.raise("skew: %d samples are too few for %d ranks", set.count, world.size) end
   local labels, counts = classes_in(set)

@@ -5,6 +5,7 @@ local comm = require "ddprt.ffi.comm"
 local device = require "ddprt.ffi.device"
 local generator = require "ddprt.ffi.generator"
 local tensor = require "ddprt.ffi.tensor"
+local token_batches = require "ddprt.ffi.token_batches"
 
 local source = {}
 
@@ -26,6 +27,12 @@ local function describe(given)
   return tensor.is(given) and "shape " .. tensor.show_shape(given:shape()) or check.show(given)
 end
 
+---@param batch ddprt.Tensor
+---@return ddprt.Tensor
+local function copy_of(batch)
+  return token_batches.note_copy(batch:to(device.default), batch)
+end
+
 --- Completes the request and calls the function. Returns its batch on the run's device, or nothing if it has run out.
 --- The batch is a copy, since the function may fill the same tensors again.
 ---@param give ddprt.BatchSource
@@ -44,7 +51,7 @@ function source.ask(give, request)
       .. "batch %d it returned %s and %s"
     blame.raise_at(origin, format, request.index, describe(inputs), describe(labels))
   end
-  inputs, labels = inputs and inputs:to(device.default), labels and labels:to(device.default)
+  inputs, labels = inputs and copy_of(inputs), labels and copy_of(labels)
   blame.fallback = outer
   return inputs or nil, labels --[[@as ddprt.Tensor]]
 end

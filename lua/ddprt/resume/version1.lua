@@ -16,6 +16,7 @@ function version1.describe_data(parts)
   if not parts.feed then return "the loop's own" end
   local set = parts.job.data.train
   if type(set) == "function" then return "a function" end
+  if set._windows then return "token files" end
   local rows, digests = not set._is_own and set._rows and sample_rows(set._rows, SAMPLES), ""
   for _, all in ipairs { set._inputs, set._labels } do
     local sample = rows and all:gather(rows:to(all:device()), { dim = 1 }) or sample_rows(all, SAMPLES)

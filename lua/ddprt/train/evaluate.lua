@@ -53,7 +53,8 @@ function evaluate.expect_classes(job, output)
   local classes = job.loss == nn.cross_entropy and classes_of(output)
   if not classes then return end
   for _, set in ipairs { job.data.train, job.data.test } do
-    local is_whole = dataset.kind.test(set) and not tensor.is_float(set._labels)
+    if dataset.kind.test(set) and set._windows then set._windows:scan(classes) end
+    local is_whole = dataset.kind.test(set) and set._labels and not tensor.is_float(set._labels)
     local label = is_whole and (set.classes or math.huge) > classes and stray_label(set._labels, classes, IGNORED)
     if label then blame.raise("label %d is out of range: the model has %d classes", label, classes) end
   end
