@@ -39,8 +39,8 @@ describe("fashion_mnist", function()
 
   local packed = gzipped(IMAGES)
   for _, case in ipairs {
-    { "an empty file", "", LABELS, "train-images-idx3-ubyte is not an IDX, .npy or safetensors file" },
-    { "a web page", "<html>404</html>", LABELS, "is not an IDX, .npy or safetensors file" },
+    { "an empty file", "", LABELS, "train-images-idx3-ubyte is not an IDX, .npy, safetensors or llm.c file" },
+    { "a web page", "<html>404</html>", LABELS, "is not an IDX, .npy, safetensors or llm.c file" },
     { "a cut header", IMAGES:sub(1, 9), LABELS, "is cut short in its header" },
     { "cut data", IMAGES:sub(1, -2), LABELS, "takes 4 bytes, but it has 3" },
     { "extra data", IMAGES .. "x", LABELS, "holds more than the shape" },

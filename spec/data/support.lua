@@ -26,6 +26,11 @@ function support.npy(descr, shape, bytes, options)
   return "\147NUMPY\1\0" .. support.packed("uint16_t", { #text }) .. text .. bytes
 end
 
+--- llm.c's header of 256 int32, which starts with `fields`.
+function support.llmc(fields, bytes)
+  return support.packed("int32_t", fields) .. ("\0"):rep(1024 - 4 * #fields) .. bytes
+end
+
 function support.gzipped(bytes)
   return process.expect_success(process.execute { "gzip", "-1c", process.file("plain", bytes) }).stdout
 end

@@ -186,6 +186,7 @@ low_rank: { { rows = 4, columns = 4, rank = 1 } } | {}
 cifar10 fashion_mnist: folder = "."
 csv: "sheet.csv" | label = "x"
 text: "sheet.csv" | context = 2
+tokens: "tokens.bin" | context = 2
 read: "t10k-images-idx3-ubyte"
 dataset: T(4, 4) | I("i32", 4) | {}
 ddprt.data.sampler: 16 | 2 | {}
@@ -302,6 +303,7 @@ end
 function subjects.write_files()
   local write, idx = require("spec.support.process").write, require("spec.data.support").idx
   write("sheet.csv", "a,x\n1,0\n2,1\n3,0\n4,1\n5,0\n")
+  write("tokens.bin", ("\1\0\2\0\3\0"):rep(4))
   for _, split in ipairs { "train", "t10k" } do
     write(split .. "-images-idx3-ubyte", idx({ 2, 2, 2 }, "12345678"))
     write(split .. "-labels-idx1-ubyte", idx({ 2 }, "\0\1"))

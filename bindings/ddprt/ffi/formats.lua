@@ -14,12 +14,13 @@ local AS_TOKENS = "ddprt.data.tokens reads it"
 local TO_NPY = "save the tokens with numpy.save"
 
 --- `advice` is for every reader that has none under its own name, and `false` there means that the reader takes it.
---- Bare tokens may start with any bytes, so only a long `start` counts against them.
+--- Bare tokens may start with any bytes, so a `start` that `is_weak` does not count against them.
 local KNOWN = {
   { start = "^$", name = "empty", table = false, text = false },
-  { start = "^....%z%z%z%z{", name = "a safetensors file", advice = AS_ARRAY, weights = false, tokens = TO_NPY },
+  { start = "^....%z%z%z%z{", name = "a safetensors file", advice = AS_ARRAY, weights = false, is_weak = true },
+  { start = '^....%z%z%z%z{"[^%z]', name = "a safetensors file", tokens = TO_NPY },
   { start = "^\147NUMPY", name = "a .npy file", advice = AS_ARRAY },
-  { start = "^%z%z[\8-\14][\1-\8]", name = "an IDX file", advice = AS_ARRAY, tokens = false },
+  { start = "^%z%z[\8-\14][\1-\8]", name = "an IDX file", advice = AS_ARRAY, is_weak = true },
   { start = "^\136\216\52\1", name = "llm.c's token file", advice = AS_TOKENS },
   { start = "^\161\217\52\1", name = "llm.c's token file", advice = AS_TOKENS },
   { start = "^MMIDIDX%z", name = "Megatron's index", tokens = "give the .bin file beside it" },
@@ -37,7 +38,7 @@ local KNOWN = {
     name = "a Python pickle",
     array = "save the array with numpy.save",
     weights = TO_SAFETENSORS,
-    tokens = false,
+    is_weak = true,
   },
   { start = "^\128[\4\5]\149....%z%z%z%z", name = "a Python pickle", tokens = TO_NPY },
   { start = "^\128\2\138\10", name = "a Python pickle", tokens = TO_NPY },
@@ -72,9 +73,9 @@ end
 ---@return string?
 function formats.explain(start, wanted)
   for _, format in ipairs(KNOWN) do
-    if format[wanted] ~= false and start:find(format.start) then
+    if not (format.is_weak and wanted == "tokens") and start:find(format.start) then
       local advice = format[wanted] or format.advice
-      return "it is " .. format.name .. (advice and ": " .. advice or "")
+      return format[wanted] ~= false and "it is " .. format.name .. (advice and ": " .. advice or "") or nil
     end
   end
 end

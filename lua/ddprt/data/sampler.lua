@@ -31,7 +31,8 @@ end
 ---@return ddprt.Sampler
 return function(samples, batch_size, options)
   local set = dataset.kind.test(samples) and samples --[[@as ddprt.Dataset]]
-  local count = set and set.count or check.value("sampler: the number of samples", samples, check.count) --[[@as integer]]
+  ---@type any
+  local count = set and set.count or check.value("sampler: the number of samples", samples, check.count)
   if set and set._is_own then
     blame.raise "sampler: it divides the samples among the ranks, so it does not suit a skewed part"
   end

@@ -8,6 +8,7 @@ local methods = require "ddprt.nn.methods"
 local module = require "ddprt.nn.module"
 local pooling = require "ddprt.nn.vision.pooling"
 local tensor = require "ddprt.ffi.tensor"
+local token_batches = require "ddprt.ffi.token_batches"
 local value = require "ddprt.nn.value"
 require "ddprt.nn.operators"
 
@@ -67,6 +68,7 @@ function layers.embedding(count, width, options)
       ids = this:input(ids)
       local given = value.data(ids)
       if tensor.is_float(given) then this:refuse(ids, "integers") end
+      token_batches.expect_below(given, count)
       -- On a GPU this check would wait for the device, so there the kernel reports a bad index, a little later.
       if given:device() == "cpu" and given:numel() > 0 and (given:min() < 0 or given:max() >= count) then
         local bad = given:min() < 0 and given:min() or given:max()

@@ -16,8 +16,8 @@ local file = {}
 file.dtype = check.one_of { "uint8", "uint16", "uint32", "int32", "int64" }
 
 local START_NBYTES = 8192
---- Fewer bytes than this can follow a pattern by chance.
-local FEW_NBYTES = 128
+--- In fewer bytes than these, tokens can look like text, or like wider tokens, by chance.
+local FEW_FOR_TEXT, FEW_FOR_WIDTH = 256, 32
 
 ---@param path string
 ---@return string start as it is stored, even if gzipped
@@ -50,7 +50,7 @@ end
 ---@return boolean
 local function is_text(start)
   if start:find "^\255\254.%z" or start:find "^\254\255%z" then return true end
-  if #start < FEW_NBYTES then return not start:gsub("[\194-\244][\128-\191]+", ""):find "[^%g%s]" end
+  if #start < FEW_FOR_TEXT then return not start:gsub("[\194-\244][\128-\191]+", ""):find "[^%g%s]" end
   return not formats.explain_binary(start, #start)
 end
 
@@ -58,14 +58,15 @@ end
 ---@param start string
 ---@return string?
 local function wider_dtype(start)
-  local greatest = { [0] = 0, 0, 0, 0 }
+  local greatest, sums = { [0] = 0, 0, 0, 0 }, { [0] = 0, 0, 0, 0 }
   for index = 0, math.floor(#start / 2) - 1 do
     local low, high = start:byte(2 * index + 1, 2 * index + 2)
-    greatest[index % 4] = math.max(greatest[index % 4], low + 256 * high)
+    local place, half = index % 4, low + 256 * high
+    greatest[place], sums[place] = math.max(greatest[place], half), sums[place] + math.min(half, 256)
   end
-  local lows, highs = math.max(greatest[0], greatest[2]), math.max(greatest[1], greatest[3])
-  local is_wider = highs == 0 and lows > 0 or highs < 16 and lows >= 256
-  if #start < FEW_NBYTES or not is_wider then return nil end
+  local usual_low, highs = sums[0] / (#start / 8), math.max(greatest[1], greatest[3])
+  local is_wider = highs == 0 and usual_low > 0 or highs < 16 and usual_low > 64
+  if #start < FEW_FOR_WIDTH or not is_wider then return nil end
   return greatest[2] + greatest[3] == 0 and "int64" or "uint32"
 end
 
