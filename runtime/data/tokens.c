@@ -99,6 +99,14 @@ static ddprt_status expect_unchanged(shard *file, uint64_t read) {
     return DDPRT_OK;
 }
 
+/* Asks for a long run of bytes at once, which would otherwise come from the disk a page at a time. */
+static void prefetch(const char *bytes, size_t nbytes) {
+    enum { LONG_RUN = 1 << 14 };
+    size_t in_page = (uintptr_t)bytes % (size_t)sysconf(_SC_PAGESIZE);
+    if (nbytes >= LONG_RUN)
+        madvise((void *)(bytes - in_page), in_page + nbytes, MADV_WILLNEED);
+}
+
 /* A negative token comes back with its sign extended, and so above every vocabulary. */
 static inline uint64_t token_at(const char *bytes, int nbytes, bool is_signed, bool is_big_endian) {
     uint64_t token = 0, sign = (uint64_t)is_signed << (8 * nbytes - 1);
@@ -164,6 +172,7 @@ ddprt_status ddprt_tokens_read(ddprt_tensor *windows, int32_t *greatest, ddprt_t
             int64_t within = position - file->first;
             count = stop - position < file->count - within ? stop - position : file->count - within;
             const char *bytes = file->bytes + file->stored.offset + within * file->stored.element_nbytes;
+            prefetch(bytes, count * file->stored.element_nbytes);
             uint64_t most = widen(into, bytes, count, &file->stored);
             if (most >= vocabulary)
                 return refuse_stray(file, within, count, vocabulary);
