@@ -83,6 +83,13 @@ describe("ddprt.data.tokens", function()
     end, "has rows of 7 tokens, which are samples for a context of 6, not 7")
   end)
 
+  it("takes a last shard of one row as a row", function()
+    local folder = process.folder()
+    process.write(folder .. "/1.npy", support.npy("<u2", "28, 7", BARE:sub(1, -15)))
+    process.write(folder .. "/2.npy", support.npy("<u2", "1, 7", BARE:sub(-14)))
+    assert.are.same(windows_of(GPT2, 6, 0, 29, 7), { support.all(tokens(folder .. "/*.npy").train) })
+  end)
+
   it("joins shards in the order of their numbers, whatever their sizes", function()
     local folder, done = process.folder(), 0
     for index, count in ipairs { 50, 3, 0, 1, 40, 9, 20, 20, 20, 20, 20 } do

@@ -60,6 +60,16 @@ target("gzip", 100, function()
   return put("array", mutate(GZIPPED))
 end, read_array)
 
+local TOKENS = support.packed("uint16_t", { 1, 2, 3, 400, 5, 6, 50256, 8, 9, 10, 11, 12 })
+target("tokens", 200, function()
+  local descr, shape = unpack(pick { { "<u2", "12," }, { ">i2", "4, 3" }, { "<u8", "1, 3" } })
+  local headed = support.llmc(pick { { 20240520, 1, 12 }, { 20240801, 7, 6 } }, TOKENS)
+  local damaged_header = mutate(headed:sub(1, 12)) .. headed:sub(13)
+  return put("array", pick { mutate(TOKENS), mutate(support.npy(descr, shape, TOKENS)), damaged_header })
+end, function()
+  support.all(ddprt.data.tokens("array", { context = 2, test = pick { 0, 0.3 } }).train)
+end)
+
 local HEADER = [[{"__metadata__":{"a":"b"},"weight":{"dtype":"F32","shape":[3,3],"data_offsets":[0,36]},]]
   .. [["bias":{"dtype":"F32","shape":[3],"data_offsets":[36,48]},]]
   .. [["no":{"dtype":"I64","shape":[0,2],"data_offsets":[48,48]}}]]

@@ -46,7 +46,10 @@ local function open(paths, dtype)
   local headers = {}
   for index, path in ipairs(paths) do
     headers[index] = token_file.header(path, dtype)
-    if headers[index].layout ~= headers[1].layout then
+    -- A last shard may have one row, which by itself would be a list.
+    local shape = headers[index].shape
+    local is_one_row = shape[1] == 1 and shape[2] ~= nil and shape[2] == headers[1].row
+    if headers[index].layout ~= headers[1].layout and not is_one_row then
       local format = "%s is %s, but %s is %s: the files of a pattern must be alike"
       blame.raise(format, paths[1], headers[1].layout, path, headers[index].layout)
     end
