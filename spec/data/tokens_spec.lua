@@ -137,6 +137,7 @@ describe("ddprt.data.tokens", function()
   local prose = ("It was the best of times, it was the worst of times.\r\n"):rep(20)
   for _, case in ipairs {
     { "text", prose, "is not a token file: it is text" },
+    { "text with a zero in it", prose .. "\0\n" .. prose, "it is text" },
     { "short text", "déjà vu, déjà vu\n\n", "it is text" },
     { "UTF-16 text", "\255\254" .. prose:gsub(".", "%0\0"), "it is text" },
     { "gzip", support.gzipped(LLMC), "it is gzipped: unpack it" },

@@ -51,7 +51,8 @@ end
 local function is_text(start)
   if start:find "^\255\254.%z" or start:find "^\254\255%z" then return true end
   if #start < FEW_FOR_TEXT then return not start:gsub("[\194-\244][\128-\191]+", ""):find "[^%g%s]" end
-  return not formats.explain_binary(start, #start)
+  -- A stray zero does not make tokens of text, so it counts as any control character does.
+  return not formats.explain_binary(start:gsub("%z", "\1"), #start)
 end
 
 --- The dtype of a bare file whose tokens are wider than 16 bits: in those, every other uint16 is 0 or close to it.

@@ -26,8 +26,8 @@ local OPTIONS = {
 local function paths_of(pattern)
   if files.exists(pattern) then return { pattern } end
   local folder, rest = "", pattern
-  for stop in pattern:gmatch "()/" do
-    if files.exists(pattern:sub(1, stop)) then
+  for stop = 1, #pattern do
+    if pattern:sub(stop, stop) == "/" and files.exists(pattern:sub(1, stop)) then
       folder, rest = pattern:sub(1, stop), pattern:sub(stop + 1)
     end
   end
