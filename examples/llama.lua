@@ -1,8 +1,9 @@
 -- A small Llama that learns to predict the next byte of a text, or the next token of token files.
 --   ddprt train -n 2 examples/llama.lua --steps 1000 --set text=FILE
 --   ddprt train -n 2 examples/llama.lua --steps 1000 --set 'tokens=train_*.bin' --set test=val.bin
--- These can be set too: context, width, heads, kv_heads, hidden, layers, vocabulary (of tokens), batch, lr, test (the
--- share held out, or token files) and steps (for a schedule shorter than 200, which --steps would only cut off).
+-- These can be set too: context, width, heads, kv_heads, hidden, layers, batch, lr, precision, test (the share held
+-- out, or token files), steps (for a schedule shorter than 200, which --steps would only cut off), and for tokens
+-- vocabulary, dtype and test_tokens.
 -- The parameters have the names of Hugging Face's LlamaForCausalLM.
 local ddprt = require "ddprt"
 local nn, args, schedules = ddprt.nn, ddprt.args, ddprt.schedules
@@ -17,8 +18,11 @@ if HEAD_DIM % 2 ~= 0 then error "the width must be an even multiple of the numbe
 
 local function read_data()
   local options = { context = CONTEXT, test = args.test or 0.05 }
-  if args.tokens and args.text then error "set text or tokens, not both" end
-  if args.tokens then return ddprt.data.tokens(tostring(args.tokens), options) end
+  if args.tokens then
+    if args.text then error "set text or tokens, not both" end
+    options.vocabulary, options.dtype, options.test_tokens = VOCABULARY, args.dtype, args.test_tokens
+    return ddprt.data.tokens(tostring(args.tokens), options)
+  end
   if not args.text and not io.open(FORTUNES) then
     error(FORTUNES .. " is missing: run `apt-get install fortunes`, or give a text with --set text=FILE")
   end
@@ -92,6 +96,7 @@ return {
   optimizer = ddprt.optim.adamw { betas = { 0.9, 0.95 }, weight_decay = 0.01 },
   lr = schedules.warmup({ fraction = 0.1 }, schedules.cosine { lr = LR, to = LR / 10 }),
   clip_norm = 1,
+  precision = args.precision,
   steps = args.steps or 200,
   batch_size = args.batch or 16, -- for each rank
 }

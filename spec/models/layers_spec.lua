@@ -69,6 +69,17 @@ devices.describe("the layers of sequences", function(on)
     declare(on)
   end
 
+  if on == devices.emulated then
+    it("give the same answers where only a few heads' scores fit in scratch memory", function()
+      local module = process.build .. "/emulated/mutants/few_scores/libddprt_cuda.so"
+      local cramped = devices.with(on, { env = { DDPRT_CUDA_MODULE = module } })
+      process.ranks(1, function()
+        require("spec.models.sequence.checks")["agree with PyTorch in outputs and gradients"]()
+      end, cramped)
+      expect.near(digest_on(devices.cpu, "scalar", 1), digest_on(cramped, nil, 1), 0.01)
+    end)
+  end
+
   it("drop the same values, and find the same sums of many, as the scalar path", function()
     local wanted, got = digest_on(devices.cpu, "scalar", 1), digest_on(on, nil, 1)
     expect.near(wanted, got, 0.01) -- sums of 69,300 terms near 1, each good to 1e-6

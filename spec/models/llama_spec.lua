@@ -1,4 +1,5 @@
 local devices = require "spec.support.devices"
+local expect = require "spec.support.expect"
 local process = require "spec.support.process"
 
 local function compare_with_hugging_face(ddprt, _, text)
@@ -43,6 +44,20 @@ end
 describe("examples/llama.lua #cpu", function()
   it("learns its own text", function()
     assert.is_true(process.summary(small_run({}, "-n", 2)).test_loss < 3) -- the bytes' frequencies alone give 3.3
+  end)
+
+  it("learns token files in bf16, and names the file of a token outside its vocabulary", function()
+    local folder, cycle = process.folder(), "\1\0\2\0\43\1\1\0\3\0" -- 1, 2, 299, 1, 3: what follows 1 takes context
+    for _, name in ipairs { "train_1.bin", "train_2.bin", "val.bin" } do
+      process.write(folder .. "/" .. name, cycle:rep(200))
+    end
+    local function with_vocabulary(count)
+      local files = { "tokens=" .. folder .. "/train_*.bin", "test=" .. folder .. "/val.bin" }
+      return small_run { "vocabulary=" .. count, "steps=60", "precision=bf16", unpack(files) }
+    end
+    -- With only the last token to go by, the loss is 0.4 ln 2, or 0.28.
+    assert.is_true(process.summary(with_vocabulary(300)).test_loss < 0.1)
+    expect.mentions(process.ddprt(with_vocabulary(299)).stderr, "train_", "299")
   end)
 
   it("marks its table and its head as embeddings, and has whole tiles of 64", function()

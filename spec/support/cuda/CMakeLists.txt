@@ -9,7 +9,7 @@
 #   libnccl_emulation.so           NCCL between the processes of one host; name it in DDPRT_NCCL_LIBRARY.
 #                                  It tells hosts apart by their names, and counts what nccl/traffic.h lists
 #   driver/, nvrtc/                for LD_LIBRARY_PATH: the driver's calls that load a kernel; g++ in place of NVRTC
-#   mutants/NAME/libddprt_cuda.so  the device with one fault put in; the add_mutant lines list them
+#   mutants/NAME/libddprt_cuda.so  the device with one line changed; the add_mutant lines list them
 #   selftest                       shows that the emulation is strict; spec/cuda_emulation_spec.lua runs it
 #
 # Switches, read once in each process:
@@ -126,6 +126,8 @@ add_mutant(early_collective runtime/cuda/comm_stream.c "cudaStreamWaitEvent(queu
 add_mutant(early_stream runtime/cuda/comm_stream.c "cudaStreamWaitEvent(stream_of(other)" "(0")
 add_mutant(atomic kernels/cuda/topk.cu "atomicAdd(&histogram[bin], bins[bin])" "histogram[bin] += bins[bin]")
 add_mutant(gemm_sizes kernels/cuda/matmul.cu "n, m, k," "m, n, k,")
+# This one is no fault: it makes small inputs take the paths of long sequences.
+add_mutant(few_scores kernels/cuda/sequence/attention.cu "1 << 24" "1200")
 
 file(GLOB sources CONFIGURE_DEPENDS selftest/*.cpp)
 treat_as_kernels(${sources})
