@@ -10,7 +10,7 @@ local nn, args, schedules = ddprt.nn, ddprt.args, ddprt.schedules
 
 local CONTEXT, WIDTH, HEADS, LAYERS = args.context or 128, args.width or 128, args.heads or 4, args.layers or 4
 local KV_HEADS = args.kv_heads or (HEADS % 2 == 0 and HEADS / 2 or HEADS)
-local HEAD_DIM, HIDDEN = WIDTH / HEADS, args.hidden or 64 * math.ceil(8 * WIDTH / 3 / 64)
+local HEAD_DIM, HIDDEN = WIDTH / HEADS, args.hidden or (64 * math.ceil(8 * WIDTH / 3 / 64))
 local VOCABULARY, LR = args.tokens and (args.vocabulary or 50304) or 256, args.lr or 3e-3
 local FORTUNES = "/usr/share/games/fortunes/cookie"
 

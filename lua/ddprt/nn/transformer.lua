@@ -82,7 +82,7 @@ function transformer.attention(q, k, v, options)
   if problem then
     blame.raise("nn.attention: q has shape %s and k has %s, but %s", show_shape(q:shape()), k_shape, problem)
   end
-  local scale = chosen.scale or 1 / math.sqrt(queries.head_dim)
+  local scale = chosen.scale or (1 / math.sqrt(queries.head_dim))
   return functions.attention(inputs, queries.heads, scale, chosen.is_causal, chosen.dropout_p)
 end
 
