@@ -28,12 +28,24 @@ struct ddprt_rank_status *ddprt_launcher_status(void);
 /* Moves this process, which must have one thread, into a new network namespace that it may configure. Sets errno. */
 bool ddprt_enter_private_network(void);
 
-/* While this is on, a signal that would end this process goes to the child instead, and SIGTSTP stops both. */
+enum { DDPRT_MOST_CHILDREN = 256 };
+
+typedef struct {
+    int slot;
+    int nbytes;    /* of `text`; 0 once the child has ended */
+    int exit_code; /* then; 128 + N after signal N */
+    char text[8192];
+} ddprt_child_event;
+
+/* While this is on, a signal that would end this process goes to the children instead, and SIGTSTP stops them too. */
 void ddprt_child_forward_signals(bool on);
 /* The last signal so taken, or 0. */
 int ddprt_child_signal(void);
-/* Runs a program and waits for it. All that it prints goes to our stderr, and the end of that is left in `tail` as a
- * string. Returns its exit code, which is 128 + N after signal N, or -1 with errno set. */
-int ddprt_child_run(char *tail, size_t tail_nbytes, const char *const *argv);
+/* Lists the cores that this process may run on. Returns how many, or -1 with errno set. */
+int ddprt_allowed_cores(int *cores, int most);
+/* Starts a program on these cores, or on ours if there are none. Returns its slot, or -1 with errno set. */
+int ddprt_child_start(const char *const *argv, const int *cores, int core_count);
+/* Waits until a child prints, to either stream, or ends. Sets errno if it fails. */
+bool ddprt_child_wait(ddprt_child_event *event);
 
 #pragma GCC visibility pop

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -58,10 +59,8 @@ void ddprt_release_signals(void) {
 
 /* ---- Children ---- */
 
-static volatile sig_atomic_t child, last_signal;
-
 pid_t ddprt_fork(int output, int errors, int death_signal) {
-    /* Signals wait until the child has its process group and has dropped our handlers, and we know its id. */
+    /* Signals wait until the child has its process group and has dropped our handlers. */
     sigset_t all, mask;
     sigfillset(&all);
     fflush(NULL);
@@ -77,9 +76,6 @@ pid_t ddprt_fork(int output, int errors, int death_signal) {
         dup2(output, STDOUT_FILENO);
         dup2(errors, STDERR_FILENO);
     }
-    child = pid;
-    if (pid > 0 && last_signal)
-        kill(pid, last_signal);
     sigprocmask(SIG_SETMASK, &mask, NULL);
     return pid;
 }
@@ -100,20 +96,26 @@ double ddprt_now(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static void forward_to_child(int number) {
+/* A slot is free while its id is 0. */
+static volatile sig_atomic_t children[DDPRT_MOST_CHILDREN], last_signal;
+static int outputs[DDPRT_MOST_CHILDREN];
+
+static void forward_to_children(int number) {
     last_signal = number;
-    if (child > 0)
-        kill(child, number);
+    for (int slot = 0; slot < DDPRT_MOST_CHILDREN; slot++)
+        if (children[slot] > 0)
+            kill(children[slot], number);
 }
 
-static void suspend_child(bool is_suspended) {
-    if (child > 0)
-        kill(-child, is_suspended ? SIGTSTP : SIGCONT);
+static void suspend_children(bool is_suspended) {
+    for (int slot = 0; slot < DDPRT_MOST_CHILDREN; slot++)
+        if (children[slot] > 0)
+            kill(-children[slot], is_suspended ? SIGTSTP : SIGCONT);
 }
 
 void ddprt_child_forward_signals(bool on) {
     if (on)
-        ddprt_catch_signals(forward_to_child, suspend_child);
+        ddprt_catch_signals(forward_to_children, suspend_children);
     else
         ddprt_release_signals();
 }
@@ -122,32 +124,91 @@ int ddprt_child_signal(void) {
     return last_signal;
 }
 
-static void copy_to_stderr(int from, char *tail, size_t tail_nbytes) {
-    size_t kept = 0, half = (tail_nbytes - 1) / 2;
-    for (ssize_t got; (got = read(from, tail + kept, half)) > 0;) {
-        fwrite(tail + kept, 1, got, stderr);
-        kept += got;
-        if (kept > half) {
-            memmove(tail, tail + kept - half, half);
-            kept = half;
-        }
-    }
-    tail[kept] = '\0';
+int ddprt_allowed_cores(int *cores, int most) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return -1;
+    int count = 0;
+    for (int core = 0; core < CPU_SETSIZE && count < most; core++)
+        if (CPU_ISSET(core, &allowed))
+            cores[count++] = core;
+    return count;
 }
 
-int ddprt_child_run(char *tail, size_t tail_nbytes, const char *const *argv) {
-    int output[2], status;
-    if (pipe2(output, O_CLOEXEC) != 0)
+static void pin_or_exit(const int *cores, int core_count) {
+    cpu_set_t chosen = {0};
+    for (int i = 0; i < core_count; i++)
+        CPU_SET(cores[i], &chosen);
+    if (sched_setaffinity(0, sizeof chosen, &chosen) != 0) {
+        fprintf(stderr, "ddprt: error: cannot keep a run to its cores (%s)\n", strerror(errno));
+        _exit(1);
+    }
+}
+
+int ddprt_child_start(const char *const *argv, const int *cores, int core_count) {
+    int slot = 0, output[2];
+    while (slot < DDPRT_MOST_CHILDREN && children[slot])
+        slot++;
+    errno = EAGAIN;
+    if (slot == DDPRT_MOST_CHILDREN || pipe2(output, O_CLOEXEC) != 0)
         return -1;
+    /* Signals wait until the child is in its slot, so that it gets each of them once. */
+    sigset_t all, mask;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, &mask);
     pid_t pid = ddprt_fork(output[1], output[1], SIGTERM);
-    if (pid == 0)
+    if (pid > 0) {
+        children[slot] = pid;
+        outputs[slot] = output[0];
+        if (last_signal)
+            kill(pid, last_signal);
+    }
+    sigprocmask(SIG_SETMASK, &mask, NULL);
+    if (pid == 0) {
+        if (core_count > 0)
+            pin_or_exit(cores, core_count);
         ddprt_exec(argv, "");
+    }
     close(output[1]);
-    copy_to_stderr(output[0], tail, tail_nbytes);
-    close(output[0]);
-    bool has_ended = pid > 0 && waitpid(pid, &status, 0) == pid;
-    child = 0;
-    return has_ended ? ddprt_exit_code(status) : -1;
+    if (pid < 0)
+        close(output[0]);
+    return pid < 0 ? -1 : slot;
+}
+
+/* The search starts after the last child that was heard, so that one which prints without pause starves no other. */
+static int wait_for_output(void) {
+    static int slot;
+    struct pollfd watched[DDPRT_MOST_CHILDREN];
+    int count = 0;
+    for (int i = 0; i < DDPRT_MOST_CHILDREN; i++) {
+        watched[i] = (struct pollfd){.fd = children[i] ? outputs[i] : -1, .events = POLLIN};
+        count = children[i] ? i + 1 : count;
+    }
+    errno = ECHILD;
+    if (count == 0)
+        return -1;
+    while (poll(watched, count, -1) < 0)
+        if (errno != EINTR)
+            return -1;
+    do
+        slot = (slot + 1) % count;
+    while (!watched[slot].revents);
+    return slot;
+}
+
+bool ddprt_child_wait(ddprt_child_event *event) {
+    int slot = wait_for_output(), status;
+    if (slot < 0)
+        return false;
+    event->slot = slot;
+    event->nbytes = (int)read(outputs[slot], event->text, sizeof event->text);
+    if (event->nbytes != 0)
+        return event->nbytes > 0;
+    close(outputs[slot]);
+    bool has_ended = waitpid(children[slot], &status, 0) > 0;
+    children[slot] = 0;
+    event->exit_code = has_ended ? ddprt_exit_code(status) : -1;
+    return has_ended;
 }
 
 /* ---- The network of --link ---- */

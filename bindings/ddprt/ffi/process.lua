@@ -12,7 +12,7 @@ local C = ffi.C
 
 local process = {}
 
-local TAIL_BYTES = 16384
+local MOST_CORES = 1024 -- CPU_SETSIZE
 
 ---@param number integer? by default, the last C call's errno
 ---@return string
@@ -77,7 +77,7 @@ function process.enter_private_network()
   if not C.ddprt_enter_private_network() then return error_text() end
 end
 
---- While this is on, a signal such as Ctrl-C goes to the command that `run` runs, and this process lives on.
+--- While this is on, a signal such as Ctrl-C goes to the children, and this process lives on.
 ---@param on boolean
 function process.forward_signals(on)
   C.ddprt_child_forward_signals(on)
@@ -90,16 +90,64 @@ function process.signal()
   return number ~= 0 and number or nil
 end
 
---- Runs a program, with no shell. All that it prints goes to our stderr.
+--- The numbers of the cores that this process may run on.
+---@return integer[]
+function process.cores()
+  local numbers, cores = library.new("int[?]", MOST_CORES), {}
+  local count = C.ddprt_allowed_cores(numbers, MOST_CORES)
+  if count < 0 then blame.raise("cannot list the cores: %s", error_text()) end
+  for index = 1, count do
+    cores[index] = numbers[index - 1]
+  end
+  return cores
+end
+
+---@return integer
+function process.most_children()
+  return C.DDPRT_MOST_CHILDREN
+end
+
+--- Starts a program, with no shell. Returns a number by which `wait` names it.
+---@param command string[]
+---@param options? { cores: integer[]?, gpus: string[]?, has_no_terminal: boolean? }
+---@return integer
+function process.start(command, options)
+  options = options or {}
+  local variables = {
+    DDPRT_TERMINAL_COLUMNS = tostring(options.has_no_terminal and 0 or job.terminal_columns()),
+    CUDA_VISIBLE_DEVICES = options.gpus and table.concat(options.gpus, ","),
+  }
+  local before, cores = {}, options.cores or {}
+  for name in pairs(variables) do
+    before[name] = os.getenv(name) or false
+  end
+  process.set_environment(variables)
+  local child = C.ddprt_child_start(library.argv(command), library.new("int[?]", #cores, cores), #cores)
+  if child < 0 then blame.raise("cannot run %s: %s", command[1], error_text()) end
+  process.set_environment(before)
+  return child
+end
+
+--- Waits until a child prints or ends.
+---@return integer child
+---@return string? printed nil if it has ended
+---@return integer exit_code if it has
+function process.wait()
+  local event = library.new "ddprt_child_event"
+  if not C.ddprt_child_wait(event) then blame.raise("cannot wait for a command: %s", error_text()) end
+  return event.slot, event.nbytes > 0 and ffi.string(event.text, event.nbytes) or nil, event.exit_code
+end
+
+--- Runs a program, while there is no other child. All that it prints goes to our stderr.
 ---@param command string[]
 ---@return integer exit_code
----@return string tail the end of what it printed
 function process.run(command)
-  pass_on_terminal()
-  local tail = library.new("char[?]", TAIL_BYTES)
-  local code = C.ddprt_child_run(tail, TAIL_BYTES, library.argv(command))
-  if code < 0 then blame.raise("cannot run %s: %s", command[1], error_text()) end
-  return code, ffi.string(tail)
+  process.start(command)
+  while true do
+    local _, printed, code = process.wait()
+    if not printed then return code end
+    io.stderr:write(printed)
+  end
 end
 
 return process

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
+local reads = require "ddprt.cli.reads"
 local say = require "ddprt.say"
 local settings = require "ddprt.settings"
 local texts = require "ddprt.ffi.comm_texts"
@@ -45,6 +46,7 @@ function set.apply(flags)
   for _, setting in ipairs(flags.set or {}) do
     settings.unread[setting.name] = { value = setting.value }
   end
+  if flags.note_reads then reads.note_in(flags.out, flags.swept) end
 end
 
 --- Lists the names that no rank has read; nil if there are none. Every rank calls it.
@@ -63,8 +65,10 @@ local function unread_names(is_mention_enough)
       is_read[flags.set[index].name] = true
     end
   end
-  for _, name in ipairs(flags.optional_set or {}) do
-    is_read[name] = true
+  for _, optional in ipairs { flags.optional_set or {}, flags.swept or {} } do
+    for _, name in ipairs(optional) do
+      is_read[name] = true
+    end
   end
   for _, setting in ipairs(flags.set) do
     if not is_read[setting.name] then table.insert(names, check.show(setting.name)) end

@@ -41,7 +41,11 @@ function command.declare(parser, shared)
   command.declare_job(parser, shared)
   shared.value(parser, "--out", "DIR", shared.text, "Write metrics.jsonl, summary.json and model.safetensors there.")
   shared.overwrite(parser, "the finished run, model or checkpoints in --out")
-  parser:option("--optional-set"):count("*"):hidden(true) -- from `compare`: a name that another run reads
+  -- These four are for `compare`.
+  parser:option("--optional-set"):count("*"):hidden(true) -- a name that another run reads
+  parser:option("--swept"):count("*"):hidden(true)
+  parser:flag("--note-reads"):hidden(true)
+  parser:flag("--shared-machine"):hidden(true)
   shared.json(parser)
   shared.watch(parser)
   shared.checkpoints(parser)

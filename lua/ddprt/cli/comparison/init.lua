@@ -1,0 +1,72 @@
+--- `ddprt compare` up to its report: checks what was asked, prepares the folder, and makes the runs.
+local commands = require "ddprt.cli.comparison.commands"
+local machine = require "ddprt.cli.comparison.machine"
+local open_store = require "ddprt.cli.comparison.store"
+local out_lock = require "ddprt.out_lock"
+local preview_of = require "ddprt.cli.comparison.preview"
+local process = require "ddprt.ffi.process"
+local run_all = require "ddprt.cli.comparison.runner"
+local say = require "ddprt.say"
+local text = require "ddprt.report.text"
+
+local comparison = {}
+
+---@class ddprt.Request
+---@field executable string
+---@field flags table
+---@field typed ddprt.TypedFlag[]
+
+---@class ddprt.Study: ddprt.Request
+---@field preview ddprt.Preview
+
+---@param store ddprt.Store
+local function point_out_left_out(store)
+  for _, run in ipairs(store.planned.left_out) do
+    local format = "%s is not in the table, as this command does not ask for it. It is kept, for when one does"
+    if run.state == "finished" or store:has_checkpoint(run) then say(format, text.clean(store:folder_of(run))) end
+  end
+end
+
+--- A name that is only mentioned passes the check, so this is where a false promise shows.
+---@param sweeps ddprt.Sweep[]
+---@param runs ddprt.PlannedRun[]
+---@return string? problem
+local function unread_sweep(sweeps, runs)
+  local is_read = {}
+  for _, run in ipairs(runs) do
+    if run.state ~= "finished" then return nil end
+    for _, each in ipairs(run.swept) do
+      is_read[each.name] = true
+    end
+  end
+  for _, each in ipairs(sweeps) do
+    if not is_read[each.name] then return ("--sweep %s did nothing, as no run read it"):format(each.name) end
+  end
+end
+
+--- Returns no lock if nothing could start.
+---@param executable string
+---@param flags table
+---@param typed ddprt.TypedFlag[]
+---@return integer exit_code
+---@return ddprt.OutLock? lock of the comparison's folder
+---@return string? problem to raise after the report
+function comparison.run(executable, flags, typed)
+  local preview, code = preview_of { executable = executable, flags = flags, typed = typed }
+  if not preview then return code end
+  local study, shares = { executable = executable, flags = flags, typed = typed, preview = preview }, machine.of(flags)
+  local lock = flags.out and out_lock.take(flags.out) or out_lock.take_unused "runs/compare-"
+  local store = open_store(study, lock, {
+    job = flags.job,
+    length = ("%s steps, %s epochs"):format(flags.steps or "the job's", flags.epochs or "the job's"),
+    conditions = commands.conditions(typed),
+    target_loss = flags.target_loss,
+    networks = flags.networks and flags.networks[1] and flags.networks,
+    runs = {},
+  })
+  run_all(study, store, shares)
+  point_out_left_out(store)
+  return process.signal() and 128 + process.signal() or 0, lock, unread_sweep(flags.sweeps, store.planned.runs)
+end
+
+return comparison
