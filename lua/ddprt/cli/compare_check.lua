@@ -9,6 +9,7 @@ local json = require "ddprt.json"
 local output = require "ddprt.output"
 local pairs = require "ddprt.base.pairs"
 local placeholders = require "ddprt.report.placeholders"
+local read_file = require "ddprt.read_file"
 local rerun = require "ddprt.train.rerun"
 local scripts = require "ddprt.cli.scripts"
 local settings = require "ddprt.settings"
@@ -87,7 +88,7 @@ local has_values = #sweeps > 1 or sweeps[1] and sweeps[1].name ~= "n"
 local function load_source(source)
   if source.kind ~= "job" then
     scripts[source.kind](placeholders.to_lua(source.given))
-  elseif has_values then
+  elseif has_values or not read_file(source.given) then
     scripts.run_file(source.given)
   else
     local chunk, problem = loadfile(source.given) -- running it would load its data once more, to no purpose
@@ -106,6 +107,7 @@ local function fail(problem, combination)
     local first, rest = problem:gsub("%(ddprt%.args%.([%w_]+)%)", "$%1"):match "^([^\n]*)(.*)$"
     problem = ("%s (with %s)%s"):format(first, sweep.describe(read), rest)
   end
+  blame.fallback = nil -- the message has it already
   error(problem, 0)
 end
 

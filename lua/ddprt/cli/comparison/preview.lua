@@ -64,10 +64,11 @@ end
 ---@param ranks ddprt.SweptValue?
 ---@return integer exit_code
 function Preview:load_all(request, ranks)
-  local answer, keys = os.tmpname(), { "job=" .. self.flags.job }
+  local answer, keys = os.tmpname(), {}
   for _, expression in ipairs(expressions_of(self.flags)) do
     table.insert(keys, expression.part .. "=" .. expression.given)
   end
+  table.insert(keys, "job=" .. self.flags.job) -- last, since its data may take long to load
   local arguments = { answer, unpack(keys) }
   for _, each in ipairs(self.flags.sweeps) do
     table.insert(arguments, "sweep=" .. (ranks and each.name == "n" and "n=" .. ranks.text or each.typed))
