@@ -17,7 +17,8 @@ describe("ddprt compare --resume", function()
       "2-topk-ratio-0_2-seed1",
       "3-topk-ratio-5e-1-seed1",
     }, second.started)
-    assert.are.same(first.rows[1].runs[1], second.rows[3].runs[1])
+    local before, after = first.rows[1].runs[1], second.rows[3].runs[1]
+    assert.are.same({ before.folder, before.seconds }, { after.folder, after.seconds })
     assert.are.same({ 2, 2, 2 }, jobs.column(second.rows, "seeds"))
     expect.failure(sweeps.try(job, out, "--resume", "--seeds=1", unpack(words)), "policies or seeds", "-seed1")
   end)

@@ -74,10 +74,9 @@ describe_with_two("ddprt compare --jobs", function()
       local file = assert(io.open(%q .. ddprt.args.x, "w"))
       file:write(cores, " ", os.getenv "CUDA_VISIBLE_DEVICES" or "")
       file:close()
-      io.write "half a "
-      io.flush()
+      io.stderr:write "half a "
       os.execute(("until [ -e %%s ]; do sleep 0.02; done"):format(%q .. 3 - ddprt.args.x))
-      print("line of " .. ddprt.args.x)
+      io.stderr:write("line of ", ddprt.args.x, "\n")
     end }]]
     return process.file("meet.lua", "local _ = ddprt.args.x\n" .. body:format(folder .. "/", folder .. "/"))
   end

@@ -53,7 +53,7 @@ function Runner:waiting()
   return waiting, count + #waiting
 end
 
---- Such as ", about 4 min 10 s left"; empty until a run has been timed.
+--- Such as ", about 4 min 10 s left"; empty until a run has been timed, and once the last is overdue.
 ---@return string
 function Runner:time_left()
   local remaining, timed, waiting, count = {}, {}, self:waiting()
@@ -70,7 +70,7 @@ function Runner:time_left()
     if run.seconds and self.store:is_complete(run) then table.insert(timed, run) end
   end
   local seconds = remaining[1] and not process.signal() and time_left(remaining, timed)
-  return seconds and (", about %s left"):format(show.duration(seconds)) or ""
+  return seconds and seconds > 0 and (", about %s left"):format(show.duration(seconds)) or ""
 end
 
 --- Fails a run that would train over the only copy of its model.
