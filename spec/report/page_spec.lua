@@ -1,11 +1,16 @@
 local expect = require "spec.support.expect"
 local new_series = require "ddprt.report.series"
-local page = require "ddprt.report.page"
+local page_of = require "ddprt.report.page"
 local plots_of = require "ddprt.report.plots"
 local process = require "spec.support.process"
 local report = require "ddprt.report"
 local runs = require "spec.report.runs"
+local svg_file = require "ddprt.report.svg_file"
 local text = require "ddprt.report.text"
+
+local function page(findings)
+  return page_of(findings, plots_of(findings))
+end
 
 local function plot_named(findings, name)
   for _, plot in ipairs((plots_of(findings))) do
@@ -77,7 +82,7 @@ describe("the report's page", function()
     local html = process.read(unnamed .. "/report.html")
     expect.mentions(html, "<code>" .. shown .. " + " .. shown .. "</code>", "/" .. shown .. "</code>", "<h3>&lt;/code")
     assert.is_nil(html:find "<b x")
-    local svg = process.expect_success(process.execute { "tools/plot", "loss-steps", named, unnamed }).stdout
+    local svg = process.read(unnamed .. "/report-plots/loss-steps.svg")
     expect.mentions(svg, '<svg xmlns="http://www.w3.org/2000/svg"', "&lt;/code&gt;")
     assert.is_nil(svg:find "<b x")
     for _, output in ipairs { html, svg, result.stdout, result.stderr } do
@@ -96,7 +101,12 @@ describe("the report's page", function()
             return odd[step % 3 == 0 and second or first]
           end
           local metrics = { loss = value, stable_ratio = value, mine = value, step_ms = 0, payload_bytes = 0 }
-          local html = page(report.read { runs.write({ steps = steps, metrics = metrics }, folder) })
+          metrics.test_loss = value
+          local findings = report.read { runs.write({ steps = steps, metrics = metrics }, folder) }
+          local html = page(findings)
+          for _, plot in ipairs((plots_of(findings))) do
+            html = html .. svg_file(plot)
+          end
           for attribute in html:gmatch ' [dxy][12]?="(.-)"' do
             assert(not attribute:find "nan" and not attribute:find "inf" and not attribute:find "%d%d%d%d%d", attribute)
           end
@@ -135,14 +145,15 @@ describe("the report's page", function()
       local jumpy = long_series(512, function(step)
         return (math.floor(step / 4096) * 7919 * seed % 1000) / 1000
       end)
-      seeds[seed] = setmetatable({ series = { loss = jumpy } }, { __index = run })
+      local series = setmetatable({ loss = jumpy }, { __index = run.series })
+      seeds[seed] = setmetatable({ series = series }, { __index = run })
       for index = 1, 40 do
         seeds[seed].series["metric " .. index] = jumpy
       end
     end
     findings.variants[1].counted = seeds
     for index = 2, 12 do
-      findings.variants[index], findings.results[index] = findings.variants[1], findings.results[1]
+      findings.compared[index] = findings.compared[1]
     end
     local html = page(findings)
     assert.is_true(#html < 2e6)

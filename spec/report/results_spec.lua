@@ -3,6 +3,7 @@ local expect = require "spec.support.expect"
 local process = require "spec.support.process"
 local report = require "ddprt.report"
 local runs = require "spec.report.runs"
+local terminal = require "ddprt.report.terminal"
 
 --- 1 until `step`, and 0 after it. Up to step 100 the loss is smoothed over 10 steps, so it is 0.5 at `step` + 5.
 local function drop_after(step)
@@ -40,35 +41,31 @@ describe("a comparison's figures", function()
     )
   end)
 
-  it("give the link speed at which a run and the first break even", function()
-    local results = read({
-      costing(10, 1e6),
-      costing(18, 0), -- 8 ms more a step, for 8 Mbit less
-      costing(9, 1e5),
-      costing(11, 2e6),
-      costing(6, 2e6),
-      { metrics = { loss = 1 } },
-    }, 0.5).results
-    local verdicts = {}
-    for index, result in ipairs(results) do
-      verdicts[index] = cells.verdict(result)
+  it("have the last test's loss and perplexity and the bytes on the link, with their spread", function()
+    local function seeded(seed, test_loss)
+      local summary = { test_loss = test_loss, test_perplexity = 10 * test_loss, link_bytes = 1000 * seed }
+      return { hook = "fp16", seed = seed, summary = summary, metrics = { test_loss = 9 } }
     end
-    assert.are.same({ "-", "below 1 Gbit/s", "on any link", "on no link", "above 2 Gbit/s", "-" }, verdicts)
+    local findings = read { seeded(1, 2), seeded(2, 3), seeded(3, 7) }
+    local got = findings.results[1]
+    expect.near({ 4, 7 ^ 0.5, 40 }, { got.test_loss, got.test_loss_sd, got.test_perplexity }, 1e-12)
+    expect.near({ 2000, 1000 }, { got.link_bytes, got.link_bytes_sd }, 1e-9)
+    expect.mentions(terminal(findings), "perplexity", "4.000 +-2.6", "2 kB +-1 kB")
+    assert.is_nil(terminal(read { { summary = { test_loss = 2 } } }):find "perplexity")
   end)
 
-  it("count the bytes on a link by the ranks, or as the run recorded them", function()
-    local results = read({
-      costing(10, 1e6, { ranks = 4 }), -- a ring sends 1.5 times the payload
-      costing(18, 0, { ranks = 4 }),
-      costing(18, 2e5, { ranks = 4, link_bytes = 5e5 }),
-    }, 0.5).results
-    expect.near({ 1.5e9, 1e9 }, { results[2].break_even_bits_per_second, results[3].break_even_bits_per_second }, 1)
-    assert.is_nil(read({ costing(10, 1e6, { ranks = 1 }), costing(18, 0, { ranks = 1 }) }, 0.5).results[2].beats_first)
+  it("pass off no earlier test as the last", function()
+    local function halfway(step)
+      return step == 50 and 0.5
+    end
+    local folder = runs.write { steps = 100, metrics = { test_loss = halfway } }
+    expect.mentions(terminal(report.read { folder }), "last tested at step 50 of 100")
+    process.write(folder .. "/summary.json", '{"test_loss":null}')
+    assert.is_nil(report.read({ folder }).results[1].test_loss)
   end)
 
-  it("do not count twice the time that --link has already cost", function()
-    local results = read({ costing(10 + 80, 1e6, { link = 1e8 }), costing(18, 0, { link = 1e8 }) }, 0.5).results
-    expect.near(1e9, results[2].break_even_bits_per_second, 1)
+  it("take all bytes for an all-reduce's where the metrics have no link_bytes", function()
+    assert.are.equal(100 * 1.5e6, read({ costing(10, 1e6, { ranks = 4 }) }).results[1].link_bytes)
   end)
 
   it("give no time for a run whose first steps are not in its metrics", function()
@@ -77,8 +74,8 @@ describe("a comparison's figures", function()
     local findings = report.read({ whole, branch }, { target_loss = 0.5 })
     local result = findings.results[2]
     expect.near(20, result.mean_step_ms, 1e-9)
-    assert.are.same({}, { result.seconds_to_target, result.beats_first })
-    expect.mentions(cells.table(findings), "not known", "40 of 100 steps are missing from the metrics")
+    assert.are.same({}, { result.seconds_to_target, result.no_verdict })
+    expect.mentions(terminal(findings), "not known", "40 of 100 steps are missing from the metrics")
   end)
 
   it("give the last test of a killed run, however many it had", function()
@@ -94,7 +91,7 @@ describe("a comparison's figures", function()
       return step % 30 == 0 and '"mine.lua"'
     end
     local findings = read { { metrics = { reloaded = reloaded } } }
-    expect.mentions(cells.table(findings), "--watch changed its code at step 30")
+    expect.mentions(terminal(findings), "--watch changed its code at step 30")
   end)
 
   it("keep apart a run that was resumed with other settings, and do not place it if its link changed", function()
@@ -105,8 +102,8 @@ describe("a comparison's figures", function()
       process.write(path, '{"earlier":' .. earlier .. "," .. process.read(path):sub(2))
     end
     local findings = report.read(folders, { target_loss = 0.5 })
-    assert.are.same({ 2 }, { #findings.results, findings.results[2].beats_first })
-    expect.mentions(cells.table(findings), "up to step 40 it had no --hook", "--link 100000000bit", "-n 4")
+    assert.are.same({ 2 }, { #findings.results, findings.results[2].no_verdict })
+    expect.mentions(terminal(findings), "up to step 40 it had no --hook", "--link 100000000bit", "-n 4")
   end)
 
   it("aim by default at the lowest loss that all reach, unless one hardly learns", function()
@@ -141,7 +138,7 @@ describe("a comparison's figures", function()
       { results[1].test_accuracy, results[1].test_accuracy_sd, results[2].test_accuracy, results[3].test_accuracy },
       1e-12
     )
-    assert.are.equal("2 of 3 seeds", cells.figure(results[1], cells.columns(0.5)[5]))
+    assert.are.equal("2 of 3 seeds", cells.figure(results[1], { key = "seconds_to_target", unit = "time" }))
     assert.are_not.equal(results[1].name, results[2].name)
   end)
 end)
@@ -167,7 +164,7 @@ describe("reading a run's folder", function()
     for _, torn in ipairs { "", '{"step":4,"lo', "\0\0\0" } do
       local findings = report.read { ending_in(torn, false) }
       assert.are.same({ 3, 3000 }, { findings.results[1].steps, findings.results[1].payload_bytes })
-      expect.mentions(cells.table(findings), "interrupted after step 3")
+      expect.mentions(terminal(findings), "interrupted after step 3")
     end
     assert.are.equal(0, report.read({ runs.write { steps = 0, summary = false } }).results[1].steps)
   end)

@@ -35,9 +35,30 @@ function runs.write(run, folder)
   end
   file:close()
   local about = { job = "job.lua", hook = run.hook, policy = run.policy, seed = run.seed or 0, ranks = run.ranks or 2 }
-  about.link_bits_per_second, about.set = run.link, run.set
+  about.link_bits_per_second, about.set, about.shared_machine = run.link, run.set, run.shared_machine
   process.write(folder .. "/run.json", dkjson.encode(about))
   if run.summary ~= false then process.write(folder .. "/summary.json", dkjson.encode(run.summary or { ranks = 2 })) end
+  return folder
+end
+
+--- A comparison of finished runs. A row is as for `runs.write`, with `method`, `swept` (a list of names and values)
+--- and `shared_machine`; or it has such fields for each of its `seeds`.
+function runs.comparison(rows)
+  local folder, planned = process.folder(), {}
+  for variant, row in ipairs(rows) do
+    for seed, own in ipairs(row.seeds or { {} }) do
+      local run, name = setmetatable(own, { __index = row }), ("%d-seed%d"):format(variant, seed)
+      run.seed, run.steps = seed, run.steps or 20
+      runs.write(run, folder .. "/" .. name)
+      local entry = { folder = name, variant = variant, method = run.method, state = run.state or "finished" }
+      for index, pair in ipairs(run.swept or {}) do
+        entry.swept = entry.swept or {}
+        entry.swept[index] = { name = pair[1], text = tostring(pair[2]), value = pair[2] }
+      end
+      table.insert(planned, entry)
+    end
+  end
+  process.write(folder .. "/comparison.json", dkjson.encode { job = "job.lua", runs = planned })
   return folder
 end
 

@@ -63,7 +63,7 @@ return {
     if not lock then return code end
     local out = lock:path()
     local report = require "ddprt.report"
-    local findings = report.read({ out }, { tolerant = true })
+    local findings = report.read({ out }, { tolerant = true, networks = flags.networks })
     report.publish(findings, out .. "/report.html", flags.json)
     local problem = lock:problem() or mistake
     if problem then blame.raise("%s", problem) end

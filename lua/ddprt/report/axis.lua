@@ -82,6 +82,21 @@ function axis.log(low, high, margin)
   }
 end
 
+--- Like `axis.log`, with a place for zero at its start.
+---@param low number over 0
+---@param high number
+---@return ddprt.Axis
+function axis.log_with_zero(low, high)
+  local inner = axis.log(low, math.max(high, 4 * low), 0.08)
+  return {
+    ticks = { 0, unpack(inner.ticks) },
+    is_log = true,
+    place = function(value)
+      return value > 0 and 0.15 + 0.85 * inner.place(value) or 0.03
+    end,
+  }
+end
+
 --- A tick's label: 0.25, 1500, 20k, 1.5M, 1e-5.
 ---@param value number
 ---@return string

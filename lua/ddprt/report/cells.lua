@@ -1,12 +1,10 @@
---- The results in words, for the table on the terminal and the one on the page.
+--- The results in words, for every form of the table.
+local noise = require "ddprt.report.noise"
 local show = require "ddprt.show"
-local text = require "ddprt.report.text"
 
 local cells = {}
 
 cells.NONE = "-"
-
-local NAME_COLUMNS = 80
 
 --- With no exponent for ordinary sizes.
 ---@param value number
@@ -36,44 +34,116 @@ end
 
 ---@class ddprt.Column
 ---@field title string
----@field key string of ddprt.Result
+---@field key string of ddprt.Result, or of one of its networks
+---@field network integer?
+---@field unit "share"|"loss"|"bytes"|"time"
 ---@field format fun(value: number, digits: integer?): string
 ---@field format_deviation? fun(value: number): string
----@field higher_is_better boolean?
----@field ratio_words string[]? for less than the first's, and for more
+---@field is_optional boolean? it is left out if no run has it
 
----@param target number?
+---@param value number
+---@param digits integer?
+---@return string
+local function four_digits(value, digits)
+  return cells.number(value, digits or 4)
+end
+
+---@param share number
+---@return string
+local function points(share)
+  return ("%.2f"):format(100 * share)
+end
+
+---@type ddprt.Column[]
+local FIXED = {
+  {
+    title = "test accuracy",
+    key = "test_accuracy",
+    unit = "share",
+    is_optional = true,
+    format = function(share)
+      return points(share) .. "%"
+    end,
+    format_deviation = points,
+  },
+  { title = "test loss", key = "test_loss", unit = "loss", format = four_digits, is_optional = true },
+  { title = "perplexity", key = "test_perplexity", unit = "loss", format = four_digits, is_optional = true },
+  { title = "final loss", key = "loss", unit = "loss", format = cells.number },
+  { title = "sent", key = "payload_bytes", unit = "bytes", format = show.bytes },
+  { title = "on the link", key = "link_bytes", unit = "bytes", format = show.bytes },
+  {
+    title = "mean step",
+    key = "mean_step_ms",
+    unit = "time",
+    format = function(milliseconds, digits)
+      return cells.seconds(milliseconds / 1e3, digits)
+    end,
+  },
+}
+
+---@param report ddprt.Findings
 ---@return ddprt.Column[]
-function cells.columns(target)
-  return {
-    {
-      title = "test accuracy",
-      key = "test_accuracy",
-      higher_is_better = true,
-      format = function(share)
-        return ("%.2f%%"):format(100 * share)
-      end,
-      format_deviation = function(share)
-        return ("%.2f"):format(100 * share)
-      end,
-    },
-    { title = "final loss", key = "loss", format = cells.number },
-    { title = "sent", key = "payload_bytes", format = show.bytes, ratio_words = { "less", "more" } },
-    {
-      title = "mean step",
-      key = "mean_step_ms",
-      ratio_words = { "faster", "slower" },
-      format = function(milliseconds, digits)
-        return cells.seconds(milliseconds / 1e3, digits)
-      end,
-    },
-    {
-      title = target and ("time to loss %g"):format(target) or "time to target",
-      key = "seconds_to_target",
-      format = cells.seconds,
-      ratio_words = { "faster", "slower" },
-    },
-  }
+function cells.columns(report)
+  local columns, target = {}, report.target_loss and ("loss %g"):format(report.target_loss) or "target"
+  for _, column in ipairs(FIXED) do
+    local is_wanted = not column.is_optional
+    for _, variant in ipairs(report.variants) do
+      is_wanted = is_wanted or variant.counted[1].series[column.key].bins[1] ~= nil
+    end
+    if is_wanted then table.insert(columns, column) end
+  end
+  local function add_time(title, key, network)
+    table.insert(columns, { title = title, key = key, network = network, unit = "time", format = cells.seconds })
+  end
+  add_time("time to " .. target, "seconds_to_target")
+  for index, net in ipairs(report.networks) do
+    add_time("modelled time at " .. net.name, "modelled_seconds", index)
+    add_time(("modelled to %s at %s"):format(target, net.name), "modelled_seconds_to_target", index)
+  end
+  return columns
+end
+
+---@param result ddprt.Result
+---@param column ddprt.Column
+---@return ddprt.Spread?
+function cells.spread(result, column)
+  local figures = column.network and result.networks[column.network] or result
+  local mean = figures[column.key]
+  return mean and { mean = mean, deviation = figures[column.key .. "_sd"], count = result.seeds }
+end
+
+--- Whether one result is better than another by more than the noise. Bytes are counted, so one seed's will do.
+---@param own ddprt.Result
+---@param other ddprt.Result
+---@param column ddprt.Column
+---@return boolean
+function cells.is_better(own, other, column)
+  local low, high = cells.spread(own, column), cells.spread(other, column)
+  if not (low and high) then return false end
+  if column.unit == "bytes" and not (low.deviation and high.deviation) then return low.mean < high.mean end
+  if column.unit == "share" then return noise.is_lower(high, low) end
+  return noise.is_lower(low, high)
+end
+
+--- The method that is better than all others. To be quick or to send little is no merit in one that did not learn.
+---@param report ddprt.Findings
+---@param column ddprt.Column
+---@return ddprt.Result?
+function cells.winner(report, column)
+  local rivals = {}
+  for _, method in ipairs(report.compared) do
+    local result = method.result
+    local has_learnt = result.seconds_to_target or column.unit == "loss" or column.unit == "share"
+    local has_finished = method.variant.counted[1].state == "finished" and result.best ~= false
+    if cells.spread(result, column) and has_learnt and has_finished then table.insert(rivals, result) end
+  end
+  for _, own in ipairs(rivals) do
+    local wins = #rivals > 1
+    for _, other in ipairs(rivals) do
+      wins = wins and (other == own or cells.is_better(own, other, column))
+    end
+    if wins then return own end
+  end
 end
 
 ---@param result ddprt.Result
@@ -81,33 +151,41 @@ end
 ---@return string value
 ---@return string? deviation over the seeds
 function cells.figure(result, column)
-  local value, deviation = result[column.key], result[column.key .. "_sd"]
-  if value then
-    local is_spread = deviation and deviation > 2e-4 * math.abs(value) -- less is lost in the value's rounding
+  local spread = cells.spread(result, column)
+  if spread then
+    local value, deviation = spread.mean, spread.deviation
+    local is_spread = deviation and deviation > 2e-5 * math.abs(value) -- less is lost in the value's rounding
     return column.format(value), is_spread and (column.format_deviation or column.format)(deviation, 2) or nil
   end
   if result.steps == 0 then return cells.NONE end
   if column.key == "loss" then return "not finite" end
-  if column.key ~= "seconds_to_target" then return cells.NONE end
-  if not result.seconds then return "not known" end
+  if column.unit ~= "time" then return cells.NONE end
+  if not (result.seconds and column.key:find "_to_target$") or result.reached == result.seeds then
+    return "not known"
+  end
   return result.reached == 0 and "not reached" or ("%d of %d seeds"):format(result.reached, result.seeds)
 end
 
-cells.VERDICT_TITLE = "beats the first"
+local VERDICTS = {
+  always = "on any link",
+  never = "on no link",
+  ["one seed"] = "needs --seeds",
+  ["within noise"] = "no clear win",
+}
 
 ---@param result ddprt.Result
 ---@return string
 function cells.verdict(result)
   local rate = result.break_even_bits_per_second
   if rate then return result.beats_first .. " " .. cells.rate(rate) end
-  return ({ always = "on any link", never = "on no link" })[result.beats_first] or cells.NONE
+  return VERDICTS[result.beats_first or result.no_verdict] or cells.NONE
 end
 
 --- What a reader must know before trusting a row.
 ---@param result ddprt.Result
 ---@return string[]
 function cells.remarks(result)
-  local remarks = {}
+  local remarks, not_modelled, caveat = {}, nil, nil
   for _, run in ipairs(result.runs) do
     local function add(format, ...)
       table.insert(remarks, (#result.runs > 1 and ("seed %d: "):format(run.seed or 0) or "") .. format:format(...))
@@ -115,8 +193,12 @@ function cells.remarks(result)
     if run.state ~= "finished" then
       local when = run.steps > 0 and (" after step %d"):format(run.steps) or ""
       add("%s%s%s", run.state, when, run.error and ": " .. run.error or "")
-    elseif (run.skipped_steps or 0) > 0 then
-      add("%d of %d steps skipped for inf or NaN", run.skipped_steps, run.steps)
+    else
+      if (run.skipped_steps or 0) > 0 then
+        add("%d of %d steps skipped for inf or NaN", run.skipped_steps, run.steps)
+      end
+      if run.diverged then add "diverged" end
+      if run.tested_at then add("last tested at step %d of %d", run.tested_at, run.steps) end
     end
     if run.missing_steps then add("%d of %d steps are missing from the metrics", run.missing_steps, run.steps) end
     if run.reloaded_at then add("--watch changed its code at step %d", run.reloaded_at) end
@@ -124,33 +206,16 @@ function cells.remarks(result)
     for _, before in ipairs(run.earlier or {}) do
       add("up to step %d it had %s", before.last_step, before.options)
     end
+    not_modelled, caveat = not_modelled or run.not_modelled, caveat or run.model_caveat
+  end
+  remarks[#remarks + 1] = not_modelled and "no modelled time: " .. not_modelled
+  remarks[#remarks + 1] = caveat
+  remarks[#remarks + 1] = result.same_as
+    and ("it trained exactly as %s did, so its swept values made no difference"):format(result.same_as)
+  for _, name in ipairs(result.best_at_edge or {}) do
+    table.insert(remarks, ("the best %s is at the edge of those tried"):format(name))
   end
   return remarks
-end
-
---- Plain text, in ASCII but for the names.
----@param report ddprt.Findings
----@return string
-function cells.table(report)
-  local columns, rows, notes = cells.columns(report.target_loss), { { "run" } }, {}
-  for _, column in ipairs(columns) do
-    table.insert(rows[1], column.title)
-  end
-  table.insert(rows[1], cells.VERDICT_TITLE)
-  for _, result in ipairs(report.results) do
-    local remarks = cells.remarks(result)
-    local row = { text.shortened(result.name, NAME_COLUMNS) .. (#remarks > 0 and " *" or "") }
-    for _, column in ipairs(columns) do
-      local value, deviation = cells.figure(result, column)
-      table.insert(row, deviation and value .. " +-" .. deviation or value)
-    end
-    table.insert(row, cells.verdict(result))
-    table.insert(rows, row)
-    for _, remark in ipairs(remarks) do
-      table.insert(notes, ("\n* %s: %s"):format(result.name, remark))
-    end
-  end
-  return show.table(rows) .. table.concat(notes)
 end
 
 return cells

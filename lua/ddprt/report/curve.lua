@@ -1,40 +1,48 @@
 --- What a plot draws of one variant's metric: a thinned line, the band of its seeds, and the spikes that it hides.
 
 ---@class ddprt.Point
----@field step number
----@field seconds number
----@field bytes number
+---@field step number?
+---@field x number where it lies on the plot's horizontal axis
 ---@field value number? nil where there is no finite one
 ---@field low number? this and the next are over the seeds
 ---@field high number?
+---@field tip string? what it shows, if that is not a value at a step
 
 ---@class ddprt.Spike
 ---@field at ddprt.Point on its own seed's line
 ---@field value number
 
 ---@class ddprt.Curve
----@field variant integer
+---@field style integer which colour, dashes and mark it has
 ---@field name string
 ---@field points ddprt.Point[]
 ---@field spikes ddprt.Spike[]
+---@field is_level boolean? its one value holds for every x
 ---@field broken { at: ddprt.Point, step: integer }? where a value was first NaN or infinite
+
+--- A position of a run on the horizontal axis; nil if that is not known.
+---@alias ddprt.Along fun(at: ddprt.Position, run: ddprt.PastRun): number?
 
 local NEIGHBOURS, SPIKE_FACTOR, MOST_SPIKES = 15, 5, 12
 
----@param series ddprt.Series
+---@param run ddprt.PastRun
+---@param metric string
 ---@param width integer
----@param is_smoothed boolean?
+---@param along ddprt.Along
 ---@return ddprt.Bin[]
----@return ddprt.Point[]
-local function thinned(series, width, is_smoothed)
+---@return ddprt.Point[]? points nil if one has no position
+local function thinned(run, metric, width, along)
+  local series = run.series[metric]
   local bins, points, fine = series:coarsened(width), {}, 1
   for index, bin in ipairs(bins) do
     local value = bin.count > 0 and bin.sum / bin.count or nil
     while series.bins[fine].step < bin.step do
       fine = fine + 1
     end
-    value = is_smoothed and series:smoothed(fine) or value
-    points[index] = { step = bin.step, seconds = bin.seconds, bytes = bin.bytes, value = value }
+    value = metric == "loss" and series:smoothed(fine) or value
+    local x = along(bin, run)
+    if not x then return bins, nil end
+    points[index] = { step = bin.step, x = x, value = value }
   end
   return bins, points
 end
@@ -64,11 +72,9 @@ end
 ---@param seeds ddprt.Point[] of one stretch of steps
 ---@return ddprt.Point
 local function merged(seeds)
-  local point, sum, is_whole = { step = 0, seconds = 0, bytes = 0, low = math.huge, high = -math.huge }, 0, true
+  local point, sum, is_whole = { step = 0, x = 0, low = math.huge, high = -math.huge }, 0, true
   for _, seed in ipairs(seeds) do
-    for _, axis in ipairs { "step", "seconds", "bytes" } do
-      point[axis] = point[axis] + seed[axis] / #seeds
-    end
+    point.step, point.x = point.step + seed.step / #seeds, point.x + seed.x / #seeds
     local value = seed.value or 0
     is_whole, sum = is_whole and seed.value ~= nil, sum + value / #seeds
     point.low, point.high = math.min(point.low, value), math.max(point.high, value)
@@ -78,23 +84,25 @@ local function merged(seeds)
 end
 
 ---@param variant ddprt.Variant
----@param index integer the variant's
+---@param style integer
 ---@param metric string
+---@param along ddprt.Along
 ---@param most_points integer
----@return ddprt.Curve? curve nil if no run has the metric
-return function(variant, index, metric, most_points)
+---@return ddprt.Curve? curve nil if no run has the metric, or one has no position
+return function(variant, style, metric, along, most_points)
   local all, width = {}, 1
   for _, run in ipairs(variant.counted) do
     local series = run.series[metric]
     if series and #series.bins > 0 then
-      table.insert(all, series)
+      table.insert(all, run)
       width = math.max(width, series:width_for(most_points))
     end
   end
   if #all == 0 then return nil end
-  local curve, slots, by_slot = { variant = index, name = variant.name, points = {}, spikes = {} }, {}, {}
-  for _, series in ipairs(all) do
-    local bins, points = thinned(series, width, metric == "loss")
+  local curve, slots, by_slot = { style = style, name = variant.name, points = {}, spikes = {} }, {}, {}
+  for _, run in ipairs(all) do
+    local bins, points = thinned(run, metric, width, along)
+    if not points then return nil end
     find_spikes(curve.spikes, bins, points)
     for position, point in ipairs(points) do
       local slot, broken_at = math.floor((point.step - 1) / width), bins[position].broken_at

@@ -67,6 +67,7 @@ end
 ---@param path string
 ---@param kinds table<string, ddprt.Kind>
 ---@return table?
+---@return table? object all of it, unchecked
 function document.read(path, kinds)
   if not files.exists(path) then return nil end
   local file = document.open(path)
@@ -77,7 +78,7 @@ function document.read(path, kinds)
     local before = source:sub(1, (tonumber(assert(problem):match "character (%d+)") or 1) - 1):gsub("%s+$", "")
     document.refuse(path, 1 + select(2, before:gsub("\n", "")), "this is not a JSON object: %s", problem)
   end
-  return document.fields(path, object, kinds)
+  return document.fields(path, object, kinds), object
 end
 
 return document

@@ -45,10 +45,13 @@ local SUMMARY = {
   parameters = check.whole,
   step_ms = check.not_negative,
   payload_bytes = check.not_negative,
+  link_bytes = check.not_negative,
   skipped_steps = check.whole,
   test_accuracy = FINITE,
   test_loss = FINITE,
+  test_perplexity = FINITE,
 }
+local TESTS = { "test_accuracy", "test_loss", "test_perplexity" }
 
 local NOT_PLOTTED = {
   step = true,
@@ -158,6 +161,11 @@ end
 ---@param path string
 ---@return ddprt.PastRun
 function folder.blank(path)
+  local series = { loss = new_series(LOSS_BINS) }
+  -- These are there from the start, so that no number of logged names can crowd them out.
+  for _, name in ipairs { "compression_error", "period", "stable_ratio", "step_ms", unpack(TESTS) } do
+    series[name] = new_series(OTHER_BINS)
+  end
   return {
     folder = path,
     about = {},
@@ -166,7 +174,7 @@ function folder.blank(path)
     missing_steps = 0,
     earlier = {},
     total = { step = 0, seconds = 0, bytes = 0, link_bytes = 0 },
-    series = { loss = new_series(LOSS_BINS) },
+    series = series,
   }
 end
 
@@ -176,15 +184,26 @@ function folder.is_run(path)
   return files.exists(path .. "/metrics.jsonl")
 end
 
+--- The summary's test comes after `on_finish`, so it replaces one that the last step made.
+---@param run ddprt.PastRun
+---@param summary table with its nulls, which are results that were not finite
+local function add_last_test(run, summary)
+  local at = { step = run.total.step, seconds = run.total.seconds }
+  at.bytes, at.link_bytes = run.summary.payload_bytes or run.total.bytes, run.summary.link_bytes or run.total.link_bytes
+  for _, name in ipairs(TESTS) do
+    local bins = run.series[name].bins
+    if summary[name] then
+      if bins[1] and bins[#bins].step == at.step then table.remove(bins) end
+      run.series[name]:add(at, run.summary[name] or 0 / 0)
+    end
+  end
+end
+
 ---@param path string
 ---@return ddprt.PastRun
 function folder.read(path)
   local run = folder.blank(path)
-  -- These are there from the start, so that no number of logged names can crowd them out.
-  for _, name in ipairs { "test_accuracy", "test_loss", "compression_error", "period", "stable_ratio", "step_ms" } do
-    run.series[name] = new_series(OTHER_BINS)
-  end
-  local summary = document.read(path .. "/summary.json", SUMMARY)
+  local summary, whole = document.read(path .. "/summary.json", SUMMARY)
   run.about, run.summary = folder.read_description(path .. "/run.json"), summary or {}
   run.about.ranks, run.about.device = run.about.ranks or run.summary.ranks, run.about.device or run.summary.device
   for index, before in ipairs(run.about.earlier or {}) do
@@ -195,11 +214,7 @@ function folder.read(path)
   end
   run.state = summary and "finished" or "interrupted"
   read_metrics(run, path .. "/metrics.jsonl")
-  for _, name in ipairs { "test_accuracy", "test_loss" } do
-    local last = run.series[name].bins[#run.series[name].bins]
-    local is_new = run.total.step > (last and last.step or 0)
-    if run.summary[name] and is_new then run.series[name]:add(run.total, run.summary[name]) end
-  end
+  if whole and run.total.step > 0 then add_last_test(run, whole) end
   return run
 end
 

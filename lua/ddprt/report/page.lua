@@ -1,10 +1,11 @@
 --- report.html: one file, with no script and nothing to fetch.
 local cells = require "ddprt.report.cells"
 local check = require "ddprt.base.check"
-local plots_of = require "ddprt.report.plots"
+local drawing = require "ddprt.report.drawing"
 local show = require "ddprt.show"
 local style = require "ddprt.report.style"
 local svg = require "ddprt.report.svg"
+local tables = require "ddprt.report.tables"
 local text = require "ddprt.report.text"
 
 local HEAD = [[
@@ -22,6 +23,8 @@ local HEAD = [[
 <body>
 <main>]]
 
+local MOST_COLUMNS = 8.5
+
 local GLOSSARY = {
   {
     "Loss",
@@ -29,12 +32,13 @@ local GLOSSARY = {
       .. "reaches to a single step that strayed, an arrow to one beyond the plot, and a cross marks the first NaN.",
   },
   { "Time", "The sum of rank 0's step times. Starting, testing and measuring the error are left out." },
-  { "Sent", "What rank 0's hooks and policies handed to collectives." },
+  { "Sent, on the link", "What rank 0's hooks and policies handed to collectives, and what that put on its link." },
+  { "Spread", "A band runs from the lowest seed to the highest, and a bar over one standard deviation each way." },
+  { "Bold", "Better than all the others by more than the seeds' noise." },
   {
     "Beats the first",
-    "The link speed at which a run and the first would reach the target loss together, if each took its measured time "
-      .. "plus that of its bytes on a rank's link. It is an estimate, with no latency and no overlap: "
-      .. "<code>--link</code> measures.",
+    "The link speeds at which a run would reach the target loss sooner than the first, by more than the seeds' noise. "
+      .. "Like every modelled time, it is worked out from what the runs recorded: <code>--link</code> measures.",
   },
 }
 
@@ -101,107 +105,107 @@ local FACTS = {
   end,
 }
 
---- The result that is best in a column. Sending little is no merit in a run that was cut short, or did not learn.
----@param report ddprt.Findings
----@param column ddprt.Column
----@return ddprt.Result?
-local function best_of(report, column)
-  local best, sign, rivals = nil, column.higher_is_better and -1 or 1, 0
-  for index, result in ipairs(report.results) do
-    local has_learnt = result.seconds_to_target or column.key ~= "payload_bytes"
-    if result[column.key] and has_learnt and report.variants[index].counted[1].state == "finished" then
-      rivals = rivals + 1
-      if not best or sign * result[column.key] < sign * best[column.key] then best = result end
-    end
-  end
-  return rivals > 1 and best or nil
-end
-
+--- What can be said beyond the noise.
 ---@param report ddprt.Findings
 ---@return string
 local function lede(report)
-  local sentences = {}
-  local phrases = {
-    seconds_to_target = "%s was first to a loss of " .. ("%g"):format(report.target_loss or 0) .. ", in %s.",
-    payload_bytes = "Of those that got there, %s sent the least, %s.",
-    test_accuracy = "%s tested best, at %s.",
-  }
-  for _, column in ipairs(cells.columns(report.target_loss)) do
-    local best = phrases[column.key] and best_of(report, column)
-    if best then
-      table.insert(
-        sentences,
-        1,
-        phrases[column.key]:format(code(best.name, 80), unbroken(column.format(best[column.key])))
-      )
-    end
+  local sentences, columns = {}, {}
+  for _, column in ipairs(cells.columns(report)) do
+    columns[column.key] = column
   end
+  local function say(column, format)
+    local best = column and cells.winner(report, column)
+    if not best then return end
+    local figure = unbroken(column.format(best[column.key]))
+    if column.unit == "time" and best.shared_machine then figure = figure .. " (" .. tables.SHARED .. ")" end
+    table.insert(sentences, format:format(code(best.name, 80), figure))
+  end
+  local target = ("a loss of %g"):format(report.target_loss or 0)
+  say(columns.test_loss, "%s had the lowest test loss, %s.")
+  say(columns.test_accuracy, "%s had the highest test accuracy, %s.")
+  say(columns.seconds_to_target, "%s was first to " .. target .. ", in %s.")
+  say(columns.link_bytes, "Of those that reached " .. target .. ", %s put the least on the link, %s.")
   return '<p class="lede">' .. table.concat(sentences, " ") .. "</p>"
 end
 
----@param result ddprt.Result
----@param first ddprt.Result
----@param column ddprt.Column
----@return string?
-local function against_first(result, first, column)
-  local mine, theirs = result[column.key], first[column.key]
-  if not (column.ratio_words and mine and theirs and mine > 0 and theirs > 0) then return nil end
-  if column.key == "payload_bytes" and result.steps ~= first.steps then return nil end
-  local ratio = math.max(mine / theirs, theirs / mine)
-  if ratio < 1.05 then return nil end
-  return (ratio < 10 and "%.1f× %s" or "%.0f× %s"):format(ratio, column.ratio_words[mine < theirs and 1 or 2])
-end
-
 ---@param title string
----@param contents string
+---@param cell ddprt.Cell
 ---@return string
-local function cell(title, contents)
+local function cell_of(title, cell)
+  local small = { cell.deviation and "±&nbsp;" .. cell.deviation }
+  small[#small + 1] = cell.ratio
+  local contents = (cell.is_winner and "<b>" .. cell.value .. "</b>" or cell.value) .. (cell.is_shared and "†" or "")
+  if small[1] then contents = contents .. "<small>" .. table.concat(small, "<i> · </i>") .. "</small>" end
   local class = contents == cells.NONE and ' class="none"' or ""
   return ('<td data-title="%s"%s>%s</td>'):format((title:gsub("^time (to loss)", "%1")), class, unbroken(contents))
 end
 
----@param report ddprt.Findings
+---@param made ddprt.Table
+---@param first integer column
+---@param last integer
 ---@return string
-local function results_table(report)
-  local columns, parts = cells.columns(report.target_loss), { '<div class="card"><table><thead><tr><th>run</th>' }
-  for _, column in ipairs(columns) do
-    table.insert(parts, "<th>" .. column.title .. "</th>")
+local function table_of(made, first, last)
+  local parts = { '<div class="card"><table><thead><tr><th>run</th>' }
+  for column = first, last do
+    table.insert(parts, "<th>" .. unbroken(made.titles[column]) .. "</th>")
   end
-  table.insert(parts, "<th>" .. cells.VERDICT_TITLE .. "</th></tr></thead><tbody>")
-  for index, result in ipairs(report.results) do
-    table.insert(
-      parts,
-      ('\n<tr><th scope="row"><div class="name">%s%s</div>'):format(svg.swatch(index), code(result.name, 300))
-    )
-    for _, remark in ipairs(cells.remarks(result)) do
+  table.insert(parts, "</tr></thead><tbody>")
+  for _, row in ipairs(made.rows) do
+    local format = '\n<tr><th scope="row"><div class="name">%s%s</div>'
+    table.insert(parts, format:format(svg.swatch(row.style), code(row.name, 300)))
+    for _, remark in ipairs(first == 1 and row.remarks or {}) do
       table.insert(parts, '<p class="remark">' .. text.escaped(remark, 400) .. "</p>")
     end
     table.insert(parts, "</th>")
-    for _, column in ipairs(columns) do
-      local value, deviation = cells.figure(result, column)
-      local small = { deviation and "±&nbsp;" .. deviation }
-      small[#small + 1] = against_first(result, report.results[1], column)
-      value = best_of(report, column) == result and "<b>" .. value .. "</b>" or value
-      table.insert(
-        parts,
-        cell(column.title, value .. (small[1] and "<small>" .. table.concat(small, "<i> · </i>") .. "</small>" or ""))
-      )
+    for column = first, last do
+      table.insert(parts, cell_of(made.titles[column], row.cells[column]))
     end
-    table.insert(parts, cell(cells.VERDICT_TITLE, cells.verdict(result)) .. "</tr>")
+    table.insert(parts, "</tr>")
   end
   return table.concat(parts) .. "</tbody></table></div>"
 end
 
 ---@param report ddprt.Findings
 ---@return string
+local function results_tables(report)
+  local parts = {}
+  for index, made in ipairs(tables.of(report)) do
+    local widths, notes = {}, index == 1 and tables.notes(report) or {}
+    for column, group in ipairs(made.groups) do
+      widths[column] = group == "outcome" and 1 or 1.2
+    end
+    parts[#parts + 1] = made.caption and "<h2>" .. made.caption .. "</h2>"
+    for _, block in ipairs(tables.blocks(made, widths, MOST_COLUMNS)) do
+      table.insert(parts, table_of(made, block.first, block.last))
+    end
+    if tables.has_shared(made) then table.insert(notes, "†&nbsp;" .. tables.SHARED) end
+    parts[#parts + 1] = notes[1] and '<p class="aside">' .. table.concat(notes, " ") .. "</p>"
+  end
+  return table.concat(parts, "\n")
+end
+
+---@param report ddprt.Findings
+---@return string
 local function legend(report)
   local entries = {}
-  for index, result in ipairs(report.results) do
+  for place, method in ipairs(report.compared) do
     local format =
       '<label id="k%d" title="Point to pick it out, click to hide it"><input type="checkbox" checked>%s%s</label>'
-    if result.steps > 0 then table.insert(entries, format:format(index, svg.swatch(index), code(result.name, 70))) end
+    local result = method.result
+    if result.steps > 0 then table.insert(entries, format:format(place, svg.swatch(place), code(result.name, 70))) end
   end
   return #entries > 1 and '<div class="legend card">' .. table.concat(entries, "\n") .. "</div>" or ""
+end
+
+--- Names the lines of a section whose lines are not the methods of the table.
+---@param key { style: integer, name: string }[]
+---@return string
+local function key_of(key)
+  local entries = {}
+  for index, line in ipairs(key) do
+    entries[index] = "<span>" .. svg.swatch(line.style) .. code(line.name, 70) .. "</span>"
+  end
+  return '<p class="key">' .. table.concat(entries, "\n") .. "</p>"
 end
 
 ---@param plots ddprt.Plot[]
@@ -210,10 +214,12 @@ local function figures(plots)
   local parts = {}
   for index, plot in ipairs(plots) do
     if index == 1 or plots[index - 1].section ~= plot.section then
-      table.insert(parts, ('<h2>%s</h2>\n<div class="plots">'):format(plot.section))
+      local key = plot.key and key_of(plot.key) or ""
+      table.insert(parts, ('<h2>%s</h2>%s\n<div class="plots">'):format(text.escaped(plot.section, 80), key))
     end
-    local format = '<figure class="card"><figcaption><h3>%s</h3> <small>%s</small></figcaption>%s</figure>'
-    table.insert(parts, format:format(text.escaped(plot.title, 80), svg.note(plot), svg.plot(plot)))
+    local class, note = plot.front and "card wide" or "card", text.escaped(drawing.note(plot), 200)
+    local format = '<figure class="%s"><figcaption><h3>%s</h3> <small>%s</small></figcaption>%s</figure>'
+    table.insert(parts, format:format(class, text.escaped(plot.title, 80), note, svg.plot(plot)))
     if index == #plots or plots[index + 1].section ~= plot.section then table.insert(parts, "</div>") end
   end
   return table.concat(parts, "\n")
@@ -247,9 +253,10 @@ local function footnotes(report, plots, is_complete)
 end
 
 ---@param report ddprt.Findings
+---@param plots ddprt.Plot[]
+---@param is_complete boolean whether all that was logged is plotted
 ---@return string
-return function(report)
-  local plots, is_complete = plots_of(report)
+return function(report, plots, is_complete)
   local title = values_of(report, function(run)
     return run.about.job
   end) or "Training runs"
@@ -261,15 +268,12 @@ return function(report)
     seeds = math.max(seeds, result.seeds)
   end
   facts[#facts + 1] = seeds > 1 and counted(seeds, "seed") or nil
-  local spread = "Figures are means over the seeds that finished, ± their standard deviation. "
-    .. "A band runs from the lowest seed to the highest."
   return table.concat({
-    HEAD:format(title, style.page(#report.results)),
+    HEAD:format(title, style.page(#report.compared)),
     ('<header><p class="brand">ddprt report</p><h1>%s</h1>'):format(title),
     ('<p class="facts">%s</p></header>'):format(table.concat(facts, " · ")),
     lede(report),
-    results_table(report),
-    seeds > 1 and '<p class="aside">' .. spread .. "</p>" or "",
+    results_tables(report),
     "<section>",
     legend(report),
     figures(plots),

@@ -5,7 +5,6 @@ local style = {}
 local COLOURS = {
   light = { "#3d4451", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#dd9a00", "#45a9e2" },
   dark = { "#dfe3ea", "#3d8fe0", "#f07030", "#1fbf92", "#dd8fbb", "#eec643", "#8fd4fa" },
-  either = { "#7d8590", "#1f7fd0", "#d55e00", "#009e73", "#cc79a7", "#c99000", "#45a9e2" },
 }
 local DASHES = { "none", "7 5", "1 5" }
 
@@ -19,6 +18,10 @@ text.end{text-anchor:end}text.start{text-anchor:start}
 .line,.spike,.sign{fill:none;stroke:var(--c);stroke-linecap:round;stroke-linejoin:round}
 .line,.spike{vector-effect:non-scaling-stroke}
 .line{stroke-width:1.8;stroke-dasharray:var(--dash)}.spike{stroke-opacity:.6}.sign{stroke-width:2}
+.bar{fill:none;stroke:var(--c);stroke-width:1.5;vector-effect:non-scaling-stroke}.level{stroke-dasharray:6 5}
+.front{fill:none;stroke:var(--rule);stroke-width:1.5;vector-effect:non-scaling-stroke}
+.beaten{fill:var(--rule);fill-opacity:.12}
+text.label{fill:var(--ink);font-size:13px}
 .band{fill:var(--c);fill-opacity:.17}
 .mark{fill:var(--c);stroke:var(--card);stroke-width:2;paint-order:stroke}
 ]]
@@ -41,7 +44,8 @@ code{font:13px/1.45 ui-monospace,"SF Mono",Menlo,Consolas,"DejaVu Sans Mono",mon
 .facts,.aside,dd,small{color:var(--muted)}.facts{margin-top:4px}
 .lede{font-size:17px;margin:18px 0 20px}.lede code{font-size:15px;font-weight:600}
 .card{background:var(--card);border:1px solid var(--edge);border-radius:10px}
-.card:has(table){overflow-x:auto}table{width:100%;border-collapse:collapse;font-variant-numeric:tabular-nums}
+.card:has(table){overflow-x:auto}.card:has(table)+.card{margin-top:12px}
+table{width:100%;border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:10px 16px;text-align:right;vertical-align:top;white-space:nowrap}
 thead th{font-size:13px;color:var(--muted);font-weight:600;white-space:normal;vertical-align:bottom}
 thead th::first-letter,td[data-title]::before{text-transform:uppercase}
@@ -56,14 +60,15 @@ small{font-size:12px;font-weight:400}td small{display:block}td i{font-style:norm
 .legend input{position:absolute;opacity:0}
 .legend label:has(:focus-visible){outline:2px solid var(--muted);border-radius:4px}
 .legend label:has(input:not(:checked)){opacity:.45;text-decoration:line-through}
+.key{display:flex;flex-wrap:wrap;gap:2px 20px;margin-bottom:12px}.key span{display:flex;gap:8px;min-width:0}
 .plots{display:grid;grid-template-columns:repeat(2,minmax(0,1fr));gap:16px}
 figure{padding:14px 26px 56px 62px}figcaption{margin:0 0 14px -46px}
-.plot{display:block;width:100%;height:260px}
+.plot{display:block;width:100%;height:260px}.wide{grid-column:1/-1}.wide .plot{height:340px}
 dl{display:grid;grid-template-columns:max-content 1fr;gap:8px 24px;font-size:14px}dt{font-weight:600}
 @media(min-width:901px) and (min-height:640px){.legend{position:sticky;top:8px;z-index:1;max-height:25vh;overflow:auto;
 box-shadow:0 2px 10px #0002}}
 @media(max-width:900px){main{padding:22px 12px 32px}h1{font-size:22px}.lede{font-size:16px}
-thead{display:none}table,tbody{display:block}
+thead,.label{display:none}table,tbody{display:block}
 tbody tr{display:grid;grid-template-columns:repeat(3,minmax(0,1fr));gap:8px 10px;padding:12px 14px}
 tbody tr:first-child{border:0}tbody th{grid-column:1/-1;width:auto}
 th,td{padding:0;text-align:left;white-space:normal;font-size:14px}td.none{display:none}
@@ -74,12 +79,28 @@ figure{padding:12px 22px 54px 54px}figcaption{margin-left:-40px}.plot{height:210
 @media print{figure,tr{break-inside:avoid}.legend{position:static}}
 ]]
 
+---@param variant integer
+---@return integer colour
+---@return integer dashes
+local function choices_of(variant)
+  local count = #COLOURS.light
+  return (variant - 1) % count + 1, math.floor((variant - 1) / count) % #DASHES + 1
+end
+
 --- The classes of what is drawn for a variant.
 ---@param variant integer
 ---@return string
 function style.class(variant)
-  local count = #COLOURS.light
-  return ("v v%d c%d d%d"):format(variant, (variant - 1) % count + 1, math.floor((variant - 1) / count) % #DASHES + 1)
+  return ("v v%d c%d d%d"):format(variant, choices_of(variant))
+end
+
+--- How a variant looks on white.
+---@param variant integer
+---@return string colour
+---@return string dashes
+function style.on_white(variant)
+  local colour, dashes = choices_of(variant)
+  return COLOURS.light[colour], DASHES[dashes]
 end
 
 ---@param colours string[]
@@ -106,12 +127,6 @@ function style.page(variants)
     table.insert(rules, (rule:gsub("@", variant)))
   end
   return table.concat(rules)
-end
-
----@return string
-function style.standalone()
-  local theme = ":root{--muted:#768091;--grid:#8884;--rule:#8889;--card:none}.title{font-size:15px;font-weight:600}"
-  return PLOT .. theme .. palette(COLOURS.either)
 end
 
 return style

@@ -19,6 +19,12 @@ function text.clean(given)
   return clean
 end
 
+---@param given string UTF-8
+---@return integer characters
+function text.length(given)
+  return select(2, given:gsub("[^\128-\191]", ""))
+end
+
 --- Clean, and no longer than `most` characters.
 ---@param given string
 ---@param most integer

@@ -14,8 +14,16 @@ local values = require "ddprt.ffi.values"
 
 local evaluate = {}
 
---- `loss` is a sum over `count` terms, and `hits` over `labels`. It is NaN where the model is not a classifier.
----@alias ddprt.TestSums { count: number, loss: number, labels: number, hits: number }
+--- `loss` is a sum over `count` terms, and `hits` over `labels`. That is NaN where the model is not a classifier.
+---@class ddprt.TestSums
+---@field count number
+---@field loss number
+---@field labels number
+---@field hits number
+---@field cross_entropy number of the labels, whatever the job's loss is
+---@field other_batches integer 0 if all labels are the next tokens of their inputs
+
+---@alias ddprt.TestResult { test_accuracy: number?, test_loss: number, test_perplexity: number? }
 
 --- For a job without a `batch_size`. Otherwise batches are as large as in training, which keeps as much for backward.
 local BATCH_SIZE = 32
@@ -60,26 +68,47 @@ function evaluate.expect_classes(job, output)
   end
 end
 
---- How many of the labels that are not ignored are right, and how many there are.
+--- How many of the labels that are not ignored are right, how many there are, and their cross-entropy.
 ---@param output any
 ---@param labels ddprt.Tensor
 ---@param ignored integer
 ---@return number hits
 ---@return number count
+---@return number cross_entropy
 local function hits_of(output, labels, ignored)
   local classes = classes_of(output)
-  if not classes or classes < 2 or tensor.is_float(labels) then return 0 / 0, 0 end
+  if not classes or classes < 2 or tensor.is_float(labels) then return 0 / 0, 0, 0 end
   -- A loss of the user's own may take whole numbers that are no classes.
   local logits = value.data(output)
-  if labels:numel() * classes ~= logits:numel() or stray_label(labels, classes, ignored) then return 0 / 0, 0 end
+  if labels:numel() * classes ~= logits:numel() or stray_label(labels, classes, ignored) then return 0 / 0, 0, 0 end
   local whole = storage.is_contiguous(logits) and logits:view() or logits:clone()
   local rows = whole:view(-1, classes)
   local losses, gradient, hits, counted = training.cross_entropy(rows, labels, { ignore_index = ignored })
-  local right, count = hits:sum(), counted:item()
+  local right, count, cross_entropy = hits:sum(), counted:item(), losses:sum()
   for _, temporary in ipairs { whole, rows, losses, gradient, hits, counted } do
     temporary:close()
   end
-  return right, count
+  return right, count, cross_entropy
+end
+
+--- Whether each label that is not ignored is the input that comes after it.
+---@param inputs ddprt.Tensor
+---@param labels ddprt.Tensor
+---@param ignored integer
+---@return boolean
+local function are_next_tokens(inputs, labels, ignored)
+  local shape = inputs:shape()
+  if tensor.is_float(inputs) or tensor.is_float(labels) or #shape ~= 2 or shape[2] < 2 then return false end
+  if tensor.show_shape(labels:shape()) ~= tensor.show_shape(shape) then return false end
+  local later, earlier = inputs:narrow(2, 1, shape[2] - 1), labels:narrow(2, 0, shape[2] - 1)
+  local coming, given = later:to "i64", earlier:to "i64"
+  local is_counted, differs = given:ne(ignored), given:ne(coming)
+  local strays = differs:where(is_counted, 0)
+  local are_next = strays:max() == 0
+  for _, temporary in ipairs { later, earlier, coming, given, is_counted, differs, strays } do
+    temporary:close()
+  end
+  return are_next
 end
 
 --- An iterator over this rank's batches of a data set.
@@ -116,7 +145,7 @@ end
 ---@param test ddprt.Dataset|ddprt.BatchSource
 ---@return ddprt.TestSums
 function evaluate.own_part(job, test)
-  local sums = { count = 0, loss = 0, labels = 0, hits = 0 }
+  local sums = { count = 0, loss = 0, labels = 0, hits = 0, cross_entropy = 0, other_batches = 0 }
   local batches = type(test) == "function" and batches_of_function(test, job.batch_size)
     or batches_of_dataset(test --[[@as ddprt.Dataset]], job.batch_size or BATCH_SIZE)
   for inputs, labels in batches do
@@ -126,7 +155,11 @@ function evaluate.own_part(job, test)
       local output = job.model(inputs)
       local loss = value.of("the loss", job.loss(output, labels))
       local terms, ignored = tape.terms_of(loss)
-      local hits, counted = hits_of(output, labels, ignored or IGNORED)
+      local hits, counted, cross_entropy = hits_of(output, labels, ignored or IGNORED)
+      sums.cross_entropy = sums.cross_entropy + cross_entropy
+      if sums.other_batches == 0 and not are_next_tokens(inputs, labels, ignored or IGNORED) then
+        sums.other_batches = 1
+      end
       terms, sums.hits, sums.labels = terms or count, sums.hits + hits, sums.labels + counted
       if terms > 0 then
         sums.count, sums.loss = sums.count + terms, sums.loss + terms * loss:item()
@@ -144,25 +177,40 @@ end
 ---@param hits number
 ---@param loss number
 ---@param labels number
----@return { test_accuracy: number?, test_loss: number }
+---@return ddprt.TestResult
 function evaluate.result(count, hits, loss, labels)
   local accuracy = hits / labels
   return { test_accuracy = accuracy == accuracy and accuracy or nil, test_loss = loss / count }
 end
 
+--- A job is a language model if it says so, or if its loss is the cross-entropy of the next tokens.
+---@param job ddprt.Job
+---@param test_loss number
+---@param cross_entropy number a mean; NaN if the model's outputs are no logits of the labels
+---@param predicts_next boolean
+---@return number?
+local function perplexity_of(job, test_loss, cross_entropy, predicts_next)
+  local is_plain = math.abs(cross_entropy - test_loss) <= 1e-4 * test_loss -- they are summed in different orders
+  if job.language_model == false or not (job.language_model or predicts_next and is_plain) then return nil end
+  return math.exp((is_plain or cross_entropy ~= cross_entropy) and test_loss or cross_entropy)
+end
+
 --- Every rank calls it, and gets the same result.
 ---@param job ddprt.Job
 ---@param test ddprt.Dataset|ddprt.BatchSource
----@return { test_accuracy: number?, test_loss: number }
+---@return ddprt.TestResult
 function evaluate.all(job, test)
   local own = evaluate.own_part(job, test)
-  local sums = values.from_lists({ own.count, own.hits, own.loss, own.labels }, "f64", "cpu")
-  local count, hits, loss, labels =
+  local parts = { own.count, own.hits, own.loss, own.labels, own.cross_entropy, own.other_batches }
+  local sums = values.from_lists(parts, "f64", "cpu")
+  local count, hits, loss, labels, cross_entropy, other_batches =
     unpack(comm.overhead_allreduce(comm.world(), "the evaluation", sums, "sum"):totable())
   if count == 0 then
     blame.raise_at(blame.origin(test), "the test data gave no sample on any rank, or only labels that the loss ignores")
   end
-  return evaluate.result(count, hits, loss, labels)
+  local result = evaluate.result(count, hits, loss, labels)
+  result.test_perplexity = perplexity_of(job, result.test_loss, cross_entropy / labels, other_batches == 0)
+  return result
 end
 
 return evaluate

@@ -43,6 +43,7 @@ local job = {}
 ---@field bucket_of? fun(name: string): string|integer
 ---@field after? fun(summary: ddprt.Summary) called on every rank, once the run is over and its files are written
 ---@field evaluate_every? integer steps
+---@field language_model? boolean whether tests give a perplexity; by default, if their labels are the next tokens
 ---@field out? string
 ---@field checkpoint_every? integer steps
 ---@field keep_checkpoints? integer
@@ -82,6 +83,7 @@ local KEYS = {
   bucket_of = { kind = check.callable },
   after = { kind = check.callable },
   evaluate_every = { kind = check.count },
+  language_model = { kind = check.boolean },
   out = { kind = check.string },
   checkpoint_every = { kind = check.count },
   keep_checkpoints = { kind = check.count, default = 3 },

@@ -59,11 +59,12 @@ local function show_status(self, line, summary)
   io.stderr:write("\r" .. (bar .. text):sub(1, self.columns - 1) .. "\27[K")
 end
 
----@param result { test_accuracy: number?, test_loss: number? }
+---@param result { test_accuracy: number?, test_loss: number?, test_perplexity: number? }
 ---@return string
 local function test_result(result)
   local accuracy = result.test_accuracy and ("test accuracy %.2f%%, "):format(100 * result.test_accuracy) or ""
-  return ("%stest loss %.4g"):format(accuracy, result.test_loss)
+  local perplexity = result.test_perplexity and (", perplexity %.4g"):format(result.test_perplexity) or ""
+  return ("%stest loss %.4g%s"):format(accuracy, result.test_loss, perplexity)
 end
 
 ---@param line table a step's metrics

@@ -43,6 +43,7 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field signal string? that stopped the run
 ---@field test_accuracy number?
 ---@field test_loss number?
+---@field test_perplexity number? of a language model
 ---@field profile table[]? from `bench --profile`
 
 ---@class ddprt.Recorder

@@ -1,5 +1,6 @@
 --- What an earlier run, or someone else, has left in a run's folder. One process makes these calls.
 local checkpoints = require "ddprt.checkpoint.folder"
+local companions = require "ddprt.report.companions"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"
@@ -62,6 +63,7 @@ function run_files.clear(out, will_record, keeps_model)
   checkpoints.remove_all(saved)
   if will_record or trace.is_recorded(out .. "/trace") then trace.remove(out .. "/trace") end
   if run_files.is_report(out .. "/report.html") then output.remove(out .. "/report.html") end
+  companions.remove(out .. "/report.html")
   for _, name in ipairs(folders.list(out)) do
     if name:find "^events%.out%.tfevents%.%d+%.ddprt%.%d+$" then output.remove(out .. "/" .. name) end
   end

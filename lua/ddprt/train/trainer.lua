@@ -216,7 +216,7 @@ end
 
 --- Every rank calls it, and gets the result over the whole data set.
 ---@param test ddprt.Dataset|function
----@return { test_accuracy: number?, test_loss: number }
+---@return ddprt.TestResult
 function Trainer:evaluate(test)
   check.value("evaluate: the argument", test, dataset.or_function)
   identity.expect_same("test", test)

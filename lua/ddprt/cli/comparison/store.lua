@@ -1,5 +1,6 @@
 --- A comparison's folder: what an earlier command left there, and the list of runs as it grows.
 local checkpoints = require "ddprt.checkpoint.folder"
+local companions = require "ddprt.report.companions"
 local description = require "ddprt.report.description"
 local files = require "ddprt.ffi.files"
 local folders = require "ddprt.ffi.folders"
@@ -219,6 +220,7 @@ function Store:start_afresh(earlier)
     local advice = "give another --out, or --overwrite to replace it" .. (earlier and ", or --resume to go on" or "")
     refuse("%s already has %s: %s", out, existing[1], advice)
   end
+  companions.remove(out .. "/report.html")
   -- The list of runs goes last, so that a second try finds them all.
   for index = #existing, 1, -1 do
     local path = out .. "/" .. existing[index]

@@ -1,0 +1,110 @@
+--- Picks each method's best learning rate, where the rate was swept.
+local rates = {}
+
+--- Equal for variants that differ only in their learning rates, and in the value of `except`.
+---@param variant ddprt.Variant
+---@param except string?
+---@return string
+function rates.method_of(variant, except)
+  local words = { variant.family }
+  for _, each in ipairs(variant.swept) do
+    if not variant.rates[each.name] and each.name ~= except then table.insert(words, each.name .. "=" .. each.text) end
+  end
+  return table.concat(words, ", ")
+end
+
+---@param variant ddprt.Variant
+---@param name string
+---@return ddprt.SweptValue?
+function rates.swept_value(variant, name)
+  for _, each in ipairs(variant.swept) do
+    if each.name == name then return each end
+  end
+end
+
+--- Whether its loss ended as NaN, or at more than twice what it began with.
+---@param run ddprt.PastRun
+---@return boolean
+function rates.has_diverged(run)
+  local losses = run.series.loss
+  if #losses.bins == 0 then return false end
+  local first, last = losses:smoothed(1), losses:smoothed(#losses.bins)
+  return not last or (first ~= nil and first > 0 and last > 2 * first)
+end
+
+--- Whether every seed finished, and none diverged.
+---@param variant ddprt.Variant
+---@return boolean
+function rates.is_sound(variant)
+  for _, run in ipairs(variant.runs) do
+    if run.state ~= "finished" or rates.has_diverged(run) then return false end
+  end
+  return true
+end
+
+--- The variants of one method.
+---@class ddprt.RateGroup
+---@field members integer[] their places in the report
+---@field is_swept boolean whether they differ in a learning rate
+---@field best integer?
+---@field edges string[] the rates whose best value is the least or the greatest that was tried
+
+--- The member with the lowest mean test loss, or training loss if the method was never tested.
+---@param members integer[]
+---@param variants ddprt.Variant[]
+---@param results ddprt.Result[]
+---@return integer?
+local function best_of(members, variants, results)
+  local key, best = "loss", nil
+  for _, index in ipairs(members) do
+    if variants[index].counted[1].series.test_loss.bins[1] then key = "test_loss" end
+  end
+  for _, index in ipairs(members) do
+    local value = rates.is_sound(variants[index]) and results[index][key]
+    if value and not (best and results[best][key] <= value) then best = index end
+  end
+  return best
+end
+
+---@param group ddprt.RateGroup
+---@param variants ddprt.Variant[]
+---@return string[]
+local function edges_of(group, variants)
+  local best, edges = variants[group.best], {}
+  for _, own in ipairs(best.swept) do
+    local has_lower, has_higher = false, false
+    for _, index in ipairs(group.members) do
+      local other = (rates.swept_value(variants[index], own.name) or {}).value
+      local is_repeat = variants[index].same_as == best.name -- the rate did nothing
+      if type(other) == "number" and type(own.value) == "number" and not is_repeat then
+        has_lower, has_higher = has_lower or other < own.value, has_higher or other > own.value
+      end
+    end
+    if has_lower ~= has_higher then table.insert(edges, own.name) end
+  end
+  return edges
+end
+
+--- In the order given.
+---@param variants ddprt.Variant[]
+---@param results ddprt.Result[] with their losses
+---@return ddprt.RateGroup[]
+function rates.groups(variants, results)
+  local groups, by_method = {}, {}
+  for index, variant in ipairs(variants) do
+    local is_swept = next(variant.rates) ~= nil
+    local key = is_swept and rates.method_of(variant) or index
+    if not by_method[key] then
+      by_method[key] = { members = {}, is_swept = is_swept, edges = {} }
+      table.insert(groups, by_method[key])
+    end
+    table.insert(by_method[key].members, index)
+  end
+  for _, group in ipairs(groups) do
+    group.best = group.is_swept and best_of(group.members, variants, results) or nil
+    if group.best then group.edges = edges_of(group, variants) end
+  end
+  return groups
+end
+
+return rates

@@ -1,0 +1,185 @@
+--- The report's tables as plain words, which the terminal, the page, Markdown and LaTeX each lay out.
+local cells = require "ddprt.report.cells"
+
+local tables = {}
+
+---@class ddprt.Cell
+---@field value string
+---@field deviation string?
+---@field ratio string? to the baseline's, where that is more than noise
+---@field is_winner boolean?
+---@field is_shared boolean? it rests on times that were taken beside other runs
+
+---@class ddprt.TableRow
+---@field name string the user's text
+---@field style integer its method's place among those compared
+---@field remarks string[] which may hold the user's text
+---@field cells ddprt.Cell[]
+
+---@class ddprt.Table
+---@field caption string?
+---@field titles string[] of the columns after the name
+---@field groups string[] for each of those, a word that it shares with the columns that it belongs beside
+---@field rows ddprt.TableRow[]
+
+tables.SHARED = "timed while other runs shared the machine"
+
+local RATIO_WORDS = { bytes = { "less", "more" }, time = { "faster", "slower" } }
+local IS_SHOWN_FOR_EVERY_RATE = { test_accuracy = true, test_loss = true, test_perplexity = true, loss = true }
+
+---@param result ddprt.Result
+---@param first ddprt.Result
+---@param column ddprt.Column
+---@return string?
+local function against_first(result, first, column)
+  local words, is_better = RATIO_WORDS[column.unit], cells.is_better(result, first, column)
+  if not (words and (is_better or cells.is_better(first, result, column))) then return nil end
+  local is_total = column.unit == "bytes" or column.key == "modelled_seconds"
+  if is_total and result.steps ~= first.steps then return nil end
+  local mine, theirs = assert(cells.spread(result, column)).mean, assert(cells.spread(first, column)).mean
+  local ratio = math.max(mine / theirs, theirs / mine)
+  if ratio < 1.05 or ratio == math.huge then return nil end
+  return (ratio < 10 and "%.1f× %s" or "%.0f× %s"):format(ratio, words[is_better and 1 or 2])
+end
+
+---@param result ddprt.Result
+---@param column ddprt.Column
+---@return ddprt.Cell
+local function cell_of(result, column)
+  local value, deviation = cells.figure(result, column)
+  local is_shared = result.shared_machine and column.unit == "time" and cells.spread(result, column) ~= nil
+  return { value = value, deviation = deviation, is_shared = is_shared }
+end
+
+--- Adds a column, with the cell that `make` gives for each row's result.
+---@param into ddprt.Table
+---@param results ddprt.Result[]
+---@param title string
+---@param group string
+---@param make fun(result: ddprt.Result): ddprt.Cell
+local function add_column(into, results, title, group, make)
+  table.insert(into.titles, title)
+  table.insert(into.groups, group)
+  for index, result in ipairs(results) do
+    table.insert(into.rows[index].cells, make(result))
+  end
+end
+
+---@param report ddprt.Findings
+---@return ddprt.Table
+local function of_methods(report)
+  local made, results, first = { titles = {}, groups = {}, rows = {} }, {}, report.compared[1].result
+  for place, method in ipairs(report.compared) do
+    local result, remarks = method.result, cells.remarks(method.result)
+    if result.best == false then table.insert(remarks, "no learning rate is best: each diverged or is unfinished") end
+    if result.best ~= nil then made.caption = "Each method at its best learning rate" end
+    results[place], made.rows[place] = result, { name = result.name, style = place, remarks = remarks, cells = {} }
+  end
+  for _, column in ipairs(cells.columns(report)) do
+    local winner = cells.winner(report, column)
+    local group = column.network and "network " .. column.network or column.unit == "time" and "time" or "outcome"
+    add_column(made, results, column.title, group, function(result)
+      local cell = cell_of(result, column)
+      cell.is_winner, cell.ratio = result == winner, against_first(result, first, column)
+      return cell
+    end)
+    if column.key == "seconds_to_target" and results[2] then
+      add_column(made, results, "beats the first", group, function(result)
+        local is_shared = result.beats_first and (result.shared_machine or first.shared_machine)
+        return { value = cells.verdict(result), is_shared = is_shared }
+      end)
+    end
+  end
+  return made
+end
+
+---@param report ddprt.Findings
+---@return ddprt.Table? table nil if no rate was swept
+local function of_rates(report)
+  local made, results, method_of = { caption = "Every learning rate", titles = {}, groups = {}, rows = {} }, {}, {}
+  for place, method in ipairs(report.compared) do
+    for _, index in ipairs(method.members) do
+      method_of[index] = place
+    end
+  end
+  for index, result in ipairs(report.results) do
+    if result.best ~= nil then
+      local is_in_first_table = report.compared[method_of[index]].result == result
+      local remarks = is_in_first_table and {} or cells.remarks(result)
+      table.insert(results, result)
+      table.insert(made.rows, { name = result.name, style = method_of[index], remarks = remarks, cells = {} })
+    end
+  end
+  for _, column in ipairs(cells.columns(report)) do
+    if IS_SHOWN_FOR_EVERY_RATE[column.key] then
+      add_column(made, results, column.title, "outcome", function(result)
+        return cell_of(result, column)
+      end)
+    end
+  end
+  add_column(made, results, "chosen", "outcome", function(result)
+    return { value = result.best and "best" or cells.NONE }
+  end)
+  return results[1] and made
+end
+
+--- The methods, and then every learning rate if that was swept.
+---@param report ddprt.Findings
+---@return ddprt.Table[]
+function tables.of(report)
+  return { of_methods(report), of_rates(report) }
+end
+
+--- Sentences to go under the tables.
+---@param report ddprt.Findings
+---@return string[]
+function tables.notes(report)
+  local notes, most, least, has_verdict = {}, 1, math.huge, false
+  for _, result in ipairs(report.results) do
+    most, least = math.max(most, result.seeds), math.min(least, result.seeds)
+    has_verdict = has_verdict or result.beats_first ~= nil
+  end
+  if most > 1 then
+    local seeds = least < most and "up to " .. most or most
+    table.insert(notes, ("Means over %s seeds, with their standard deviation."):format(seeds))
+  end
+  if has_verdict then
+    local latency = report.networks[1] and report.networks[1].latency_seconds or 0
+    local with = latency > 0 and ("a latency of %g ms"):format(1e3 * latency) or "no latency"
+    table.insert(notes, ("Which beats the first is modelled, on links with %s."):format(with))
+  end
+  return notes
+end
+
+---@param made ddprt.Table
+---@return boolean
+function tables.has_shared(made)
+  for _, row in ipairs(made.rows) do
+    for _, cell in ipairs(row.cells) do
+      if cell.is_shared then return true end
+    end
+  end
+  return false
+end
+
+--- Parts the columns into runs that are each at most `room` wide, between groups where it can.
+---@param made ddprt.Table
+---@param widths number[] of each column
+---@param room number
+---@return { first: integer, last: integer }[]
+function tables.blocks(made, widths, room)
+  local blocks, used = {}, math.huge
+  for column, width in ipairs(widths) do
+    local needed, next_column = width, column + 1
+    while made.groups[column] ~= made.groups[column - 1] and made.groups[next_column] == made.groups[column] do
+      needed, next_column = needed + widths[next_column], next_column + 1
+    end
+    if used + needed > room then
+      blocks[#blocks + 1], used = { first = column }, 0
+    end
+    blocks[#blocks].last, used = column, used + width
+  end
+  return blocks
+end
+
+return tables
