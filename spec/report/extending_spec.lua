@@ -37,6 +37,13 @@ describe("ddprt compare --resume", function()
     assert.are.equal(1, process.execute({ "test", "-e", out .. "/1-job-lr-0_1" }).code)
   end)
 
+  it("lets a row that failed be dropped", function()
+    local job, out = jobs.small(), process.folder()
+    assert.are.equal(1, sweeps.try(job, out, "--hook=function() error 'no' end", "--hook=fp16").code)
+    local result = sweeps.run(job, out, "--resume", "--hook=fp16")
+    assert.are.same({ { "fp16" }, {} }, { result.names, result.started })
+  end)
+
   it("does not let a run that read a name before it was swept stand for its values", function()
     local job, out = jobs.small(), process.folder()
     sweeps.run(job, out)

@@ -96,8 +96,7 @@ describe_with_two("ddprt compare --jobs", function()
 
   it("gives each run a GPU of those that are visible #emulated", function()
     local folder = process.folder()
-    local options =
-      devices.with(devices.emulated, { env = { DDPRT_EMULATE_GPUS = "2", CUDA_VISIBLE_DEVICES = "5,3" } })
+    local options = devices.with(devices.emulated, { env = { DDPRT_EMULATE_GPUS = "2", CUDA_VISIBLE_DEVICES = "5,3" } })
     local words = { "--steps=1", "--jobs=2", "--policy", meeting_in(folder), "--sweep=x=1,2" }
     process.summary({ "compare", jobs.small(), "--out", process.folder(), unpack(words) }, options)
     assert.are.same(

@@ -98,6 +98,8 @@ describe("ddprt compare --sweep", function()
     assert.are.equal(3, #result.started)
     result = sweeps.try(jobs.small(), process.folder(), "--hook", never, "--sweep=x=1,2")
     expect.failure(result, "--sweep x did nothing")
+    result = sweeps.try(jobs.small(), process.folder(), "--hook", never, "--sweep=lr=0.1", "--set=x=1")
+    expect.failure(result, "--set x did nothing")
   end)
 
   it("says which rows trained alike, and which names are rates", function()

@@ -27,11 +27,16 @@ local function split(list)
   return words
 end
 
+--- By text, since a plan compares each value many times.
+---@type table<string, { value: any }>
+local parsed = {}
+
 --- What a script gets for a value's text.
 ---@param given string
 ---@return any
 function sweep.value_of(given)
-  return (set.parse("name=" .. given) or { value = given }).value
+  parsed[given] = parsed[given] or set.parse("name=" .. given) or { value = given }
+  return parsed[given].value
 end
 
 ---@param name string
@@ -56,7 +61,8 @@ local function parse_value(name, word)
   if name == "n" and not RANKS.test(value) then
     return nil, ("is the rank count, which must be %s, not %s"):format(RANKS.expected, check.show(word))
   end
-  return { name = name, text = word, value = value == nil and word or value }
+  if value == nil then return { name = name, text = "nil", value = "nil" } end
+  return { name = name, text = word, value = value }
 end
 
 --- Whether a script could not tell two values apart. To a script, no value is nil.

@@ -38,7 +38,7 @@ end
 function placeholders.replace(expression, text_of)
   local pieces, from = {}, 1
   for _, each in ipairs(placeholders.find(expression)) do
-    table.insert(pieces, expression:sub(from, each.first - 1) .. (text_of(each.name) or "$" .. each.name))
+    table.insert(pieces, expression:sub(from, each.first - 1) .. (text_of(each.name) or ("$" .. each.name)))
     from = each.last + 1
   end
   return table.concat(pieces) .. expression:sub(from)

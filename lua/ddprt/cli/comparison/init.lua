@@ -27,20 +27,26 @@ local function point_out_left_out(store)
   end
 end
 
---- A name that is only mentioned passes the check, so this is where a false promise shows.
----@param sweeps ddprt.Sweep[]
+--- A name that is only mentioned passes the first check. Once all runs have finished, it is known if any read it.
+---@param flags table
 ---@param runs ddprt.PlannedRun[]
 ---@return string? problem
-local function unread_sweep(sweeps, runs)
-  local is_read = {}
+local function unread_name(flags, runs)
+  local is_read = { n = true }
   for _, run in ipairs(runs) do
-    if run.state ~= "finished" then return nil end
-    for _, each in ipairs(run.swept) do
-      is_read[each.name] = true
+    if run.state ~= "finished" or not run.read then return nil end
+    for _, name in ipairs(run.read) do
+      is_read[name] = true
     end
   end
-  for _, each in ipairs(sweeps) do
+  for _, each in ipairs(flags.sweeps) do
     if not is_read[each.name] then return ("--sweep %s did nothing, as no run read it"):format(each.name) end
+  end
+  for _, each in ipairs(flags.sweeps[1] and flags.set or {}) do
+    local is_recorded = each.name:find "^[%a_][%w_]*$"
+    if is_recorded and not is_read[each.name] then
+      return ("--set %s did nothing, as no run read it"):format(each.name)
+    end
   end
 end
 
@@ -66,7 +72,7 @@ function comparison.run(executable, flags, typed)
   })
   run_all(study, store, shares)
   point_out_left_out(store)
-  return process.signal() and 128 + process.signal() or 0, lock, unread_sweep(flags.sweeps, store.planned.runs)
+  return process.signal() and 128 + process.signal() or 0, lock, unread_name(flags, store.planned.runs)
 end
 
 return comparison

@@ -166,7 +166,8 @@ function Store:resume(earlier)
     self:adopt(run, earlier)
   end
   for _, run in ipairs(self.started) do
-    if not plan.has_row_of(self.study, run) then
+    local has_results = run.state == "finished" or (run.state ~= "failed" and self:has_checkpoint(run))
+    if has_results and not plan.has_row_of(self.study, run) then
       local format = "--resume: %s is a comparison of another method, or other hooks, policies or seeds: "
         .. "give those of %s too, or move that folder away"
       refuse(format, out, self:folder_of(run))
