@@ -20,7 +20,7 @@ local plan = {}
 ---@param flags table
 ---@return (integer|false)[]
 function plan.seeds(flags)
-  local seeds = { flags.seed or false }
+  local seeds = { flags.seed or false } ---@type (integer|false)[]
   for index = 1, flags.seeds or 0 do
     seeds[index] = (flags.seed or 0) + index - 1
   end
