@@ -52,6 +52,14 @@ describe("the table's other forms", function()
     )
   end)
 
+  it("give a spread in its figure's unit", function()
+    local function seed(step_ms, test_loss)
+      return { summary = { test_loss = test_loss }, metrics = { step_ms = step_ms } }
+    end
+    local findings = report.read { runs.comparison { { method = "a", seeds = { seed(1400, 2), seed(1600, 2.0001) } } } }
+    expect.mentions(markdown(findings), "| 1.50 s ± 0.14 |", "| 2.000 ± 0.00007 |")
+  end)
+
   it("fit a terminal, with every column", function()
     local function seed(size)
       local summary = { test_loss = size, test_accuracy = 1 / size, test_perplexity = size, payload_bytes = size * 1e7 }
@@ -62,7 +70,7 @@ describe("the table's other forms", function()
     for line in printed:gmatch "[^\n]+" do
       assert(#line <= 120 or line:find "^%*", line)
     end
-    expect.mentions(printed, "test accuracy", "on the link", "beats the first", "modelled time at 10 Gbit/s")
+    expect.mentions(printed, "test accuracy", "on the link", "beats the first", "at 10 Gbit/s")
   end)
 end)
 

@@ -65,7 +65,7 @@ describe("a swept learning rate", function()
       at("b", 1, 1, { state = "failed" }),
     }
     assert.are.same({ true, false, false, false, false, false, false }, jobs.column(findings.results, "best"))
-    expect.mentions(terminal(findings), "a, lr=5: diverged", "b, lr=1: no learning rate is best")
+    expect.mentions(terminal(findings), "a, lr=4; a, lr=5: diverged", "b, lr=1: no learning rate is best")
   end)
 
   it("is chosen for each value of another swept name, and both are plotted", function()

@@ -50,7 +50,7 @@ describe("a comparison's figures", function()
     local got = findings.results[1]
     expect.near({ 4, 7 ^ 0.5, 40 }, { got.test_loss, got.test_loss_sd, got.test_perplexity }, 1e-12)
     expect.near({ 2000, 1000 }, { got.link_bytes, got.link_bytes_sd }, 1e-9)
-    expect.mentions(terminal(findings), "perplexity", "4.000 +-2.6", "2 kB +-1 kB")
+    expect.mentions(terminal(findings), "perplexity", "4.000 +-2.646", "2 kB +-1.00")
     assert.is_nil(terminal(read { { summary = { test_loss = 2 } } }):find "perplexity")
   end)
 

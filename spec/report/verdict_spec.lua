@@ -123,7 +123,13 @@ describe("--network", function()
     expect.near({ 1.1 + 8, 1.1 + 0.8 }, { result.modelled_seconds, result.networks[2].modelled_seconds }, 0.7)
     expect.near(result.modelled_seconds / 2, result.networks[1].modelled_seconds_to_target, 1e-6)
     expect.near(0.2 / 2 ^ 0.5, result.modelled_seconds_sd, 1e-6)
-    expect.mentions(process.ddprt(words).stdout, "modelled time at 100 Mbit/s", "modelled to loss 0.5 at 1 Gbit/s")
+    expect.mentions(
+      process.ddprt(words).stdout,
+      "modelled time",
+      "modelled to loss 0.5",
+      "at 100 Mbit/s",
+      "at 1 Gbit/s"
+    )
     for _, ending in ipairs { ".html", ".md", ".tex", ".csv", "-plots/loss-modelled-1Gbit.svg" } do
       expect.mentions(process.read(folder .. "/report" .. ending), "modelled")
     end

@@ -109,4 +109,25 @@ function axis.label(value)
   return (("%.7g"):format(value):gsub("e%+?(%-?)0*", "e%1"))
 end
 
+---@param share number
+---@return string
+function axis.percent(share)
+  return axis.label(100 * share) .. "%"
+end
+
+--- Labels for an axis whose plain ticks all have as many decimals: 2.8, 3.0, 3.2.
+---@param scale ddprt.Axis
+---@return fun(value: number): string
+function axis.labels_of(scale)
+  local decimals = 0
+  for _, tick in ipairs(scale.ticks) do
+    local fraction = axis.label(tick):match "^%-?%d+%.?(%d*)$"
+    if scale.is_log or not fraction then return axis.label end
+    decimals = math.max(decimals, #fraction)
+  end
+  return function(value)
+    return ("%." .. decimals .. "f"):format(value)
+  end
+end
+
 return axis

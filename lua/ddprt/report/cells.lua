@@ -19,11 +19,10 @@ function cells.number(value, digits)
 end
 
 ---@param seconds number
----@param digits integer?
 ---@return string
-function cells.seconds(seconds, digits)
-  if seconds < 0.9995 then return cells.number(1e3 * seconds, digits) .. " ms" end
-  return seconds < 100 and cells.number(seconds, digits) .. " s" or show.duration(seconds)
+function cells.seconds(seconds)
+  if seconds < 0.9995 then return cells.number(1e3 * seconds) .. " ms" end
+  return seconds < 100 and cells.number(seconds) .. " s" or show.duration(seconds)
 end
 
 ---@param bits_per_second number
@@ -37,21 +36,13 @@ end
 ---@field key string of ddprt.Result, or of one of its networks
 ---@field network integer?
 ---@field unit "share"|"loss"|"bytes"|"time"
----@field format fun(value: number, digits: integer?): string
----@field format_deviation? fun(value: number): string
+---@field format fun(value: number): string
 ---@field is_optional boolean? it is left out if no run has it
 
 ---@param value number
----@param digits integer?
 ---@return string
-local function four_digits(value, digits)
-  return cells.number(value, digits or 4)
-end
-
----@param share number
----@return string
-local function points(share)
-  return ("%.2f"):format(100 * share)
+local function four_digits(value)
+  return cells.number(value, 4)
 end
 
 ---@type ddprt.Column[]
@@ -62,9 +53,8 @@ local FIXED = {
     unit = "share",
     is_optional = true,
     format = function(share)
-      return points(share) .. "%"
+      return ("%.2f%%"):format(100 * share)
     end,
-    format_deviation = points,
   },
   { title = "test loss", key = "test_loss", unit = "loss", format = four_digits, is_optional = true },
   { title = "perplexity", key = "test_perplexity", unit = "loss", format = four_digits, is_optional = true },
@@ -75,8 +65,8 @@ local FIXED = {
     title = "mean step",
     key = "mean_step_ms",
     unit = "time",
-    format = function(milliseconds, digits)
-      return cells.seconds(milliseconds / 1e3, digits)
+    format = function(milliseconds)
+      return cells.seconds(milliseconds / 1e3)
     end,
   },
 }
@@ -146,16 +136,30 @@ function cells.winner(report, column)
   end
 end
 
+--- In the unit that the mean is shown in, and with its decimals, or up to two more so that it is not 0.
+---@param spread ddprt.Spread
+---@param column ddprt.Column
+---@return string
+local function deviation_of(spread, column)
+  local number, decimals = column.format(spread.mean):match "^(%-?%d+%.?(%d*))[ %%]?%a*$"
+  local shown = tonumber(number) or 0
+  if shown == 0 then return column.format(spread.deviation) end
+  local unit = 10 ^ math.floor(math.log10(spread.mean / shown) + 0.5)
+  local digits = math.max(#decimals, 2 - math.floor(math.log10(math.abs(shown))))
+  local deviation = spread.deviation / unit
+  digits = math.max(digits, math.min(digits + 2, -math.floor(math.log10(deviation))))
+  return ("%." .. digits .. "f"):format(deviation)
+end
+
 ---@param result ddprt.Result
 ---@param column ddprt.Column
 ---@return string value
----@return string? deviation over the seeds
+---@return string? deviation over the seeds, unless they agree
 function cells.figure(result, column)
   local spread = cells.spread(result, column)
   if spread then
-    local value, deviation = spread.mean, spread.deviation
-    local is_spread = deviation and deviation > 2e-5 * math.abs(value) -- less is lost in the value's rounding
-    return column.format(value), is_spread and (column.format_deviation or column.format)(deviation, 2) or nil
+    local is_spread = (spread.deviation or 0) > 1e-9 * math.abs(spread.mean)
+    return column.format(spread.mean), is_spread and deviation_of(spread, column) or nil
   end
   if result.steps == 0 then return cells.NONE end
   if column.key == "loss" then return "not finite" end

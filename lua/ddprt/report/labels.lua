@@ -1,6 +1,8 @@
 --- Puts each point's name beside it, where it covers no other name or point.
 local text = require "ddprt.report.text"
 
+local labels = {}
+
 --- In pixels, for a font of 13. A letter's width is on the wide side for sans-serif fonts.
 local LETTER, ASCENT, DESCENT, MARK, MOST_LETTERS = 7, 11, 3, 7, 48
 
@@ -40,16 +42,23 @@ local function covers(box, others)
   return false
 end
 
+--- About how many pixels wide a name is. Letters of three bytes, as in Chinese, are twice as wide.
+---@param name string
+---@return number
+function labels.width_of(name)
+  return LETTER * (text.length(name) + #name) / 2
+end
+
 --- A name that has no room is left out. Labels that fit a plot of this size also fit any larger one.
 ---@param plot ddprt.Plot with one point a curve, and a front
 ---@param width number pixels
 ---@param height number
 ---@return ddprt.Label[]
-return function(plot, width, height)
+function labels.place(plot, width, height)
   local function pixels(x, value)
     return width * plot.x.place(x), height * (1 - plot.y.place(value))
   end
-  local taken, front, labels, above = {}, {}, {}, 0
+  local taken, front, placed, above = {}, {}, {}, 0
   for index, curve in ipairs(plot.curves) do
     local point = curve.points[1]
     local x, y = pixels(point.x, point.value)
@@ -66,7 +75,7 @@ return function(plot, width, height)
   for _, curve in ipairs(plot.curves) do
     local point, name = curve.points[1], text.shortened(curve.name, MOST_LETTERS)
     local x, y = pixels(point.x, point.value)
-    local length, best, best_box = LETTER * (text.length(name) + #name) / 2, nil, nil
+    local length, best, best_box = labels.width_of(name), nil, nil
     for _, place in ipairs(PLACES) do
       local left = x + place[2] - SHARE_BEFORE[place[1]] * length
       local box = { left, y + place[3] - ASCENT, left + length, y + place[3] + DESCENT }
@@ -79,8 +88,10 @@ return function(plot, width, height)
       local label = { text = name, style = curve.style, x = x / width, y = 1 - y / height }
       label.anchor, label.dx, label.dy = unpack(best)
       table.insert(taken, best_box)
-      table.insert(labels, label)
+      table.insert(placed, label)
     end
   end
-  return labels
+  return placed
 end
+
+return labels

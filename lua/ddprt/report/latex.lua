@@ -2,8 +2,8 @@
 local tables = require "ddprt.report.tables"
 local text = require "ddprt.report.text"
 
---- About what a line of an article holds in a small font, in digits. A typewriter's letters are a little wider.
-local LINE_DIGITS, LEAST_ROOM, TYPEWRITER, NAME_LENGTH = 80, 30, 1.05, 60
+--- About what a line of 6.5 inches holds in a small font, in digits. A typewriter's letters are a little wider.
+local LINE_DIGITS, LEAST_ROOM, TYPEWRITER, NAME_LENGTH = 110, 30, 1.02, 44
 
 --- Eth, thorn and the two signs are the characters from U+00C0 to U+00FF that LaTeX's default encoding lacks.
 local IS_LACKING = { ["Ð"] = true, ["ð"] = true, ["Þ"] = true, ["þ"] = true, ["×"] = true, ["÷"] = true }
@@ -43,7 +43,9 @@ end
 ---@return string
 local function cell_of(cell)
   local value = cell.is_winner and "\\textbf{" .. prose(cell.value) .. "}" or prose(cell.value)
-  return value .. (cell.deviation and " $\\pm$ " .. cell.deviation or "") .. (cell.is_shared and "$^\\dagger$" or "")
+  return value
+    .. (cell.deviation and "{\\tiny\\,$\\pm$" .. cell.deviation .. "}" or "")
+    .. (cell.is_shared and "$^\\dagger$" or "")
 end
 
 ---@param made ddprt.Table
@@ -51,14 +53,15 @@ end
 ---@param last integer
 ---@return string
 local function tabular(made, first, last)
-  local titles = { "run" }
+  local uppers, titles = { "" }, { "run" }
   for column = first, last do
-    table.insert(titles, prose(made.titles[column]))
+    uppers[#uppers + 1], titles[#titles + 1] = tables.title_lines(made.titles[column])
   end
   local lines = { ("\\noindent\\begin{tabular}{@{}l%s@{}}"):format(("r"):rep(#titles - 1)), "\\hline" }
+  if table.concat(uppers) ~= "" then table.insert(lines, table.concat(uppers, " & ") .. " \\\\") end
   table.insert(lines, table.concat(titles, " & ") .. " \\\\\n\\hline")
   for _, row in ipairs(made.rows) do
-    local name = text.length(row.name) > NAME_LENGTH and "\\parbox[t]{0.5\\linewidth}{\\raggedright%s}" or "%s"
+    local name = text.length(row.name) > NAME_LENGTH and "\\parbox[t]{22em}{\\raggedright%s}" or "%s"
     local words = { name:format(typed(row.name)) .. (row.remarks[1] and "$^*$" or "") }
     for column = first, last do
       table.insert(words, cell_of(row.cells[column]))
@@ -73,22 +76,24 @@ end
 local function add_table(made, parts)
   local widths, name_width = {}, 0
   for column, title in ipairs(made.titles) do
-    widths[column] = 0.9 * #title + 3
+    local upper, lower = tables.title_lines(title)
+    widths[column] = 0.9 * math.max(#upper, #lower) + 2
     for _, row in ipairs(made.rows) do
       local cell = row.cells[column]
-      widths[column] = math.max(widths[column], #cell.value + (cell.deviation and #cell.deviation + 2 or 0) + 3)
+      widths[column] = math.max(widths[column], #cell.value + (cell.deviation and 0.8 * #cell.deviation + 1.5 or 0) + 2)
       name_width = math.max(name_width, TYPEWRITER * math.min(text.length(row.name), NAME_LENGTH))
     end
   end
-  parts[#parts + 1] = made.caption and ("\\noindent %s:\\par\\smallskip"):format(made.caption)
+  parts[#parts + 1] = made.caption and ("\\noindent %s:\\par\\nopagebreak\\smallskip"):format(made.caption)
   for _, block in ipairs(tables.blocks(made, widths, math.max(LINE_DIGITS - name_width, LEAST_ROOM))) do
     table.insert(parts, tabular(made, block.first, block.last))
   end
-  for _, row in ipairs(made.rows) do
-    for _, remark in ipairs(row.remarks) do
-      local words = remark:find "^[%w :]*$" and remark or typed(remark)
-      table.insert(parts, ("\\noindent$^*$%s: %s\\par"):format(typed(row.name), words))
+  for _, entry in ipairs(tables.remarks(made)) do
+    local names, words = { "each" }, entry.remark:find "^[%w ,:]*$" and entry.remark or typed(entry.remark)
+    for place, name in ipairs(entry.names) do
+      names[place] = typed(name)
     end
+    table.insert(parts, ("\\noindent$^*$%s: %s\\par"):format(table.concat(names, "; "), words))
   end
   if tables.has_shared(made) then table.insert(parts, ("\\noindent$^\\dagger$%s\\par"):format(tables.SHARED)) end
 end
@@ -96,7 +101,8 @@ end
 ---@param report ddprt.Findings
 ---@return string
 return function(report)
-  local parts, notes = { "\\begingroup\\footnotesize" }, tables.notes(report)
+  local parts, notes =
+    { "\\begingroup\\footnotesize\\raggedright\\setlength{\\tabcolsep}{4pt}" }, tables.notes(report, true)
   for index, made in ipairs(tables.of(report)) do
     if index > 1 then table.insert(parts, "\\bigskip") end
     add_table(made, parts)

@@ -33,9 +33,16 @@ local function add_table(made, parts)
       )
     end
     table.insert(lines, line_of(words))
-    for _, remark in ipairs(row.remarks) do
-      table.insert(notes, ("- %s: %s"):format(code(row.name), remark:find "^[%w :]*$" and remark or code(remark)))
+  end
+  for index, entry in ipairs(tables.remarks(made)) do
+    local names, remark = { "each" }, entry.remark
+    for place, name in ipairs(entry.names) do
+      names[place] = code(name)
     end
+    notes[index] = ("- \\* %s: %s"):format(
+      table.concat(names, "; "),
+      remark:find "^[%w ,]*$" and remark or code(remark)
+    )
   end
   parts[#parts + 1] = made.caption and made.caption .. ":"
   parts[#parts + 1] = table.concat(lines, "\n")
@@ -46,7 +53,7 @@ end
 ---@param report ddprt.Findings
 ---@return string
 return function(report)
-  local parts, notes = {}, tables.notes(report)
+  local parts, notes = {}, tables.notes(report, true)
   for _, made in ipairs(tables.of(report)) do
     add_table(made, parts)
   end

@@ -34,7 +34,6 @@ local GLOSSARY = {
   { "Time", "The sum of rank 0's step times. Starting, testing and measuring the error are left out." },
   { "Sent, on the link", "What rank 0's hooks and policies handed to collectives, and what that put on its link." },
   { "Spread", "A band runs from the lowest seed to the highest, and a bar over one standard deviation each way." },
-  { "Bold", "Better than all the others by more than the seeds' noise." },
   {
     "Beats the first",
     "The link speeds at which a run would reach the target loss sooner than the first, by more than the seeds' noise. "
@@ -96,14 +95,27 @@ local FACTS = {
   function(run)
     return run.state == "finished" and counted(run.total.step, "step") or nil
   end,
-  function(run)
-    local settings = {}
-    for index, name in ipairs(check.sorted_keys(run.about.set or {})) do
-      settings[index] = ("%s=%s"):format(name, tostring(run.about.set[name]))
-    end
-    return settings[1] and table.concat(settings, ", ")
-  end,
 }
+
+--- Each name that was set or swept, with all its values.
+---@param report ddprt.Findings
+---@return string?
+local function settings_of(report)
+  local is_set, settings = {}, {}
+  for _, variant in ipairs(report.variants) do
+    for _, name in ipairs(check.sorted_keys(variant.about.set or {})) do
+      is_set[name] = true
+    end
+  end
+  for index, name in ipairs(check.sorted_keys(is_set)) do
+    local values = values_of(report, function(run)
+      local value = (run.about.set or {})[name]
+      return value ~= nil and tostring(value) or nil
+    end)
+    settings[index] = ("%s=%s"):format(text.escaped(tostring(name), 80), values or "")
+  end
+  return settings[1] and table.concat(settings, ", ")
+end
 
 --- What can be said beyond the noise.
 ---@param report ddprt.Findings
@@ -170,7 +182,7 @@ end
 local function results_tables(report)
   local parts = {}
   for index, made in ipairs(tables.of(report)) do
-    local widths, notes = {}, index == 1 and tables.notes(report) or {}
+    local widths, notes = {}, index == 1 and tables.notes(report, true) or {}
     for column, group in ipairs(made.groups) do
       widths[column] = group == "outcome" and 1 or 1.2
     end
@@ -264,6 +276,7 @@ return function(report, plots, is_complete)
   for _, fact in ipairs(FACTS) do
     facts[#facts + 1] = values_of(report, fact)
   end
+  facts[#facts + 1] = settings_of(report)
   for _, result in ipairs(report.results) do
     seeds = math.max(seeds, result.seeds)
   end

@@ -27,7 +27,13 @@ local trade_off = require "ddprt.report.trade_off"
 local function make_file_names(plots)
   local is_taken = {}
   for _, plot in ipairs(plots) do
-    local stem = plot.name:gsub("[^%w_]+", "-"):sub(1, 64):gsub("^%-", ""):gsub("%-$", "")
+    local stem = plot.name
+      :gsub(" (%a*bit)/s", "%1")
+      :gsub(" (%a?s)$", "%1")
+      :gsub("[^%w_]+", "-")
+      :sub(1, 64)
+      :gsub("^%-", "")
+      :gsub("%-$", "")
     local name, number = stem ~= "" and stem or "metric", 1
     plot.name = name
     while is_taken[plot.name:lower()] do

@@ -108,9 +108,8 @@ local function set_y(plot, entry)
   else
     plot.y = axis.linear(entry.from_zero and math.min(low, 0) or low, high, 0.05, entry[2] == "period" and 1 or nil)
   end
-  function plot.y_label(value)
-    return plot.is_share and axis.label(100 * value) .. "%" or axis.label(value)
-  end
+  plot.y_label = plot.is_share and axis.percent or axis.labels_of(plot.y)
+  plot.y_title = entry[2] == "loss" and "training loss" or is_loss and "test loss" or nil
 end
 
 ---@param curves ddprt.Curve[]
@@ -139,7 +138,7 @@ end
 ---@param networks ddprt.Network[]
 local function add_modelled(wanted, networks)
   for _, net in ipairs(networks) do
-    local suffix, note = "-modelled-" .. net.name:gsub("[ ]?([%a]+)/?s?", "%1"), "at " .. net.name
+    local suffix, note = "-modelled-" .. net.name, "at " .. net.name
     local loss = { MODELLED, "loss", "Loss against modelled time", note, name = "loss" .. suffix }
     local test = { MODELLED, "test_loss", "Test loss against modelled time", note, name = "test-loss" .. suffix }
     for _, entry in ipairs { loss, test } do

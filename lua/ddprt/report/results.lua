@@ -182,7 +182,6 @@ local function add_networks(result, seeds, networks)
     add_mean(times, "modelled_seconds", seeds, function(seed)
       local seconds, why_not = modelled.seconds(seed.run, net)
       seed.result.not_modelled = seed.result.not_modelled or why_not
-      if seconds then seed.result.model_caveat = modelled.caveat(seed.run) end
       if index == 1 then seed.result.modelled_seconds = seconds end
       return seconds
     end)
@@ -250,6 +249,11 @@ return function(variants, target, networks)
       local verdict = verdict_of(seeds_of[compared[place].variant], seeds_of[first.variant], latency)
       result.beats_first, result.break_even_bits_per_second, result.no_verdict =
         verdict.beats_first, verdict.break_even_bits_per_second, verdict.no_verdict
+    end
+  end
+  for _, variant in ipairs(variants) do
+    for _, seed in ipairs(seeds_of[variant]) do
+      seed.result.model_caveat = not seed.result.not_modelled and modelled.caveat(seed.run) or nil
     end
   end
   return { variants = variants, results = results, compared = compared, networks = networks, target_loss = target }

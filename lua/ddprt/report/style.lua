@@ -19,7 +19,7 @@ text.end{text-anchor:end}text.start{text-anchor:start}
 .line,.spike{vector-effect:non-scaling-stroke}
 .line{stroke-width:1.8;stroke-dasharray:var(--dash)}.spike{stroke-opacity:.6}.sign{stroke-width:2}
 .bar{fill:none;stroke:var(--c);stroke-width:1.5;vector-effect:non-scaling-stroke}.level{stroke-dasharray:6 5}
-.front{fill:none;stroke:var(--rule);stroke-width:1.5;vector-effect:non-scaling-stroke}
+.front{fill:none;stroke:var(--rule);stroke-width:1.5;stroke-dasharray:5 5;vector-effect:non-scaling-stroke}
 .beaten{fill:var(--rule);fill-opacity:.12}
 text.label{fill:var(--ink);font-size:13px}
 .band{fill:var(--c);fill-opacity:.17}

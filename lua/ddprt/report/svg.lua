@@ -1,7 +1,7 @@
 --- Draws plots for the page. Text and marks are placed in percent and only the lines are stretched, so a plot fits any
 --- width with its text the same size. Labels lie outside the plot's own box.
 local drawing = require "ddprt.report.drawing"
-local labels_of = require "ddprt.report.labels"
+local labels = require "ddprt.report.labels"
 local style = require "ddprt.report.style"
 local text = require "ddprt.report.text"
 
@@ -82,7 +82,7 @@ function svg.plot(plot)
   if plot.front then
     local line, area = drawing.front(plot)
     under[1] = element("beaten", { area }) .. element("front", { line })
-    for index, label in ipairs(labels_of(plot, LABELLED_WIDTH, LABELLED_HEIGHT)) do
+    for index, label in ipairs(labels.place(plot, LABELLED_WIDTH, LABELLED_HEIGHT)) do
       local format = '<text class="label %s %s" x="%.2f%%" y="%.2f%%" dx="%d" dy="%d">%s</text>'
       local x, y, name = 100 * label.x, 100 - 100 * label.y, text.escaped(label.text, 80)
       marks[index] = format:format(label.anchor, style.class(label.style), x, y, label.dx, label.dy, name)

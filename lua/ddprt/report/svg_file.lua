@@ -1,13 +1,13 @@
 --- Draws a plot as a file of its own, on white. It has only plain shapes and attributes, and no style sheet, so that
 --- editors and converters to PDF show what a browser does.
 local drawing = require "ddprt.report.drawing"
-local labels_of = require "ddprt.report.labels"
+local labels = require "ddprt.report.labels"
 local style = require "ddprt.report.style"
 local text = require "ddprt.report.text"
 
 --- In pixels: the whole width, the plot's own box, and a row of the legend.
 local WHOLE, LEFT, TOP, WIDTH, HEIGHT, ROW = 720, 72, 62, 620, 320, 21
-local LETTER, SWATCH, MOST_LETTERS = 7, 42, 84
+local SWATCH, MOST_LETTERS = 42, 84
 local INK, MUTED, GRID, RULE = "#171b22", "#4b5462", "#e6e8ec", "#9aa3b0"
 
 ---@param parts string[]
@@ -103,7 +103,7 @@ local function add_curves(parts, plot)
   if plot.front then
     local line, area = drawing.front(plot)
     add_path(parts, { area }, ('fill="%s" fill-opacity="0.12"'):format(RULE))
-    add_path(parts, { line }, ('fill="none" stroke="%s" stroke-width="1.5"'):format(RULE))
+    add_path(parts, { line }, ('fill="none" stroke="%s" stroke-width="1.5" stroke-dasharray="5 5"'):format(RULE))
   end
   for _, curve in ipairs(curves) do
     local colour = style.on_white(curve.style)
@@ -124,26 +124,26 @@ local function add_curves(parts, plot)
   end
 end
 
---- Returns where the legend ends. Names follow each other in rows.
+--- Returns where the legend ends. It has as many columns as its longest name allows.
 ---@param parts string[]
 ---@param plot ddprt.Plot
 ---@param top number
 ---@return number
 local function add_legend(parts, plot, top)
-  local x, y = math.huge, top
+  local width, y = 0, top
   for _, curve in ipairs(plot.curves) do
-    local name = text.shortened(curve.name, MOST_LETTERS)
-    local width = SWATCH + LETTER * (text.length(name) + #name) / 2
-    if x + width > WHOLE then
-      x, y = LEFT, y + ROW
-    end
+    width = math.max(width, SWATCH + labels.width_of(text.shortened(curve.name, MOST_LETTERS)) + 12)
+  end
+  local columns = math.max(1, math.floor((WHOLE - LEFT) / width))
+  for index, curve in ipairs(plot.curves) do
+    local x, name = LEFT + (index - 1) % columns * width, text.shortened(curve.name, MOST_LETTERS)
+    y = top + ROW * math.ceil(index / columns)
     if not plot.front then add(parts, '<path %s d="M%.1f %.1fh34"/>', stroke_of(curve), x, y - 4) end
     if not curve.is_level then
       local paint = ('fill="%s"'):format((style.on_white(curve.style)))
       add_mark(parts, x + (plot.front and 28 or 17), y - 4, drawing.shape(curve.style), paint)
     end
     add_text(parts, x + SWATCH, y, "start", name, ('fill="%s"'):format(INK))
-    x = x + width + 16
   end
   return y
 end
@@ -158,12 +158,12 @@ return function(plot)
   add_text(parts, LEFT, 47, "start", drawing.note(plot))
   add_axes(parts, plot)
   add_curves(parts, plot)
-  local labels = plot.front and labels_of(plot, WIDTH, HEIGHT) or {}
-  for _, label in ipairs(labels) do
+  local placed = plot.front and labels.place(plot, WIDTH, HEIGHT) or {}
+  for _, label in ipairs(placed) do
     local x, y = pixels(label.x, label.y)
     add_text(parts, x + label.dx, y + label.dy, label.anchor, label.text, ('fill="%s"'):format(INK))
   end
-  if #labels < #plot.curves then bottom = add_legend(parts, plot, bottom + 4) end
+  if #placed < #plot.curves then bottom = add_legend(parts, plot, bottom + 4) end
   local format = '<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %d %d" '
     .. 'font-family="Helvetica, Arial, sans-serif" font-size="13" stroke-linejoin="round" stroke-linecap="round">'
   parts[1] = format:format(WHOLE, bottom + 14, WHOLE, bottom + 14)

@@ -90,10 +90,7 @@ local function set_y(plot, column)
   else
     plot.y = axis.linear(is_amount and 0 or low, high, 0.06)
   end
-  function plot.y_label(value)
-    if column.unit == "share" then return axis.label(100 * value) .. "%" end
-    return column.unit == "bytes" and show.bytes(value) or axis.label(value)
-  end
+  plot.y_label = ({ share = axis.percent, bytes = show.bytes })[column.unit] or axis.labels_of(plot.y)
 end
 
 ---@param report ddprt.Findings
@@ -105,9 +102,9 @@ local function add_plots(report, name, plots)
   if not along then return end
   local shown = name == "n" and "ranks" or name
   for _, column in ipairs(cells.columns(report)) do
-    local suffix = column.network and "-" .. report.networks[column.network].name:gsub(" ?(%a+)/?s?", "%1") or ""
+    local suffix = column.network and "-" .. report.networks[column.network].name or ""
     local plot = { name = ("sweep-%s-%s%s"):format(name, column.key, suffix), curves = {}, marks = "all", key = lines }
-    plot.section, plot.title = "Against " .. shown, column.title:gsub("^%l", string.upper)
+    plot.section, plot.title = "Against " .. shown, column.title:gsub("^%l", string.upper) .. ", against " .. shown
     plot.note = column.unit == "time" and (column.key == "mean_step_ms" and "ms" or "seconds") or nil
     plot.x, plot.x_label, plot.x_title = along.axis, along.label, shown .. (along.axis.is_log and ", log scale" or "")
     local has_points = false

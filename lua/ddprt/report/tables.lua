@@ -77,6 +77,10 @@ local function of_methods(report)
   end
   for _, column in ipairs(cells.columns(report)) do
     local winner = cells.winner(report, column)
+    for _, result in ipairs(results) do
+      local is_rival = winner and result ~= winner and cells.spread(result, column)
+      if is_rival and not cells.is_better(assert(winner), result, column) then winner = nil end
+    end
     local group = column.network and "network " .. column.network or column.unit == "time" and "time" or "outcome"
     add_column(made, results, column.title, group, function(result)
       local cell = cell_of(result, column)
@@ -132,8 +136,9 @@ end
 
 --- Sentences to go under the tables.
 ---@param report ddprt.Findings
+---@param has_bold boolean? whether winners are shown
 ---@return string[]
-function tables.notes(report)
+function tables.notes(report, has_bold)
   local notes, most, least, has_verdict = {}, 1, math.huge, false
   for _, result in ipairs(report.results) do
     most, least = math.max(most, result.seeds), math.min(least, result.seeds)
@@ -142,13 +147,43 @@ function tables.notes(report)
   if most > 1 then
     local seeds = least < most and "up to " .. most or most
     table.insert(notes, ("Means over %s seeds, with their standard deviation."):format(seeds))
+    notes[#notes + 1] = has_bold and "A bold figure beats all others by more than the noise." or nil
   end
   if has_verdict then
     local latency = report.networks[1] and report.networks[1].latency_seconds or 0
     local with = latency > 0 and ("a latency of %g ms"):format(1e3 * latency) or "no latency"
-    table.insert(notes, ("Which beats the first is modelled, on links with %s."):format(with))
+    table.insert(notes, ("Verdicts are modelled, on links with %s."):format(with))
   end
   return notes
+end
+
+--- Each remark once, with the names of the rows that have it. It has no names if all of several rows do.
+---@param made ddprt.Table
+---@return { remark: string, names: string[] }[]
+function tables.remarks(made)
+  local list, by_remark = {}, {}
+  for _, row in ipairs(made.rows) do
+    for _, remark in ipairs(row.remarks) do
+      if not by_remark[remark] then
+        by_remark[remark] = { remark = remark, names = {} }
+        table.insert(list, by_remark[remark])
+      end
+      table.insert(by_remark[remark].names, row.name)
+    end
+  end
+  for _, entry in ipairs(list) do
+    if #entry.names > 1 and #entry.names == #made.rows then entry.names = {} end
+  end
+  return list
+end
+
+--- A title in two lines, of which the first is empty unless it names a network.
+---@param title string
+---@return string
+---@return string
+function tables.title_lines(title)
+  local upper, lower = title:match "^(.*) (at .*)$"
+  return upper or "", lower or title
 end
 
 ---@param made ddprt.Table

@@ -8,12 +8,15 @@ local LINE_COLUMNS, NAME_COLUMNS, LEAST_ROOM = 120, 80, 60
 ---@param made ddprt.Table
 ---@return string
 local function printed(made)
-  local grid, widths, name_width = { { name = "run", unpack(made.titles) } }, {}, 0
+  local grid, widths, name_width = { { name = "" }, { name = "run" } }, {}, 0
+  for column, title in ipairs(made.titles) do
+    grid[1][column], grid[2][column] = tables.title_lines(title)
+  end
   for index, row in ipairs(made.rows) do
-    grid[index + 1] = { name = text.shortened(row.name, NAME_COLUMNS) .. (row.remarks[1] and " *" or "") }
+    grid[index + 2] = { name = text.shortened(row.name, NAME_COLUMNS) .. (row.remarks[1] and " *" or "") }
     for column, cell in ipairs(row.cells) do
       local spread = cell.deviation and " +-" .. cell.deviation or ""
-      grid[index + 1][column] = cell.value .. spread .. (cell.is_shared and " !" or "")
+      grid[index + 2][column] = cell.value .. spread .. (cell.is_shared and " !" or "")
     end
   end
   for _, line in ipairs(grid) do
@@ -28,13 +31,12 @@ local function printed(made)
     for number, line in ipairs(grid) do
       lines[number] = { line.name, unpack(line, block.first, block.last) }
     end
-    parts[index] = show.table(lines)
+    parts[index] = show.table(lines):gsub("^\n", "")
   end
   local lines = { (made.caption and made.caption .. ":\n" or "") .. table.concat(parts, "\n\n") }
-  for _, row in ipairs(made.rows) do
-    for _, remark in ipairs(row.remarks) do
-      table.insert(lines, ("* %s: %s"):format(row.name, remark))
-    end
+  for _, entry in ipairs(tables.remarks(made)) do
+    local names = entry.names[1] and table.concat(entry.names, "; ") or "each"
+    table.insert(lines, ("* %s: %s"):format(names, entry.remark))
   end
   if tables.has_shared(made) then table.insert(lines, "! " .. tables.SHARED) end
   return table.concat(lines, "\n")

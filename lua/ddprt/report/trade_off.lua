@@ -33,13 +33,14 @@ local function set_axes(plot, points)
     plot.x = axis.log(least / widening, most * widening, 0.1)
   end
   plot.y = low > 0 and high > 4 * low and axis.log(low, high, 0.12) or axis.linear(low, high, 0.12)
+  plot.y_label = axis.labels_of(plot.y)
   plot.x_title = plot.x_title .. (plot.x.is_log and ", log scale" or "")
 end
 
 ---@param report ddprt.Findings
 ---@return ddprt.Plot? plot nil if no finished run has a test loss
 return function(report)
-  local key, points, curves = "payload_bytes", {}, {} -- one rank has no link
+  local key, points, curves, has_bars = "payload_bytes", {}, {}, false -- one rank has no link
   for _, method in ipairs(report.compared) do
     if (method.result.link_bytes or 0) > 0 then key = "link_bytes" end
   end
@@ -49,6 +50,7 @@ return function(report)
       local loss, deviation = result.test_loss, result.test_loss_sd or 0
       local point = { x = result[key], value = loss, low = loss - deviation, high = loss + deviation }
       point.tip = ("%s after %s"):format(cells.number(loss, 4), show.bytes(point.x))
+      has_bars = has_bars or deviation > 0
       table.insert(points, point)
       table.insert(curves, { style = place, name = result.name, points = { point }, spikes = {} })
     end
@@ -58,14 +60,13 @@ return function(report)
     name = "test-loss-bytes",
     section = "The trade-off",
     title = "Test loss against bytes",
-    note = "the line joins those that no other beats in both",
+    note = "the dashed line joins the best trade-offs" .. (has_bars and "; bars are one standard deviation" or ""),
     curves = curves,
     marks = "all",
     front = front_of(points),
     x_title = key == "link_bytes" and "bytes on a rank's link" or "sent by rank 0",
     y_title = "test loss",
     x_label = show.bytes,
-    y_label = axis.label,
   }
   set_axes(plot, points)
   return plot
