@@ -96,7 +96,7 @@ describe("a verdict", function()
   it("is not given from one seed, in the table or in the page's words", function()
     local findings = read { costing(1e6, 10), costing(1e5, 5) }
     assert.are.same({ nil, "one seed" }, { findings.results[2].beats_first, findings.results[2].no_verdict })
-    expect.mentions(terminal(findings), "needs --seeds")
+    expect.mentions(terminal(findings), "needs more seeds")
     local html = page(findings, {}, true)
     assert.is_nil(html:find "was first to" or html:find "× faster")
     expect.mentions(html, "put the least on the link", "10× less")

@@ -173,7 +173,7 @@ end
 local VERDICTS = {
   always = "on any link",
   never = "on no link",
-  ["one seed"] = "needs --seeds",
+  ["one seed"] = "needs more seeds",
   ["within noise"] = "no clear win",
 }
 

@@ -36,7 +36,7 @@ end
 ---@param words string
 ---@return string
 local function prose(words)
-  return (words:gsub("%%", "\\%%"):gsub("%-%-", "-{}-"))
+  return (words:gsub("%%", "\\%%"))
 end
 
 ---@param cell ddprt.Cell

@@ -155,8 +155,9 @@ end
 ---@param made ddprt.Table
 ---@param first integer column
 ---@param last integer
+---@param is_common table<string, true> the remarks that all rows have, which go under the table
 ---@return string
-local function table_of(made, first, last)
+local function table_of(made, first, last, is_common)
   local parts = { '<div class="card"><table><thead><tr><th>run</th>' }
   for column = first, last do
     table.insert(parts, "<th>" .. unbroken(made.titles[column]) .. "</th>")
@@ -166,7 +167,7 @@ local function table_of(made, first, last)
     local format = '\n<tr><th scope="row"><div class="name">%s%s</div>'
     table.insert(parts, format:format(svg.swatch(row.style), code(row.name, 300)))
     for _, remark in ipairs(first == 1 and row.remarks or {}) do
-      table.insert(parts, '<p class="remark">' .. text.escaped(remark, 400) .. "</p>")
+      if not is_common[remark] then table.insert(parts, '<p class="remark">' .. text.escaped(remark, 400) .. "</p>") end
     end
     table.insert(parts, "</th>")
     for column = first, last do
@@ -186,9 +187,16 @@ local function results_tables(report)
     for column, group in ipairs(made.groups) do
       widths[column] = group == "outcome" and 1 or 1.2
     end
+    local is_common = {}
+    for _, entry in ipairs(tables.remarks(made)) do
+      if not entry.names[1] then
+        is_common[entry.remark] = true
+        table.insert(notes, '<span class="common">Each: ' .. text.escaped(entry.remark, 400) .. "</span>")
+      end
+    end
     parts[#parts + 1] = made.caption and "<h2>" .. made.caption .. "</h2>"
     for _, block in ipairs(tables.blocks(made, widths, MOST_COLUMNS)) do
-      table.insert(parts, table_of(made, block.first, block.last))
+      table.insert(parts, table_of(made, block.first, block.last, is_common))
     end
     if tables.has_shared(made) then table.insert(notes, "†&nbsp;" .. tables.SHARED) end
     parts[#parts + 1] = notes[1] and '<p class="aside">' .. table.concat(notes, " ") .. "</p>"

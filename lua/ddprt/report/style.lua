@@ -54,7 +54,7 @@ tbody th{font-weight:400;width:32%}tbody tr{border-top:1px solid var(--edge)}
 small{font-size:12px;font-weight:400}td small{display:block}td i{font-style:normal}
 .name{display:flex;gap:10px}.swatch{flex:none;margin-top:4px}
 .remark{color:var(--warn);font-size:13px;margin:2px 0 0 44px}
-.aside{font-size:13px;margin-top:10px}
+.aside{font-size:13px;margin-top:10px}.common{display:block;color:var(--warn);overflow-wrap:anywhere}
 .legend{display:flex;flex-wrap:wrap;gap:2px 20px;margin-top:24px;padding:10px 16px}
 .legend label{display:flex;gap:8px;cursor:pointer;padding:2px 0;min-width:0}
 .legend input{position:absolute;opacity:0}
