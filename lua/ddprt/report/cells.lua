@@ -148,7 +148,7 @@ local function deviation_of(spread, column)
   local digits = math.max(#decimals, 2 - math.floor(math.log10(math.abs(shown))))
   local deviation = spread.deviation / unit
   digits = math.max(digits, math.min(digits + 2, -math.floor(math.log10(deviation))))
-  return ("%." .. digits .. "f"):format(deviation)
+  return ("%%.%df"):format(digits):format(deviation)
 end
 
 ---@param result ddprt.Result

@@ -21,14 +21,14 @@
 ---@field broken { at: ddprt.Point, step: integer }? where a value was first NaN or infinite
 
 --- A position of a run on the horizontal axis; nil if that is not known.
----@alias ddprt.Along fun(at: ddprt.Position, run: ddprt.PastRun): number?
+---@alias ddprt.PlaceOnAxis fun(at: ddprt.Position, run: ddprt.PastRun): number?
 
 local NEIGHBOURS, SPIKE_FACTOR, MOST_SPIKES = 15, 5, 12
 
 ---@param run ddprt.PastRun
 ---@param metric string
 ---@param width integer
----@param along ddprt.Along
+---@param along ddprt.PlaceOnAxis
 ---@return ddprt.Bin[]
 ---@return ddprt.Point[]? points nil if one has no position
 local function thinned(run, metric, width, along)
@@ -86,7 +86,7 @@ end
 ---@param variant ddprt.Variant
 ---@param style integer
 ---@param metric string
----@param along ddprt.Along
+---@param along ddprt.PlaceOnAxis
 ---@param most_points integer
 ---@return ddprt.Curve? curve nil if no run has the metric, or one has no position
 return function(variant, style, metric, along, most_points)

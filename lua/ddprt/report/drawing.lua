@@ -19,7 +19,7 @@ local ARROW, CROSS = "M-3.5 4L0 0 3.5 4", "M-4-4l8 8m0-8l-8 8"
 --- Pairs of x and y.
 ---@alias ddprt.Polyline number[][]
 
----@class ddprt.Mark
+---@class ddprt.PlotMark
 ---@field x number
 ---@field y number
 ---@field kind "mark"|"sign" filled, or a stroke
@@ -33,7 +33,7 @@ local ARROW, CROSS = "M-3.5 4L0 0 3.5 4", "M-4-4l8 8m0-8l-8 8"
 ---@field spikes ddprt.Polyline[]
 ---@field bars ddprt.Polyline[]
 ---@field lines ddprt.Polyline[]
----@field marks ddprt.Mark[]
+---@field marks ddprt.PlotMark[]
 
 --- The outline of a mark, in pixels.
 ---@param style integer

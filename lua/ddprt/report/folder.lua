@@ -194,7 +194,7 @@ local function add_last_test(run, summary)
     local bins = run.series[name].bins
     if summary[name] then
       if bins[1] and bins[#bins].step == at.step then table.remove(bins) end
-      run.series[name]:add(at, run.summary[name] or 0 / 0)
+      run.series[name]:add(at, run.summary[name] or (0 / 0))
     end
   end
 end

@@ -30,10 +30,10 @@ local SHARE_BEFORE = { start = 0, middle = 0.5, ["end"] = 1 }
 ---@field dy number
 
 --- Left, top, right and bottom.
----@alias ddprt.Box number[]
+---@alias ddprt.Rectangle number[]
 
----@param box ddprt.Box
----@param others ddprt.Box[]
+---@param box ddprt.Rectangle
+---@param others ddprt.Rectangle[]
 ---@return boolean
 local function covers(box, others)
   for _, other in ipairs(others) do
@@ -75,7 +75,7 @@ function labels.place(plot, width, height)
   for _, curve in ipairs(plot.curves) do
     local point, name = curve.points[1], text.shortened(curve.name, MOST_LETTERS)
     local x, y = pixels(point.x, point.value)
-    local length, best, best_box = labels.width_of(name), nil, nil
+    local length, best, best_box = labels.width_of(name), nil, {}
     for _, place in ipairs(PLACES) do
       local left = x + place[2] - SHARE_BEFORE[place[1]] * length
       local box = { left, y + place[3] - ASCENT, left + length, y + place[3] + DESCENT }

@@ -39,7 +39,7 @@ local function prose(words)
   return (words:gsub("%%", "\\%%"))
 end
 
----@param cell ddprt.Cell
+---@param cell ddprt.TableCell
 ---@return string
 local function cell_of(cell)
   local value = cell.is_winner and "\\textbf{" .. prose(cell.value) .. "}" or prose(cell.value)

@@ -141,7 +141,7 @@ local function lede(report)
 end
 
 ---@param title string
----@param cell ddprt.Cell
+---@param cell ddprt.TableCell
 ---@return string
 local function cell_of(title, cell)
   local small = { cell.deviation and "±&nbsp;" .. cell.deviation }

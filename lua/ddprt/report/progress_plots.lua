@@ -174,7 +174,7 @@ local function wanted_plots(report)
 end
 
 ---@param entry table
----@return ddprt.Along
+---@return ddprt.PlaceOnAxis
 local function along_of(entry)
   return function(at, run)
     if entry.network then return (modelled.seconds(run, entry.network, at.step)) end

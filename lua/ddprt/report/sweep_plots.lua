@@ -25,7 +25,7 @@ local function axis_of(lines)
       local at = stop.at
       if at and not seen[at.text] then
         seen[at.text], values[#values + 1] = true, at
-        are_numbers = are_numbers and type(at.value) == "number" and math.abs(at.value) < math.huge
+        are_numbers = are_numbers and type(at.value) == "number" and at.value - at.value == 0
       end
     end
   end

@@ -3,7 +3,7 @@ local cells = require "ddprt.report.cells"
 
 local tables = {}
 
----@class ddprt.Cell
+---@class ddprt.TableCell
 ---@field value string
 ---@field deviation string?
 ---@field ratio string? to the baseline's, where that is more than noise
@@ -14,7 +14,7 @@ local tables = {}
 ---@field name string the user's text
 ---@field style integer its method's place among those compared
 ---@field remarks string[] which may hold the user's text
----@field cells ddprt.Cell[]
+---@field cells ddprt.TableCell[]
 
 ---@class ddprt.Table
 ---@field caption string?
@@ -44,7 +44,7 @@ end
 
 ---@param result ddprt.Result
 ---@param column ddprt.Column
----@return ddprt.Cell
+---@return ddprt.TableCell
 local function cell_of(result, column)
   local value, deviation = cells.figure(result, column)
   local is_shared = result.shared_machine and column.unit == "time" and cells.spread(result, column) ~= nil
@@ -56,7 +56,7 @@ end
 ---@param results ddprt.Result[]
 ---@param title string
 ---@param group string
----@param make fun(result: ddprt.Result): ddprt.Cell
+---@param make fun(result: ddprt.Result): ddprt.TableCell
 local function add_column(into, results, title, group, make)
   table.insert(into.titles, title)
   table.insert(into.groups, group)
