@@ -66,6 +66,16 @@ describe("a swept learning rate", function()
     }
     assert.are.same({ true, false, false, false, false, false, false }, jobs.column(findings.results, "best"))
     expect.mentions(terminal(findings), "a, lr=4; a, lr=5: diverged", "b, lr=1: no learning rate is best")
+    local points = plot_named(findings, "sweep-lr-test_loss").curves[1].points
+    assert.are.same({ 3, 1 }, jobs.column(points, "value"))
+    assert.are.equal("diverged or unfinished at 5", points[5].failure)
+  end)
+
+  it("may be one whose first batch was easy", function()
+    local function loss(step)
+      return step == 1 and 0.1 or 1
+    end
+    assert.is_true(read({ at("a", 1, 1, { metrics = { loss = loss } }), at("a", 2, 2) }).results[1].best)
   end)
 
   it("is chosen for each value of another swept name, and both are plotted", function()

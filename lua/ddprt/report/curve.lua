@@ -6,6 +6,7 @@
 ---@field value number? nil where there is no finite one
 ---@field low number? this and the next are over the seeds
 ---@field high number?
+---@field failure string? why it has no value, for a cross
 ---@field tip string? what it shows, if that is not a value at a step
 
 ---@class ddprt.Spike

@@ -49,7 +49,7 @@ function drawing.note(plot)
   local notes = { plot.note }
   notes[#notes + 1] = plot.y.is_log and "log scale" or nil
   notes[#notes + 1] = plot.caveat
-  return table.concat(notes, ", ")
+  return table.concat(notes, "; ")
 end
 
 --- The stretches of a curve that can be drawn.
@@ -124,6 +124,9 @@ local function add_marks(drawn, plot, curve)
         add(point, point.value, "mark", drawing.shape(curve.style), tip_of(point, point.value))
       end
     end
+  end
+  for _, point in ipairs(curve.points) do
+    if point.failure then add(point, nil, "sign", CROSS, point.failure) end
   end
   if curve.broken then add(curve.broken.at, nil, "sign", CROSS, ("NaN or inf at step %d"):format(curve.broken.step)) end
 end

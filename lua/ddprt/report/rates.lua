@@ -22,21 +22,27 @@ function rates.swept_value(variant, name)
   end
 end
 
---- Whether its loss ended as NaN, or at more than twice what it began with.
+--- Whether its loss ended as NaN, or far above its start. The first step is one batch, which may be an easy one, so a
+--- loss that is not a hundred times that must also have doubled since its lowest mean over ten steps or more.
 ---@param run ddprt.PastRun
 ---@return boolean
 function rates.has_diverged(run)
-  local losses = run.series.loss
+  local losses, lowest = run.series.loss, math.huge
   if #losses.bins == 0 then return false end
   local first, last = losses:smoothed(1), losses:smoothed(#losses.bins)
-  return not last or (first ~= nil and first > 0 and last > 2 * first)
+  if not last then return true end
+  if not (first and first > 0 and last > 2 * first) then return false end
+  for index, bin in ipairs(losses.bins) do
+    if bin.step >= 10 then lowest = math.min(lowest, losses:smoothed(index) or math.huge) end
+  end
+  return last > 100 * first or last > 2 * lowest
 end
 
---- Whether every seed finished, and none diverged.
+--- Whether its figures are of runs that finished, and none of those diverged.
 ---@param variant ddprt.Variant
 ---@return boolean
-function rates.is_sound(variant)
-  for _, run in ipairs(variant.runs) do
+function rates.has_trained(variant)
+  for _, run in ipairs(variant.counted) do
     if run.state ~= "finished" or rates.has_diverged(run) then return false end
   end
   return true
@@ -60,7 +66,8 @@ local function best_of(members, variants, results)
     if variants[index].counted[1].series.test_loss.bins[1] then key = "test_loss" end
   end
   for _, index in ipairs(members) do
-    local value = rates.is_sound(variants[index]) and results[index][key]
+    local variant = variants[index]
+    local value = #variant.counted == #variant.runs and rates.has_trained(variant) and results[index][key]
     if value and not (best and results[best][key] <= value) then best = index end
   end
   return best

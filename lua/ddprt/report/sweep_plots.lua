@@ -57,13 +57,14 @@ end
 local function curve_of(line, column, x_of)
   local points, has_value = {}, false
   for index, stop in ipairs(line.stops) do
-    local spread = stop.is_finished and cells.spread(stop.result, column)
+    local spread = stop.has_trained and cells.spread(stop.result, column)
     local point = { x = stop.at and x_of[stop.at.text] or 0 }
     if spread then
       local deviation = spread.deviation or 0
       point.value, point.low, point.high = spread.mean, spread.mean - deviation, spread.mean + deviation
       point.tip, has_value = column.format(spread.mean) .. (stop.at and " at " .. stop.at.text or ""), true
     end
+    if stop.at and not stop.has_trained then point.failure = "diverged or unfinished at " .. stop.at.text end
     points[index] = point
   end
   table.sort(points, function(a, b)

@@ -20,7 +20,7 @@ end
 ---@class ddprt.SweepLine
 ---@field name string
 ---@field style integer
----@field stops { result: ddprt.Result, at: ddprt.SweptValue?, is_finished: boolean }[]
+---@field stops { result: ddprt.Result, at: ddprt.SweptValue?, has_trained: boolean }[]
 
 --- Whether two variants of a method have the same learning rates, but for the one named.
 ---@param own ddprt.Variant
@@ -50,7 +50,7 @@ function sweeps.lines(report, name)
       local variant = report.variants[index]
       if variant == method.variant or variant.rates[name] and has_same_rates(method.variant, variant, name) then
         local stop = { result = report.results[index], at = rates.swept_value(variant, name) }
-        stop.is_finished = variant.counted[1].state == "finished"
+        stop.has_trained = rates.has_trained(variant)
         table.insert(by_name[key].stops, stop)
       end
     end

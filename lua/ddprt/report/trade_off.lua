@@ -1,6 +1,7 @@
 --- The plot of each method's test loss against its bytes, with the front of those that no other beats in both.
 local axis = require "ddprt.report.axis"
 local cells = require "ddprt.report.cells"
+local rates = require "ddprt.report.rates"
 local show = require "ddprt.show"
 
 ---@param points ddprt.Point[]
@@ -46,7 +47,7 @@ return function(report)
   end
   for place, method in ipairs(report.compared) do
     local result = method.result
-    if result.test_loss and method.variant.counted[1].state == "finished" then
+    if result.test_loss and rates.has_trained(method.variant) then
       local loss, deviation = result.test_loss, result.test_loss_sd or 0
       local point = { x = result[key], value = loss, low = loss - deviation, high = loss + deviation }
       point.tip = ("%s after %s"):format(cells.number(loss, 4), show.bytes(point.x))
@@ -61,6 +62,7 @@ return function(report)
     section = "The trade-off",
     title = "Test loss against bytes",
     note = "the dashed line joins the best trade-offs" .. (has_bars and "; bars are one standard deviation" or ""),
+    caveat = #points < #report.compared and ("%d left out"):format(#report.compared - #points) or nil,
     curves = curves,
     marks = "all",
     front = front_of(points),
