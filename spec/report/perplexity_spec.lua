@@ -1,7 +1,8 @@
+local devices = require "spec.support.devices"
 local expect = require "spec.support.expect"
 local process = require "spec.support.process"
 
-describe("a job's perplexity", function()
+devices.describe("a job's perplexity", function(device)
   it("is given where the loss is the next tokens' cross-entropy, or the job says so", function()
     local text = process.file("text.txt", ("to be or not to be "):rep(20))
     local found = process.ranks(2, function(ddprt, _, path)
@@ -31,7 +32,7 @@ describe("a job's perplexity", function()
         trainer:finish()
       end
       return results
-    end, { argument = text, flags = { "--threads", 1 } })[2]
+    end, devices.with(device, { argument = text, flags = { "--threads", 1 } }))[2]
     for _, name in ipairs { "text", "own", "declared" } do
       expect.near(math.exp(found[name].test_loss), found[name].test_perplexity, 1e-9, name)
     end
@@ -50,7 +51,7 @@ describe("a job's perplexity", function()
         optimizer = ddprt.optim.sgd { lr = 0.1 }, steps = 3, batch_size = 2,
       }]]):format(tokens)
     )
-    local summary = process.summary { "train", job, "--threads", 1, "--out", out }
+    local summary = process.summary({ "train", job, "--threads", 1, "--out", out }, device)
     expect.near(math.exp(summary.test_loss), process.summary({ "report", out }).results[1].test_perplexity, 1e-9)
   end)
 end)
