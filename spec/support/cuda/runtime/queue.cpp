@@ -65,6 +65,7 @@ void let_others_overtake(cudaStream_t stream) {
             advance(end_of(rival));
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): another thread may record the event again during a pause.
 void finish(Marker marker) {
     if (!is_reached(marker))
         let_others_overtake(marker.stream);
@@ -86,7 +87,7 @@ void follow_default_stream(cudaStream_t stream) {
 void keep_promises() {
     Lock lock;
     while (!promises.empty()) {
-        auto is_kept = [](Promise promise) {
+        auto is_kept = [](const Promise &promise) {
             return Clock::now() < promise.due ? is_reached(promise.marker) : advance(promise.marker);
         };
         promises.erase(std::remove_if(promises.begin(), promises.end(), is_kept), promises.end());
@@ -132,13 +133,14 @@ Marker enqueue(cudaStream_t stream, Work work) {
     return end_of(stream);
 }
 
-void enqueue_wait(cudaStream_t stream, Marker marker) {
+void enqueue_wait(cudaStream_t stream, const Marker &marker) {
     for (auto [other, number] : marker.followed)
         stream->followed[other] = std::max(stream->followed[other], number);
     if (!is_reached(marker))
         stream->pending.push_back({marker, nullptr});
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): as for finish.
 bool query(Marker marker) {
     if (is_reached(marker))
         return true;
@@ -151,7 +153,7 @@ bool query(Marker marker) {
     return is_done;
 }
 
-void wait_for(Marker marker) {
+void wait_for(const Marker &marker) {
     counters.host_waits++;
     finish(marker);
 }
@@ -162,11 +164,11 @@ void wait_for_device(int device) {
     for (cudaStream_t stream : streams)
         if (stream->device == device)
             ends.push_back(end_of(stream));
-    for (Marker end : ends)
+    for (const Marker &end : ends)
         finish(end);
 }
 
-void reach_eventually(Marker marker) {
+void reach_eventually(const Marker &marker) {
     promises.push_back({marker, Clock::now() + idle_delay});
     if (std::exchange(is_keeping_promises, true))
         return;

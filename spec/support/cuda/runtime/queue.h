@@ -32,14 +32,14 @@ cudaStream_t find_stream(const char *call, cudaStream_t handle, int device);
 
 Marker end_of(cudaStream_t stream);
 Marker enqueue(cudaStream_t stream, Work work);
-void enqueue_wait(cudaStream_t stream, Marker marker);
+void enqueue_wait(cudaStream_t stream, const Marker &marker);
 
 // The first time that it is asked about pending work, a stream says no without trying.
 bool query(Marker marker);
-void wait_for(Marker marker);
+void wait_for(const Marker &marker);
 void wait_for_device(int device);
 // Has the marker reached after a while even if the host never asks, because another process depends on it.
-void reach_eventually(Marker marker);
+void reach_eventually(const Marker &marker);
 
 } // namespace emulated
 #pragma GCC visibility pop
