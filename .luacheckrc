@@ -2,6 +2,6 @@ std = "luajit"
 max_line_length = 120
 exclude_files = { "build*/**", ".cache/**" }
 files["spec"] = { std = "+busted" }
--- LuaJIT's own `pairs` can end a hot loop early: see bindings/ddprt/base/pairs.lua.
-files["lua"] = { not_globals = { "pairs" } }
-files["bindings"] = { not_globals = { "pairs" } }
+-- LuaJIT can compile its own `next` and `pairs` wrongly: see bindings/ddprt/base/next.lua.
+files["lua"] = { not_globals = { "next", "pairs" } }
+files["bindings"] = { not_globals = { "next", "pairs" } }

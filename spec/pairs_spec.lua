@@ -1,3 +1,4 @@
+local jobs = require "spec.support.jobs"
 local process = require "spec.support.process"
 
 --- Prints in how many rounds a loop over six layers saw another number of them. LuaJIT gives up compiling the outer
@@ -46,6 +47,31 @@ describe("pairs #cpu", function()
     assert.are.equal("0\n", luajit('local pairs = require "ddprt.base.pairs"\n' .. COUNT_LAYERS))
     local script = process.file("main.lua", COUNT_LAYERS)
     assert.are.equal("0\n", process.expect_success(process.ddprt { "run", script }).stdout)
+  end)
+
+  it("leaves no call of next in the code that is compiled while a job trains", function()
+    local watcher = [[
+      local util, vmdef = require "jit.util", require "jit.vmdef"
+      local starts, traces, with_next = {}, 0, {}
+      local function on_trace(event, trace, func, pc)
+        if event == "start" then starts[trace] = util.funcinfo(func, pc).loc end
+        if event ~= "stop" then return end
+        traces = traces + 1
+        for ref = 1, util.traceinfo(trace).nins do
+          local _, kind, _, callee = util.traceir(trace, ref)
+          local is_call = vmdef.irnames:find("^CALL", 6 * bit.rshift(kind, 8) + 1)
+          if is_call and vmdef.ircall[callee] == "lj_vm_next" then table.insert(with_next, starts[trace]) end
+        end
+      end
+      jit.attach(on_trace, "trace")
+      local is_empty = load "return next(...) == nil"
+      for _ = 1, 1000 do assert(is_empty {}) end
+      local job = dofile(%q)
+      job.after = function() print(traces > 10, table.concat(with_next, " ")) end
+      return job]]
+    local job = process.file("watched.lua", watcher:format(jobs.small()))
+    local words = { "train", job, "--steps", 300, "--hook", "fp16(topk)", "--out", process.folder() .. "/run" }
+    assert.are.equal("true\t", process.expect_success(process.ddprt(words)).stdout:match "[tf]%a+e\t[^\n]*")
   end)
 
   it("visits every key in the command's scripts with next too", function()

@@ -11,6 +11,7 @@ require "ddprt.ffi.selection"
 ---@field [string] any
 local ddprt = {
   version = require("ddprt.ffi.library").version,
+  next = require("ddprt.base.next").interpreted,
   pairs = require "ddprt.base.pairs",
   tensor = values.tensor,
   zeros = values.zeros,

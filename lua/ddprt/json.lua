@@ -1,6 +1,7 @@
 --- JSON. Keys are sorted, so that the same data gives the same text. NaN and infinity are written as null.
 local check = require "ddprt.base.check"
 local dkjson = require "dkjson"
+local next = require("ddprt.base.next").interpreted
 local utf8 = require "ddprt.utf8"
 
 local json = {}

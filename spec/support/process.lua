@@ -116,7 +116,6 @@ end
 local RANK_SCRIPT = [[
 package.path = %q .. "/?.lua;" .. package.path
 assert = require "luassert"
-for _, helper in pairs(require "luassert.util") do jit.off(helper, true) end -- see bindings/ddprt/base/pairs.lua
 local ddprt, serialize = require "ddprt", require "spec.support.serialize"
 local world = ddprt.world()
 local result = loadstring(%q)(ddprt, world, serialize.decode(%q))

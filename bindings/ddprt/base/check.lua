@@ -2,6 +2,7 @@
 local arity = require "ddprt.base.arity"
 local blame = require "ddprt.base.blame"
 local ffi = require "ffi"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 
 local check = {}
@@ -261,7 +262,7 @@ function check.options(owner, given, declared, site_of)
   end
   return options
 end
-jit.off(check.options) -- see base/pairs.lua; here the interpreter's own loop is the quicker way
+jit.off(check.options) -- see base/next.lua; here the interpreter's own loop is the quicker way
 
 --- Raises for the first argument that is not nil, of those past the `most` that `name` takes.
 ---@param name string

@@ -4,6 +4,7 @@ local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local job = require "ddprt.ffi.job"
 local library = require "ddprt.ffi.library"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"

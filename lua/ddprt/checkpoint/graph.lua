@@ -5,6 +5,7 @@ local dataset = require "ddprt.data.dataset"
 local declare = require "ddprt.declare"
 local generator = require "ddprt.ffi.generator"
 local modules = require "ddprt.checkpoint.modules"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local reflection = require "ddprt.script.reflection"

@@ -4,6 +4,7 @@ local folders = require "ddprt.ffi.folders"
 local header = require "ddprt.safetensors.header"
 local index = require "ddprt.checkpoint.index"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local paths = require "ddprt.checkpoint.paths"
 local placing = require "ddprt.checkpoint.placing"
 local staging = require "ddprt.checkpoint.staging"

@@ -3,6 +3,7 @@ local check = require "ddprt.base.check"
 local folder = require "ddprt.checkpoint.folder"
 local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local paths = require "ddprt.checkpoint.paths"
 local show = require "ddprt.show"
 local staging = require "ddprt.checkpoint.staging"

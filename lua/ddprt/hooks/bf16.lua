@@ -8,7 +8,7 @@ return ddprt.hook {
   arguments = "([inner])",
   refuses_feedback = "it cannot see what bf16 rounds away: put bf16 outermost",
   make = function(inner)
-    if type(inner) == "table" and not (getmetatable(inner) or next(inner)) then inner = nil end -- bf16{}
+    if type(inner) == "table" and not (getmetatable(inner) or ddprt.next(inner)) then inner = nil end -- bf16{}
     inner = check.hook("bf16: the inner hook", inner == nil and ddprt.hooks.allreduce or inner)
     return function(bucket)
       if bucket:comm().wire then check.fail "bf16 is inside another fp16 or bf16: keep one of them" end

@@ -8,7 +8,7 @@ return ddprt.hook {
   arguments = "([inner])",
   refuses_feedback = "it cannot see what fp16 rounds away: put fp16 outermost",
   make = function(inner)
-    if type(inner) == "table" and not (getmetatable(inner) or next(inner)) then inner = nil end -- fp16{}
+    if type(inner) == "table" and not (getmetatable(inner) or ddprt.next(inner)) then inner = nil end -- fp16{}
     inner = check.hook("fp16: the inner hook", inner == nil and ddprt.hooks.allreduce or inner)
     return function(bucket)
       if bucket:comm().wire then check.fail "fp16 is inside another fp16 or bf16: keep one of them" end

@@ -6,6 +6,7 @@ local declare = require "ddprt.declare"
 local device = require "ddprt.ffi.device"
 local journal = require "ddprt.ffi.journal"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local rate = require "ddprt.declare.rate"
 

@@ -2,6 +2,7 @@
 --- checksums says which are still as ddprt wrote them. Only those are ever replaced or removed.
 local check = require "ddprt.base.check"
 local folders = require "ddprt.ffi.folders"
+local next = require("ddprt.base.next").interpreted
 local output = require "ddprt.output"
 local read_file = require "ddprt.read_file"
 local storage = require "ddprt.ffi.storage"

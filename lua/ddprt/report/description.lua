@@ -2,6 +2,7 @@
 --- the last command's settings, and in `earlier` those that the steps before a resume had, if they were others.
 local check = require "ddprt.base.check"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local out_lock = require "ddprt.out_lock"
 local output = require "ddprt.output"
 local pairs = require "ddprt.base.pairs"

@@ -4,6 +4,7 @@ local description = require "ddprt.report.description"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"
 local new_series = require "ddprt.report.series"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local text = require "ddprt.report.text"
 
@@ -93,7 +94,7 @@ local function add_metrics(run, line)
     end
   end
 end
-jit.off(add_metrics) -- see base/pairs.lua
+jit.off(add_metrics) -- see base/next.lua
 
 --- Moves the run's totals on by a line, or says what is wrong with it.
 ---@param run ddprt.PastRun

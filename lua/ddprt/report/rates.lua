@@ -1,4 +1,5 @@
 --- Picks each method's best learning rate, where the rate was swept.
+local next = require("ddprt.base.next").interpreted
 local rates = {}
 
 --- Equal for variants that differ only in their learning rates, and in the value of `except`.

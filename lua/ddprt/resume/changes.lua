@@ -3,6 +3,7 @@ local graphs = require "ddprt.checkpoint.graph"
 local kind_of = require("ddprt.checkpoint.tree").kind_of
 local lists = require "ddprt.resume.lists"
 local modules = require "ddprt.checkpoint.modules"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local reflection = require "ddprt.script.reflection"

@@ -6,6 +6,7 @@ local generator = require "ddprt.ffi.generator"
 local graphs = require "ddprt.checkpoint.graph"
 local identity = require "ddprt.resume.identity"
 local modules = require "ddprt.checkpoint.modules"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local paths = require "ddprt.checkpoint.paths"
 local reflection = require "ddprt.script.reflection"

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local tensor = require "ddprt.ffi.tensor"
 

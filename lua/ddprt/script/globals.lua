@@ -2,7 +2,6 @@
 --- its buckets would share the value, and one named `error` or `type` would replace Lua's own.
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
-local pairs = require "ddprt.base.pairs"
 local task = require "ddprt.ffi.task"
 
 local globals = {}
@@ -30,11 +29,8 @@ function globals.assign(_, name, value)
   rawset(_G, name, value)
 end
 
---- `for key in next, map` is compiled as a loop over the standard `pairs` is, with the same faults.
-local visible = setmetatable({ next = (pairs {}) }, { __index = _G })
-
 --- The environment of users' files. It stays empty, so that it also sees assignments to names that `_G` has.
-globals.environment = setmetatable({}, { __index = visible, __newindex = globals.assign })
+globals.environment = setmetatable({}, { __index = _G, __newindex = globals.assign })
 
 --- The sorted names of users' globals, whose values are in `_G`.
 ---@return string[]

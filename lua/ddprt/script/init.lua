@@ -1,6 +1,7 @@
 --- Finds and compiles users' Lua files, with their tail calls' lines kept and their globals checked.
 local globals = require "ddprt.script.globals"
 local keep_lines = require "ddprt.script.tail_calls"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local read_file = require "ddprt.read_file"
 local settings = require "ddprt.settings"
@@ -115,9 +116,10 @@ local function search(name)
 end
 
 --- Prepares a Lua state of ddprt's own for users' scripts: what they load is compiled as they are, and they get the
---- safe `pairs`. A program that only requires ddprt never calls it. It is safe to repeat.
+--- safe `next` and `pairs`. A program that only requires ddprt never calls it. It is safe to repeat.
 function script.install()
   if loadfile ~= plain_loadfile then return end
+  rawset(_G, "next", next)
   rawset(_G, "pairs", pairs)
   rawset(_G, "loadfile", load_file)
   if dofile == plain_dofile then rawset(_G, "dofile", do_file) end -- --watch has its own

@@ -4,6 +4,7 @@
 local blame = require "ddprt.base.blame"
 local generator = require "ddprt.ffi.generator"
 local globals = require "ddprt.script.globals"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local tensor = require "ddprt.ffi.tensor"
@@ -29,7 +30,7 @@ end
 
 --- ddprt's own functions that keep no tensor.
 local IS_HARMLESS = {}
-for _, name in ipairs { "tensor", "zeros", "zeros_like", "is_tensor", "pairs", "generator", "seconds" } do
+for _, name in ipairs { "tensor", "zeros", "zeros_like", "is_tensor", "next", "pairs", "generator", "seconds" } do
   IS_HARMLESS[ddprt[name]] = true
 end
 for _, class in ipairs { tensor.methods, getmetatable(generator.with_key("shared", 0)) } do
@@ -112,7 +113,7 @@ local function add_fields(fields)
     add(value)
   end
 end
-jit.off(add_fields) -- see base/pairs.lua
+jit.off(add_fields) -- see base/next.lua
 
 ---@param holder any
 ---@return boolean is_clear

@@ -2,6 +2,7 @@
 --- unused. The ranks exchange these only where they average gradients, so ranks that train apart send nothing.
 local agreement = require "ddprt.sync.agreement"
 local comm = require "ddprt.ffi.comm"
+local next = require("ddprt.base.next").interpreted
 local values = require "ddprt.ffi.values"
 
 local PURPOSE = "the count of the loss's terms"

@@ -18,6 +18,7 @@ local new_context = require "ddprt.sync.context"
 local new_guard = require "ddprt.sync.guard"
 local new_run = require "ddprt.sync.run"
 local new_scheduler = require "ddprt.sync.scheduler"
+local next = require("ddprt.base.next").interpreted
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"
 local tensor = require "ddprt.ffi.tensor"

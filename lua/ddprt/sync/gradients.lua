@@ -2,6 +2,7 @@
 local callback = require "ddprt.sync.callback"
 local comm = require "ddprt.ffi.comm"
 local journal = require "ddprt.ffi.journal"
+local next = require("ddprt.base.next").interpreted
 local reduce = require "ddprt.sync.reduce"
 local task = require "ddprt.ffi.task"
 local training = require "ddprt.ffi.training"

@@ -5,6 +5,7 @@ local callback = require "ddprt.sync.callback"
 local check = require "ddprt.base.check"
 local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local rate = require "ddprt.declare.rate"
 local sharded = require "ddprt.sharded"

@@ -6,6 +6,7 @@ local changes = require "ddprt.ffi.changes"
 local comm = require "ddprt.ffi.comm"
 local job = require "ddprt.ffi.job"
 local journal = require "ddprt.ffi.journal"
+local next = require("ddprt.base.next").interpreted
 local slices = require "ddprt.sync.slices"
 local spans = require "ddprt.ffi.spans"
 local task = require "ddprt.ffi.task"

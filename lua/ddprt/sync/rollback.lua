@@ -5,7 +5,9 @@ local collective = require "ddprt.ffi.collective"
 local declare = require "ddprt.declare"
 local generator = require "ddprt.ffi.generator"
 local globals = require "ddprt.script.globals"
+local interpreted_next = require("ddprt.base.next").interpreted
 local journal = require "ddprt.ffi.journal"
+local next = require("ddprt.base.next").standard
 local pairs = require "ddprt.base.pairs"
 local random = require "ddprt.ffi.random"
 local reflection = require "ddprt.script.reflection"
@@ -107,7 +109,7 @@ local function note_fields(self, fields)
     say(SLOW, (size - start) / 3)
   end
 end
-jit.off(note_fields) -- see base/pairs.lua
+jit.off(note_fields) -- see base/next.lua
 
 ---@param self ddprt.Rollback
 ---@param callee function
@@ -145,7 +147,7 @@ local function visit(self, value)
   elseif collective.is_handle(value) then
     note(self, false, false, rawget(value, "_result"))
   elseif not made and is_users(value) then
-    if next(value) ~= nil then note_fields(self, value) end
+    note_fields(self, value)
     note(self, value, TABLE, getmetatable(value)) -- a class's fields and methods may change too
   end
 end
@@ -302,7 +304,7 @@ function Rollback:postpone(may_undo)
   local postponed = { log = {}, size = 0, is_visible = journal.postpone(self.journal), has_state = false }
   if may_undo and self.is_open then
     local has_drawn = self.random_state and self.random_state ~= random.state()
-    postponed.size, postponed.has_state = self.size, next(self.private) ~= nil
+    postponed.size, postponed.has_state = self.size, interpreted_next(self.private) ~= nil
     if self.is_exposed or has_drawn or not copy_private(self, postponed.log) then
       table.move(self.log, 1, self.size, 1, postponed.log)
       postponed.is_visible, postponed.random_state = true, self.random_state

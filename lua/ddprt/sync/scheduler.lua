@@ -4,6 +4,7 @@
 local device = require "ddprt.ffi.device"
 local gradients = require "ddprt.sync.gradients"
 local job = require "ddprt.ffi.job"
+local next = require("ddprt.base.next").interpreted
 local spans = require "ddprt.ffi.spans"
 local streams = require "ddprt.ffi.streams"
 local task = require "ddprt.ffi.task"

@@ -1,6 +1,7 @@
 --- A parameter that no rank used in a step has no gradient, so it does not move.
 local agreement = require "ddprt.sync.agreement"
 local comm = require "ddprt.ffi.comm"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local residuals = require "ddprt.sync.residuals"
 local values = require "ddprt.ffi.values"

@@ -1,6 +1,7 @@
 --- Weights the ranks' gradients before they are averaged, so that a plain mean is the mean over all their terms.
 local agreement = require "ddprt.sync.agreement"
 local declare = require "ddprt.declare"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"
 local storage = require "ddprt.ffi.storage"

@@ -7,6 +7,7 @@ local comm = require "ddprt.ffi.comm"
 local graphs = require "ddprt.checkpoint.graph"
 local job = require "ddprt.ffi.job"
 local loads = require "ddprt.watch.loads"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local read_file = require "ddprt.read_file"
 local say = require "ddprt.say"

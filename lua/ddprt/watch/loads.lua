@@ -6,6 +6,7 @@ local comm = require "ddprt.ffi.comm"
 local declare = require "ddprt.declare"
 local job = require "ddprt.ffi.job"
 local method = require "ddprt.declare.method"
+local next = require("ddprt.base.next").interpreted
 local optimizers = require "ddprt.declare.optimizers"
 local pairs = require "ddprt.base.pairs"
 local reflection = require "ddprt.script.reflection"

@@ -3,6 +3,7 @@
 --- the plan is made again whenever one has ended.
 local check = require "ddprt.base.check"
 local description = require "ddprt.report.description"
+local next = require("ddprt.base.next").interpreted
 local placeholders = require "ddprt.report.placeholders"
 local rows = require "ddprt.cli.rows"
 local sweep = require "ddprt.cli.sweep"

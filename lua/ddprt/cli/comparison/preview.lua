@@ -3,6 +3,7 @@ local check = require "ddprt.base.check"
 local commands = require "ddprt.cli.comparison.commands"
 local description = require "ddprt.report.description"
 local json = require "ddprt.json"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local placeholders = require "ddprt.report.placeholders"
 local process = require "ddprt.ffi.process"

@@ -2,6 +2,7 @@
 local commands = require "ddprt.cli.comparison.commands"
 local files = require "ddprt.ffi.files"
 local job = require "ddprt.ffi.job"
+local next = require("ddprt.base.next").interpreted
 local pairs = require "ddprt.base.pairs"
 local process = require "ddprt.ffi.process"
 local run_files = require "ddprt.train.run_files"

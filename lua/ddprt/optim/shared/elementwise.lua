@@ -103,7 +103,7 @@ function elementwise.optimizer(options, kept, update, counts_steps)
     for _, name in ipairs(kept) do
       own[name] = options.sharded and state[name]:shards()[1].tensor or state[name]
     end
-    local can_cache = not (state.missed or next(unused))
+    local can_cache = not (state.missed or ddprt.next(unused))
     local found = can_cache and ranges[bucket] or find_ranges(bucket, options, unused, state.missed or {})
     if can_cache then ranges[bucket] = found end
     for _, range in ipairs(found) do
