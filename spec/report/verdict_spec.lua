@@ -1,5 +1,6 @@
 local cells = require "ddprt.report.cells"
 local expect = require "spec.support.expect"
+local jobs = require "spec.support.jobs"
 local noise = require "ddprt.report.noise"
 local page = require "ddprt.report.page"
 local process = require "spec.support.process"
@@ -139,6 +140,20 @@ describe("--network", function()
     local findings = read({ costing(1e6, 10) }, { "1gbit,20ms" })
     assert.is_nil(findings.results[1].modelled_seconds)
     expect.mentions(terminal(findings), "not known", "no modelled time: ")
+  end)
+
+  it("may change when a comparison is resumed, which keeps it for `report`, and drops the old plots", function()
+    local job, out = jobs.small(), process.folder()
+    local function compare(...)
+      return process.summary { "compare", job, "-n", 2, "--threads", 1, "--out", out, "--resume", ... }
+    end
+    local slow = compare("--network", "100kbit").results[1]
+    local fast = compare("--network", "1mbit", "--target-loss", 9).results[1]
+    assert.are.equal(slow.seconds, fast.seconds) -- it did not train again
+    assert.is_true(slow.modelled_seconds - fast.modelled_seconds > 0.8 * 8 * slow.link_bytes / 1e5)
+    local plots = process.execute({ "ls", out .. "/report-plots" }).stdout
+    assert.is_truthy(plots:find "1Mbit" and not plots:find "100kbit")
+    assert.are.equal(fast.modelled_seconds, process.summary({ "report", out }).results[1].modelled_seconds)
   end)
 
   it("refuses what is no network", function()

@@ -162,7 +162,7 @@ function cells.figure(result, column)
     return column.format(spread.mean), is_spread and deviation_of(spread, column) or nil
   end
   if result.steps == 0 then return cells.NONE end
-  if column.key == "loss" then return "not finite" end
+  if not result.loss and (column.key == "loss" or column.key == "test_loss") then return "not finite" end
   if column.unit ~= "time" then return cells.NONE end
   if not (result.seconds and column.key:find "_to_target$") or result.reached == result.seeds then
     return "not known"
