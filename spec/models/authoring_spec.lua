@@ -71,7 +71,7 @@ local MISTAKES = {
   { "nn.attention(x, x, ids)", "x", "nn.attention: v must be floats, not i32" },
   { "nn.attention(x, x)", "x", "nn.attention: v must be a value or a tensor, not nil" },
   { "nn.attention(x, x, x, x)", "x", "no mask" },
-  { "nn.attention(x, x, x, { causal = true })", "x", "is_causal" },
+  { "nn.attention(x, x, x, { causal = true })", "x", "did you mean 'is_causal'" },
   { "nn.attention(x, x, x:view(2, 10, 2), { head_dim = 2 })", "x", "v must have k's shape, [2, 5, 4], not [2, 10, 2]" },
   { "nn.attention(x:view(1, 10, 4), x, x, { head_dim = 2 })", "x", "[1, 10, 4]", "[2, 5, 4]", "the same batch size" },
   { "nn.attention(x:view(2, 10, 2), x, x, { head_dim = 2 })", "x", "heads, 1, must be a multiple of k's, 2" },

@@ -74,7 +74,8 @@ function check.suggest(name, known)
   for _, candidate in ipairs(check.sorted_keys(known)) do
     if type(candidate) == "string" and candidate:sub(1, 1) ~= "_" then
       names[#names + 1] = candidate
-      local edits = #candidate > 3 and typed:find(candidate, 1, true) and 2 or distance(typed, candidate)
+      local is_part = #candidate > 3 and typed:find(candidate, 1, true) or candidate == "is_" .. typed
+      local edits = is_part and 2 or distance(typed, candidate)
       if edits < least and edits < #typed then
         nearest, least = candidate, edits
       end

@@ -121,6 +121,13 @@ sequence.layer_norm_weight_gradient = library.raising("layer_norm", C.ddprt_laye
 ---@type fun(y: ddprt.Tensor, x: ddprt.Tensor, depth: integer, base: number, inverse: boolean)
 sequence.rotate = library.raising("rotary", C.ddprt_rotate)
 
+--- 1 / sqrt(head_dim), with the root in f32. An exact root would change the last bit for some sizes.
+---@param head_dim integer
+---@return number
+function sequence.default_scale(head_dim)
+  return 1 / library.new("float[1]", math.sqrt(head_dim))[0]
+end
+
 ---@param inputs ddprt.AttentionInputs
 ---@param settings ddprt.Attention
 ---@return ddprt.Tensor y

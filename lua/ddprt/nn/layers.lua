@@ -7,6 +7,7 @@ local layer = require "ddprt.nn.layer"
 local methods = require "ddprt.nn.methods"
 local module = require "ddprt.nn.module"
 local pooling = require "ddprt.nn.vision.pooling"
+local sequence = require "ddprt.ffi.sequence"
 local tensor = require "ddprt.ffi.tensor"
 local token_batches = require "ddprt.ffi.token_batches"
 local value = require "ddprt.nn.value"
@@ -175,7 +176,7 @@ function layers.multihead_attention(width, heads, options)
         this:parameter(self, "in_proj_weight", { 3 * width, width }),
         self.in_proj_bias and this:parameter(self, "in_proj_bias", { 3 * width })
       )
-      local scale = 1 / math.sqrt(width / heads)
+      local scale = sequence.default_scale(width / heads)
       return self.out_proj(functions.attention({ qkv }, heads, scale, chosen.causal, chosen.dropout))
     end,
   }

@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local functions = require "ddprt.nn.functions"
+local sequence = require "ddprt.ffi.sequence"
 local tensor = require "ddprt.ffi.tensor"
 local value = require "ddprt.nn.value"
 
@@ -82,7 +83,7 @@ function transformer.attention(q, k, v, options)
   if problem then
     blame.raise("nn.attention: q has shape %s and k has %s, but %s", show_shape(q:shape()), k_shape, problem)
   end
-  local scale = chosen.scale or (1 / math.sqrt(queries.head_dim))
+  local scale = chosen.scale or sequence.default_scale(queries.head_dim)
   return functions.attention(inputs, queries.heads, scale, chosen.is_causal, chosen.dropout_p)
 end
 

@@ -104,6 +104,21 @@ checks["keep exp and log within two places over all of f32"] = function()
   end
 end
 
+-- For heads of 24, a scale that is worked out in f64 differs in its last bit, and so would a published run.
+checks["work out attention's scale in f32"] = function()
+  local layer, x = nn.multihead_attention(24, 1, { bias = false }), fixture.pattern({ 1, 9, 24 }, 1)
+  fixture.fill(layer)
+  local qkv = nn.linear(24, 72, { bias = false })
+  qkv.weight = layer.in_proj_weight
+  local function by_hand(scale)
+    local all, options = qkv(x), { head_dim = 24, scale = scale }
+    return layer.out_proj(nn.attention(all:narrow(3, 0, 24), all:narrow(3, 24, 24), all:narrow(3, 48, 24), options))
+  end
+  local wanted = nn.without_gradients(by_hand, 0.20412413775920868)
+  compare.near(nn.without_gradients(layer, x), wanted, 0, "the layer")
+  compare.near(nn.without_gradients(by_hand), wanted, 0, "the function")
+end
+
 checks["take the softmax of wide rows, with masks and extremes"] = function()
   local width = 75
   local logits = ddprt.zeros({ 3, width }):fill(-math.huge)
