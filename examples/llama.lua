@@ -2,8 +2,7 @@
 --   ddprt train -n 2 examples/llama.lua --steps 1000 --set text=FILE
 --   ddprt train -n 2 examples/llama.lua --steps 1000 --set 'tokens=train_*.bin' --set test=val.bin
 -- These can be set too: context, width, heads, kv_heads, hidden, layers, batch, lr, precision, test (the share held
--- out, or token files), steps (for a schedule shorter than 200, which --steps would only cut off), and for tokens
--- vocabulary, dtype and test_tokens.
+-- out, or token files), and for tokens vocabulary, dtype and test_tokens (by default a test reads at most 2^18).
 -- The parameters have the names of Hugging Face's LlamaForCausalLM.
 local ddprt = require "ddprt"
 local nn, args, schedules = ddprt.nn, ddprt.args, ddprt.schedules
@@ -20,7 +19,8 @@ local function read_data()
   local options = { context = CONTEXT, test = args.test or 0.05 }
   if args.tokens then
     if args.text then error "set text or tokens, not both" end
-    options.vocabulary, options.dtype, options.test_tokens = VOCABULARY, args.dtype, args.test_tokens
+    options.vocabulary, options.dtype = VOCABULARY, args.dtype
+    options.test_tokens = args.test_tokens or (options.test ~= 0 and 2 ^ 18 or nil)
     return ddprt.data.tokens(tostring(args.tokens), options)
   end
   if not args.text and not io.open(FORTUNES) then
@@ -97,6 +97,6 @@ return {
   lr = schedules.warmup({ fraction = 0.1 }, schedules.cosine { lr = LR, to = LR / 10 }),
   clip_norm = 1,
   precision = args.precision,
-  steps = args.steps or 200,
+  steps = 50, -- a first look: a longer --steps stretches the schedule to its own length
   batch_size = args.batch or 16, -- for each rank
 }

@@ -43,7 +43,7 @@ end
 
 describe("examples/llama.lua #cpu", function()
   it("learns its own text", function()
-    assert.is_true(process.summary(small_run({}, "-n", 2)).test_loss < 3) -- the bytes' frequencies alone give 3.3
+    assert.is_true(process.summary(small_run({}, "-n", 2, "--steps", 200)).test_loss < 3) -- the bytes' frequencies alone give 3.3
   end)
 
   it("learns token files in bf16, and names the file of a token outside its vocabulary", function()
@@ -53,11 +53,28 @@ describe("examples/llama.lua #cpu", function()
     end
     local function with_vocabulary(count)
       local files = { "tokens=" .. folder .. "/train_*.bin", "test=" .. folder .. "/val.bin" }
-      return small_run { "vocabulary=" .. count, "steps=60", "precision=bf16", unpack(files) }
+      return small_run({ "vocabulary=" .. count, "precision=bf16", unpack(files) }, "--steps", 60)
     end
     -- With only the last token to go by, the loss is 0.4 ln 2, or 0.28.
     assert.is_true(process.summary(with_vocabulary(300)).test_loss < 0.1)
     expect.mentions(process.ddprt(with_vocabulary(299)).stderr, "train_", "299")
+  end)
+
+  it("fits its schedule to --steps", function()
+    local out = process.folder() .. "/run"
+    process.summary(small_run({}, "--steps", 60, "--out", out))
+    local last = process.read(out .. "/metrics.jsonl"):match '.*"lr":%s*([^,}]+)'
+    expect.near(0.002, tonumber(last), 1e-4)
+  end)
+
+  it("tests on a bounded part of token files, or on none", function()
+    local counts = process.ranks(1, function(ddprt, _, path)
+      ddprt.args.tokens, ddprt.args.vocabulary = path, 2
+      local bounded = dofile("examples/llama.lua").data.test.count
+      ddprt.args.test = 0
+      return { bounded, dofile("examples/llama.lua").data.test == nil }
+    end, { argument = process.file("long.bin", ("\1\0"):rep(2 ^ 23)) })[1]
+    assert.are.same({ 2 ^ 18 / 128, true }, counts)
   end)
 
   it("marks its table and its head as embeddings, and has whole tiles of 64", function()
