@@ -132,6 +132,20 @@ describe("a run on token files #cpu", function()
     expect.refusal(path .. " has the token 500 at position 9", runs.train, job)
   end)
 
+  it("names a stray token in a copy of the batch, but blames the file for no other bad index", function()
+    local path = cycle(9, { [2] = 21 })
+    local inputs = tokens(path, { context = 8 }).train:batch(ddprt.tensor({ 0 }, { dtype = "i32" }))
+    expect.refusal(
+      path .. " has the token 21 at position 2",
+      nn.without_gradients,
+      nn.embedding(13, 2),
+      inputs:to "i64"
+    )
+    local positions = ddprt.tensor({ 7, 8 }, { dtype = "i32" })
+    expect.refusal("from 0 to 7, but got 8", nn.without_gradients, nn.embedding(8, 2), positions)
+    inputs:close()
+  end)
+
   it("lets a script replace a token, or a loss ignore it", function()
     local set = tokens(cycle(9, { [2] = 20 }), { context = 8 }).train
     local inputs, labels = set:batch(ddprt.tensor({ 0 }, { dtype = "i32" }))

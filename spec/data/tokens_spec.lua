@@ -148,6 +148,7 @@ describe("ddprt.data.tokens", function()
     { "an odd size", BARE .. "\1", "407 bytes, which is no whole number of uint16" },
     { "bare uint32", packed("uint32_t", LLAMA), "looks like uint32, not uint16: give dtype = 'uint32'" },
     { "bare uint32 of few tokens", packed("uint32_t", made_up(203, 65)), "looks like uint32" },
+    { "bare uint8", packed("uint8_t", made_up(406, 65)), "looks like uint8, not uint16: give dtype = 'uint8'" },
     { "bare int64", packed("int64_t", LLAMA), "looks like int64" },
     { "a shard that is cut short", LLMC:sub(1, -3), "is cut short: its header counts 203 tokens of uint16" },
     { "a header that counts too few", LLMC .. "\1\0", "is too long", "take 406 bytes, but 408 follow it" },

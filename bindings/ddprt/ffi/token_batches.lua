@@ -26,7 +26,8 @@ function token_batches.note_copy(copy, batch)
   return copy
 end
 
---- Raises if `ids` is a view of a batch of tokens, and holds one that is `vocabulary` or more.
+--- Raises if `ids` come from a batch of tokens, and hold one that is `vocabulary` or more. A view shows by its memory.
+--- A copy shows by its greatest token, but only on the CPU: a GPU would be waited for at each embedding of positions.
 ---@param ids ddprt.Tensor
 ---@param vocabulary integer
 function token_batches.expect_below(ids, vocabulary)
@@ -34,9 +35,11 @@ function token_batches.expect_below(ids, vocabulary)
     local memory = storage.placement(batch)
     if not memory then
       origins[batch] = nil
-    elseif origin.greatest >= vocabulary and memory == storage.placement(ids) then
-      -- The view may leave that token out, or the script may have replaced it.
-      if ids:numel() > 0 and ids:max() >= vocabulary then origin.refuse(vocabulary) end
+    elseif origin.greatest >= vocabulary and ids:numel() > 0 then
+      local is_view = memory == storage.placement(ids)
+      -- The ids may leave that token out, or the script may have replaced it.
+      local is_outside = (is_view or ids:device() == "cpu") and ids:max() >= vocabulary
+      if is_outside and (is_view or ids:max() == origin.greatest) then origin.refuse(vocabulary) end
     end
   end
 end

@@ -16,7 +16,7 @@ local file = {}
 file.dtype = check.one_of { "uint8", "uint16", "uint32", "int32", "int64" }
 
 local START_NBYTES = 8192
---- In fewer bytes than these, tokens can look like text, or like wider tokens, by chance.
+--- In fewer bytes than these, tokens can look like text, or like tokens of another width, by chance.
 local FEW_FOR_TEXT, FEW_FOR_WIDTH = 256, 32
 
 ---@param path string
@@ -71,6 +71,15 @@ local function wider_dtype(start)
   return greatest[2] + greatest[3] == 0 and "int64" or "uint32"
 end
 
+--- Whether a bare file has a few tokens of one byte each. Were these uint16, most would be over 255, and then about
+--- half of the low bytes would be over 127.
+---@param start string
+---@return boolean
+local function is_narrow(start)
+  local _, zeros = start:gsub("%z", "")
+  return #start >= FEW_FOR_TEXT and zeros < #start / 3 and not start:find "[\128-\255]"
+end
+
 ---@param path string
 ---@param start string
 ---@param nbytes integer
@@ -80,10 +89,10 @@ local function bare_header(path, start, nbytes, dtype)
   local other = formats.explain(start, "tokens")
     or dtype ~= "uint8" and is_text(start) and "it is text, which ddprt.data.text reads"
   if other then blame.raise("%s is not a token file: %s", path, other) end
-  local wider = not dtype and wider_dtype(start)
-  if wider then
+  local likely = not dtype and (wider_dtype(start) or is_narrow(start) and "uint8")
+  if likely then
     local format = "%s has no header, and looks like %s, not uint16: give dtype = '%s', or 'uint16' if that is right"
-    blame.raise(format, path, wider, wider)
+    blame.raise(format, path, likely, likely)
   end
   dtype = dtype or "uint16"
   local width = tonumber(dtype:match "%d+") / 8
