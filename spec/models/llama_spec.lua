@@ -43,7 +43,8 @@ end
 
 describe("examples/llama.lua #cpu", function()
   it("learns its own text", function()
-    assert.is_true(process.summary(small_run({}, "-n", 2, "--steps", 200)).test_loss < 3) -- the bytes' frequencies alone give 3.3
+    local summary = process.summary(small_run({}, "-n", 2, "--steps", 200))
+    assert.is_true(summary.test_loss < 3) -- the bytes' frequencies alone give 3.3
   end)
 
   it("learns token files in bf16, and names the file of a token outside its vocabulary", function()
