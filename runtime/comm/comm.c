@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "comm/queue.h"
+#include "comm/recording.h"
 
 ddprt_status ddprt_comm_new(ddprt_comm **comm, const ddprt_transport *transport, void *context, int rank, int size) {
     if (rank < 0 || rank >= size)
@@ -34,6 +35,7 @@ void ddprt_comm_free(ddprt_comm *comm) {
     if (!comm || comm != &comm->root->comm)
         return;
     ddprt_root *root = comm->root;
+    ddprt_comm_record(comm, NULL);
     ddprt_queue_close(root);
     for (ddprt_comm *other = root->others, *next; other; other = next) {
         next = other->next;

@@ -56,6 +56,7 @@ typedef struct ddprt_root {
 
     /* The program's thread owns these. */
     ddprt_traffic traffic;
+    struct ddprt_recording *recording;
     ddprt_comm *others;
     ddprt_work *held;  /* work that still holds its tensors */
     size_t references; /* one for each work, and one until ddprt_comm_free */

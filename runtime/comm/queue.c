@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "comm/pending.h"
+#include "comm/recording.h"
 #include "internal/comm.h"
 #include "internal/timeline.h"
 
@@ -232,6 +233,7 @@ ddprt_status ddprt_queue_open(ddprt_root *root) {
 static void run_until(ddprt_work *work, const atomic_bool *sooner) {
     sooner = sooner ? sooner : &work->done;
     ddprt_root *root = work->root;
+    ddprt_recording_pause(root->recording);
     pthread_mutex_lock(&root->lock);
     note_progress(root);
     double started = root->last_progress;
@@ -247,6 +249,7 @@ static void run_until(ddprt_work *work, const atomic_bool *sooner) {
     if (has_work(root))
         pthread_cond_signal(&root->has_work);
     pthread_mutex_unlock(&root->lock);
+    ddprt_recording_resume(root->recording);
     ddprt_timeline_add("waiting", work->label.step, work->label.bucket, started);
 }
 
@@ -265,7 +268,7 @@ static ddprt_status wait_on_stream(ddprt_work *work) {
 
 /* Failed work keeps its tensors until somebody waits for it, so that using one of them reports the failure. */
 static bool needs_its_tensors(const ddprt_work *work) {
-    if (!work->done)
+    if (!work->done || ddprt_recording_expects_wait(work))
         return true;
     return !work->is_waited_for &&
            (work->status != DDPRT_OK || (work->pending && !ddprt_pending_is_done(work->pending)));
@@ -273,6 +276,7 @@ static bool needs_its_tensors(const ddprt_work *work) {
 
 static void destroy(ddprt_work *work) {
     ddprt_pending_release(work->pending);
+    ddprt_recording_free(work->recording);
     ddprt_root_release(work->root);
     free(work);
 }
@@ -297,6 +301,7 @@ static void reap(ddprt_root *root) {
 
 ddprt_status ddprt_work_wait(ddprt_work *work) {
     ddprt_root *root = work->root;
+    ddprt_recording_note_wait(work);
     if (!work->done)
         run_until(work, NULL);
     DDPRT_TRY(wait_on_stream(work));
@@ -376,6 +381,7 @@ void ddprt_queue_add(ddprt_work *work) {
     hold(work);
     if (work->done)
         return;
+    ddprt_recording_note_start(work);
     if (may_launch_at_once(work) && (!work->is_checked || queue_check(work))) {
         launch_at_once(work);
         return;

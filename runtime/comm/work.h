@@ -60,6 +60,8 @@ struct ddprt_work {
     ddprt_hold holds[3];
     bool is_held, is_waited_for, is_abandoned;
     ddprt_work *next_held;
+    struct ddprt_recording *recording; /* which has its start, and no wait for it yet */
+    int64_t recorded_number;
 
     size_t counts[]; /* what the call's lists point into */
 };

@@ -42,6 +42,7 @@ function Handle:wait()
   end
   local work = self._work
   if work then
+    C.ddprt_work_record_suspension(work)
     local suspended = caller.may_suspend and not C.ddprt_work_poll(work) and spans.now() or nil
     local started = caller.seconds and job.seconds()
     task.wait_until(C.ddprt_work_poll, work, self._idle)

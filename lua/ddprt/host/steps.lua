@@ -106,6 +106,7 @@ function steps.begin(job, _, lr, is_new_step, threads)
   if job.started_on then start_again_if_loaded(job, lr) end
   if is_new_step == 1 then
     job.rows:expect_started()
+    job.rows.recorder:record_collectives(engine.context.timer.recording, "gloo")
     job.world_collectives = engine.context:world_collectives()
     job.stepper:begin_step(math.floor(run.step / run.steps_per_epoch) + 1, lr, nil, run.step + 1 == run.planned_steps)
   elseif leaves_no_gradient(job) then

@@ -10,6 +10,7 @@ local byte_counts = {}
 ---@class ddprt.ByteCounts
 ---@field compute number[] seconds
 ---@field nbytes number[]
+---@field last_step integer of the metrics, gap or not
 
 --- The rate that `--link` allowed in a step.
 ---@param about table run.json
@@ -29,10 +30,11 @@ end
 ---@return ddprt.ByteCounts
 function byte_counts.read(folder)
   local about, compute, nbytes = lines.object(folder .. "/run.json"), {}, {}
-  local is_amount = check.not_negative.test
+  local is_amount, last_step = check.not_negative.test, 0
   lines.each(folder .. "/metrics.jsonl", function(line)
     local step = #compute + 1
-    if line.step ~= step or not (is_amount(line.step_ms) and is_amount(line.link_bytes)) then return false end
+    last_step = check.count.test(line.step) and line.step or last_step
+    if line.step ~= step or not (is_amount(line.step_ms) and is_amount(line.link_bytes)) then return true end
     local seconds, link = line.step_ms / 1e3, link_in(about, step)
     if link and is_amount(line.exposed_sync_ms) then
       seconds = seconds - math.min(seconds, line.exposed_sync_ms / 1e3, 8 * line.link_bytes / link)
@@ -40,7 +42,7 @@ function byte_counts.read(folder)
     compute[step], nbytes[step] = (compute[step - 1] or 0) + seconds, (nbytes[step - 1] or 0) + line.link_bytes
     return true
   end)
-  return { compute = compute, nbytes = nbytes }
+  return { compute = compute, nbytes = nbytes, last_step = last_step }
 end
 
 ---@param counts ddprt.ByteCounts

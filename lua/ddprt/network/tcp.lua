@@ -14,4 +14,18 @@ function tcp.link_seconds(net, nbytes, messages)
   return 8 * (nbytes + 1.5 * FRAME_HEADER * frames) / net.bits_per_second
 end
 
+--- Linux by default keeps at most this much of a connection's data unacknowledged: the last number of tcp_wmem.
+local WINDOW_NBYTES = 2 ^ 22
+
+--- The least time until so many bytes have reached each of some peers, at one window a round trip.
+---@param net ddprt.Network
+---@param nbytes number
+---@param peers integer
+---@return number
+function tcp.window_seconds(net, nbytes, peers)
+  local round_trips = math.max(math.ceil(nbytes / WINDOW_NBYTES) - 1, 0)
+  local rest = tcp.link_seconds(net, peers * (nbytes - round_trips * WINDOW_NBYTES), peers)
+  return (2 * round_trips + 1) * net.latency_seconds + rest
+end
+
 return tcp

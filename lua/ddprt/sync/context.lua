@@ -79,7 +79,7 @@ end
 ---@param run ddprt.Run
 ---@return ddprt.Context
 return function(options, run)
-  local timer, traffic = new_timer(), { payload = 0, link = 0, host = 0 }
+  local timer, traffic = new_timer(options.comm), { payload = 0, link = 0, host = 0 }
   local self = setmetatable({
     comm = options.comm,
     tensors = options.tensors,

@@ -198,6 +198,7 @@ end
 ---@param to_end boolean? run each to its end, so that all its collectives have started when this returns
 function Engine:advance(to_end)
   self.scheduler:run(not to_end)
+  if to_end then self.context.timer.recording:join() end
 end
 
 --- Learns what became of the last step. A host that `settles_late` calls it before a bucket is ready.
@@ -334,7 +335,10 @@ end
 function Engine:complete()
   if self.context.guard then self.context.guard:finish() end
   self:settle()
+  local recording = self.context.timer.recording
+  local was_counting = recording:set_counting(true) -- with no checkpoint, a later step would do this
   enter(self).background:complete()
+  recording:set_counting(was_counting)
 end
 
 --- The same, as far as one rank can without the others. Returns whether none is left.

@@ -86,6 +86,7 @@ function Guard:begin(undoes_hooks, is_kept)
     outcome.is_finite = flag() == 0
     outcome.skipped = not (outcome.is_finite or is_kept)
     outcome.stall = streams.seconds_between(self.backward_end, self.hooks_end)
+    context.timer.recording:add_seconds(-outcome.stall)
   end)
   if is_kept then
     context.rollback:finish()

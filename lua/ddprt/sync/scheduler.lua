@@ -28,6 +28,7 @@ local function work(self)
   while true do
     while self.scales[self.next] do
       local index, started = self.next, job.seconds()
+      context.timer.recording:begin_hook(index)
       if index == 1 then task.current.has_waited = false end
       task.set_position(context.run.step, index)
       if self.marks[index] then streams.begin_hook(index, self.marks[index]) end
@@ -57,6 +58,7 @@ end
 ---@param scale number
 function Scheduler:add(index, scale)
   if self.marks[index] then streams.record(self.marks[index]) end
+  self.context.timer.recording:bucket_ready(index)
   self.scales[index] = scale
 end
 
@@ -67,13 +69,16 @@ function Scheduler:run(may_suspend)
   local started, timer, hooks = job.seconds(), self.context.timer, self.task
   if not (hooks and hooks.thread) then hooks = new_task(self) end -- an error ends the coroutine
   self.task, hooks.may_suspend, hooks.rank_state.drain = hooks, may_suspend, nil
+  timer.recording:set_in_hooks(true)
   if task.resume(hooks) == task.WAITING then hooks.rank_state.drain = self.drain end
+  timer.recording:set_in_hooks(false)
   timer.exposed = timer.exposed + job.seconds() - started
 end
 
 --- Returns when all the buckets that are ready have been through the policy.
 function Scheduler:finish()
   self:run(false)
+  self.context.timer.recording:join()
   device.order_compute_after_hooks()
   self.next = 1
 end

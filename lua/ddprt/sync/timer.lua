@@ -1,5 +1,6 @@
 --- A step's clocks. All times are in seconds.
 local job = require "ddprt.ffi.job"
+local new_recording = require "ddprt.ffi.recording"
 local task = require "ddprt.ffi.task"
 
 ---@class ddprt.StepTimer
@@ -7,6 +8,7 @@ local task = require "ddprt.ffi.task"
 ---@field in_hooks number from the start of each bucket's `on_gradients` to its end, suspended or not
 ---@field exposed number the part of that which backward did not hide
 ---@field after_backward number in the non-finite check, the optimizer's collectives and the policy
+---@field recording ddprt.Recording
 ---@field package excluded number
 local Timer = {}
 Timer.__index = Timer
@@ -14,6 +16,9 @@ Timer.__index = Timer
 ---@param started number?
 function Timer:begin_step(started)
   self.started, self.in_hooks, self.exposed, self.after_backward, self.excluded = started or job.seconds(), 0, 0, 0, 0
+  self.recording:set_in_hooks(false) -- an error may have ended the last step's
+  if started then self.recording:add_seconds(job.seconds() - started) end
+  self.recording:set_counting(true)
 end
 
 --- Runs an observer, and takes its time out of the step's. It does not suspend, or backward would be taken out too.
@@ -21,8 +26,9 @@ end
 ---@param ... any
 ---@return any
 function Timer:exclude(action, ...)
-  local started = job.seconds()
+  local started, was_counting = job.seconds(), self.recording:set_counting(false)
   local result = task.without_suspending(action, ...)
+  self.recording:set_counting(was_counting)
   self.excluded = self.excluded + job.seconds() - started
   return result
 end
@@ -47,11 +53,13 @@ function Timer:fill(metrics)
   metrics.sync_ms = 1e3 * (self.in_hooks + self.after_backward - self.excluded)
   metrics.exposed_sync_ms = 1e3 * self:exposed_seconds()
   metrics.step_ms = 1e3 * (job.seconds() - self.started - self.excluded)
+  self.recording:end_step(metrics.step)
 end
 
+---@param world ddprt.Comm
 ---@return ddprt.StepTimer
-return function()
-  local self = setmetatable({}, Timer)
+return function(world)
+  local self = setmetatable({ recording = new_recording(world) }, Timer)
   self:begin_step()
   return self
 end

@@ -42,6 +42,7 @@ local SUMMED = {
 }
 
 ---@class ddprt.Exchange
+---@field recording ddprt.Recording?
 ---@field package comm ddprt.Comm
 ---@field package listener fun(record: ddprt.StepRecord)
 ---@field package on_stop fun()
@@ -99,7 +100,9 @@ end
 
 ---@param self ddprt.Exchange
 local function send(self)
+  local was_counting = self.recording and self.recording:set_counting(true) -- the next step's collectives wait for it
   self.handle, self.in_flight, self.unsent = start_sums(self, self.unsent), self.unsent, {}
+  if self.recording then self.recording:set_counting(was_counting == true) end
 end
 
 --- Completes the records, and does what had to wait for that. All ranks call it at the same point.

@@ -17,6 +17,7 @@ local read_file = require "ddprt.read_file"
 local reopen_metrics = require "ddprt.resume.metrics"
 local settings = require "ddprt.settings"
 local tensor = require "ddprt.ffi.tensor"
+local writer = require "ddprt.network.writer"
 
 --- Each rank's summary has its own times and bytes; the command prints rank 0's.
 ---@class ddprt.Summary
@@ -56,6 +57,8 @@ local tensor = require "ddprt.ffi.tensor"
 ---@field package update_description fun()?
 ---@field package metrics ddprt.Output?
 ---@field package events ddprt.Events?
+---@field package recording ddprt.Recording?
+---@field package collectives ddprt.CollectivesWriter?
 ---@field package progress ddprt.Progress?
 local Recorder = {}
 Recorder.__index = Recorder
@@ -152,12 +155,36 @@ function Recorder:start(totals, id)
   self.metrics, self.events = step and reopen_metrics(path, step) or output.open(path), new_events(out, step)
 end
 
+--- After `start`: keeps the steps' collectives too. Safe to repeat.
+---@param recording ddprt.Recording
+---@param transport "mpi"|"gloo" PyTorch's steps begin at backward, so there all that lies between two is kept as well
+function Recorder:record_collectives(recording, transport)
+  if not self.metrics or self.recording then return end
+  local collectives = writer.new(function()
+    return out_lock.path_of(self.out) .. "/" .. writer.FILE
+  end, self.summary.ranks, transport)
+  self.recording, self.collectives = recording, collectives
+  recording:open(function(step)
+    collectives:add(step)
+  end, transport == "gloo")
+end
+
+---@param self ddprt.Recorder
+local function close_collectives(self)
+  if not self.recording then return end
+  self.recording:close()
+  self.collectives:close()
+end
+
 --- Returns once every line so far is on the disk.
 function Recorder:sync()
   if not self.metrics then return end
   self.events:flush()
-  local path = out_lock.path_of(self.out) .. "/metrics.jsonl"
-  if files.exists(path) then folders.sync(path) end
+  if self.collectives then self.collectives:flush() end
+  for _, name in ipairs { "metrics.jsonl", writer.FILE } do
+    local path = out_lock.path_of(self.out) .. "/" .. name
+    if files.exists(path) then folders.sync(path) end
+  end
 end
 
 --- The summary of the steps so far.
@@ -192,6 +219,7 @@ function Recorder:finish(more)
   add_all(summary, more)
   if self.metrics then
     self.update_description()
+    close_collectives(self)
     self.metrics:close()
     output.write_whole(out_lock.path_of(self.out) .. "/summary.json", json.encode(summary) .. "\n")
   end
@@ -219,6 +247,7 @@ end
 --- Closes the files of a run that has not finished.
 function Recorder:close()
   if not self.metrics then return end
+  close_collectives(self)
   self.metrics:close()
   self.events:close()
   self.metrics, self.events = nil, nil

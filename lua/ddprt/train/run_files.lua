@@ -10,6 +10,8 @@ local read_file = require "ddprt.read_file"
 local trace = require "ddprt.train.trace"
 local weights = require "ddprt.nn.weights"
 
+local COLLECTIVES = require("ddprt.network.writer").FILE
+
 local run_files = { MODEL = "model.safetensors" }
 
 --- An empty file that says the model is the run's own, from its export until there is a summary to say so.
@@ -38,7 +40,7 @@ end
 function run_files.at_risk(out, will_record, keeps_model)
   local is_run = is_of_run(out)
   if is_run and files.exists(out .. "/summary.json") then return "a finished run" end
-  for _, name in ipairs { run_files.MODEL, "summary.json", "metrics.jsonl", "run.json" } do
+  for _, name in ipairs { run_files.MODEL, "summary.json", "metrics.jsonl", COLLECTIVES, "run.json" } do
     local is_model = name == run_files.MODEL
     if (is_model and not keeps_model or not (is_model or is_run)) and files.exists(out .. "/" .. name) then
       return "a " .. name
@@ -67,7 +69,7 @@ function run_files.clear(out, will_record, keeps_model)
   for _, name in ipairs(folders.list(out)) do
     if name:find "^events%.out%.tfevents%.%d+%.ddprt%.%d+$" then output.remove(out .. "/" .. name) end
   end
-  for _, name in ipairs { run_files.EXPORTED, "summary.json", "metrics.jsonl", "run.json" } do
+  for _, name in ipairs { run_files.EXPORTED, "summary.json", "metrics.jsonl", COLLECTIVES, "run.json" } do
     output.remove(out .. "/" .. name)
   end
 end

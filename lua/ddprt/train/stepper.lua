@@ -214,5 +214,6 @@ return function(options)
   end, engine.context.guard and function()
     engine:settle()
   end)
+  self.exchange.recording = engine.context.timer.recording
   return self
 end

@@ -335,6 +335,7 @@ function trainer.of_full_job(job, facts, progress, feed)
   local totals = self._checkpoints and self._checkpoints:resume() or nil
   flags.is_resumed = totals ~= nil
   recorder:start(totals)
+  recorder:record_collectives(engine.context.timer.recording, "mpi")
   return self
 end
 
