@@ -1,6 +1,7 @@
 --- Records an engine's steps for `--network`: see runtime/internal/recording.h. Until `open`, its methods do nothing.
 local ffi = require "ffi"
 local library = require "ddprt.ffi.library"
+local pairs = require "ddprt.base.pairs"
 
 local C, integer = library.C, library.integer
 
@@ -39,12 +40,11 @@ local amounts_slot = library.new "const ddprt_recorded_amounts *[1]"
 ---@return integer[]?
 local function members_of(whole, handle)
   if whole._handle == handle then return whole._members end
-  for _, part in next, whole._parts do
+  for _, part in pairs(whole._parts) do
     local members = part and members_of(part, handle)
     if members then return members end
   end
 end
-jit.off(members_of) -- see base/pairs.lua
 
 ---@param world ddprt.Comm
 ---@param raw any a `ddprt_recorded`
