@@ -171,8 +171,7 @@ void ddprt_work_record_suspension(ddprt_work *work) {
 /* It gives up when the next step ends, or work that nobody waits for would keep its memory for ever. */
 bool ddprt_recording_expects_wait(const ddprt_work *work) {
     const ddprt_recording *recording = work->recording;
-    return recording && recording == work->root->recording &&
-           work->recorded_number > recording->starts_before_last_step;
+    return recording && !work->is_waited_for && work->recorded_number > recording->starts_before_last_step;
 }
 
 ddprt_status ddprt_recording_end_step(const ddprt_recorded **events, const ddprt_recorded_amounts **amounts, int *count,

@@ -63,7 +63,8 @@ describe("--out", function()
     expect.failure(train(job_with(FAILING), out, "--record", 2), "it fails")
     expect.failure(train(jobs.small(), out), "holds a trace")
     process.expect_success(train(jobs.small(), out, "--record", 2))
-    local all = "events.out.* metrics.jsonl model.safetensors run.json summary.json trace/rank0.safetensors "
+    local all =
+      "collectives.jsonl events.out.* metrics.jsonl model.safetensors run.json summary.json trace/rank0.safetensors "
     assert.are.equal(all, names(out))
   end)
 
@@ -104,7 +105,10 @@ describe("--overwrite", function()
       process.write(out .. "/" .. name, "mine")
     end
     expect.failure(train(job_with(FAILING), out, "--overwrite"), "it fails")
-    assert.are.equal("checkpoints/step-8/notes events.out.* events.out.* metrics.jsonl notes run.json ", names(out))
+    assert.are.equal(
+      "checkpoints/step-8/notes collectives.jsonl events.out.* events.out.* metrics.jsonl notes run.json ",
+      names(out)
+    )
     assert.are.equal(4, #jobs.metrics(out))
   end)
 
@@ -114,7 +118,7 @@ describe("--overwrite", function()
     expect.failure(train(jobs.small(), out), "cannot write")
     expect.failure(train(jobs.small(), out), "holds a model.safetensors")
     expect.failure(train(job_with(FAILING), out, "--overwrite"), "it fails")
-    assert.are.equal("events.out.* metrics.jsonl run.json ", names(out))
+    assert.are.equal("collectives.jsonl events.out.* metrics.jsonl run.json ", names(out))
   end)
 
   it("gives the model of an empty folder, wins over the job's resume, and can be the job's key", function()

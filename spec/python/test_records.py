@@ -33,6 +33,17 @@ def rows(out):
     return found
 
 
+def recorded_bytes(out):
+    """Each step's payload, by collectives.jsonl."""
+    steps = []
+    for block in map(json.loads, (out / "collectives.jsonl").read_text().splitlines()):
+        assert block["first_step"] == len(steps) + 1 and block["transport"] == "gloo"
+        for index, count in block["order"]:
+            events = block["patterns"][index - 1]
+            steps += [sum(event.get("bytes", 0) for event in events if "purpose" not in event)] * count
+    return steps
+
+
 def column(out, name):
     return [row.get(name) for row in rows(out)]
 
@@ -105,6 +116,7 @@ def test_rows_go_on_after_a_resume_with_no_repeats_or_gaps(way, tmp_path):
     for name in ("step", "own", "loss", "payload_bytes", "partial"):
         assert column(tmp_path / "broken", name) == column(tmp_path / "unbroken", name)
     assert all(summary[name] == expected[name] for name in ("steps", "loss", "payload_bytes", "link_bytes"))
+    assert recorded_bytes(tmp_path / "broken") == column(tmp_path / "broken", "payload_bytes")
 
 
 @pytest.mark.ranks(2)

@@ -3,8 +3,7 @@
 import functools
 import tempfile
 
-from cluster import STEPS, across, bench
-from cost_formulas import Cluster
+from cluster import STEPS, Cluster, across, bench
 from harness import DDPRT, Summary, in_turns, peer_python, run, table
 
 COUNT, REPEATS, KBIT = 11_250_000, 7, 1_000_000

@@ -29,6 +29,8 @@ function network.parse(text)
     local format = "--network takes RATE or RATE,LATENCY, and %s does not %s with %s"
     blame.raise_at(nil, format, check.show(text), bits and "end" or "begin", bits and units.LATENCY or units.RATE)
   end
+  ---@cast bits number
+  ---@cast seconds number
   local name = units.show_rate(bits) .. (seconds > 0 and ", " .. units.show_seconds(seconds) or "")
   return { name = name, bits_per_second = bits, latency_seconds = seconds }
 end

@@ -31,7 +31,9 @@ local function is_event(event, ranks, uses)
   if not (is_amount(event.compute_ms or 0) and is_amount(event.hook_ms or 0)) then return false end
   if event.event ~= "start" then return true end
   local members = event.members
-  if ranks < 2 or members and not (type(members) == "table" and #members >= 2 and #members <= ranks) then return false end
+  if ranks < 2 or members and not (type(members) == "table" and #members >= 2 and #members <= ranks) then
+    return false
+  end
   return algorithms.is_known(event.call) and is_bytes(event.bytes, uses) and is_bytes(event.received_bytes, uses)
 end
 
@@ -41,7 +43,9 @@ end
 local function count_uses(block)
   local uses, steps = {}, 0
   for _, run in ipairs(block.order) do
-    if type(run) ~= "table" or not (is_count(run[1]) and is_count(run[2]) and block.patterns[run[1]]) then return nil end
+    if type(run) ~= "table" or not (is_count(run[1]) and is_count(run[2]) and block.patterns[run[1]]) then
+      return nil
+    end
     uses[run[1]], steps = (uses[run[1]] or 0) + run[2], steps + run[2]
   end
   return steps == block.last_step - block.first_step + 1 and uses or nil
