@@ -1,5 +1,5 @@
---- How long a collective's data takes between hosts of one rank each, by the algorithms of runtime/comm and runtime/mpi,
---- or NCCL's rings. Every constant is theirs: none comes from a timing.
+--- How long a collective's data takes between hosts of one rank each, by the algorithms of runtime/comm and
+--- runtime/mpi, or NCCL's rings. Every constant is theirs: none comes from a timing.
 local tcp = require "ddprt.network.tcp"
 
 local algorithms = {}

@@ -69,7 +69,7 @@ local function is_block(block)
   return true
 end
 
---- Returns the blocks from step 1 on, as far as they are sound and have no gap; their last step; and why they end there.
+--- Returns the blocks from step 1 on, while they are sound and have no gap; their last step; and why they end there.
 ---@param folder string
 ---@return ddprt.RecordedBlock[]
 ---@return integer
