@@ -1,6 +1,7 @@
 local cells = require "ddprt.report.cells"
 local expect = require "spec.support.expect"
 local jobs = require "spec.support.jobs"
+local modelled = require "ddprt.report.modelled"
 local noise = require "ddprt.report.noise"
 local page = require "ddprt.report.page"
 local process = require "spec.support.process"
@@ -106,6 +107,25 @@ describe("a verdict", function()
       "was first to",
       "2.0× faster"
     )
+  end)
+
+  it("holds both with no latency and with the greatest that was asked for", function()
+    local folder = runs.comparison { costing(1e6, 10, 10), costing(1e5, 9, 9), costing(1e4, 11, 11) }
+    local seconds = modelled.seconds
+    finally(function()
+      modelled.seconds = seconds
+    end)
+    local waits = { [1e8] = 2, [1e7] = 3, [1e6] = 1 } -- for the latency in each step, by the run's bytes
+    function modelled.seconds(run, net, last_step)
+      local near = seconds(run, { bits_per_second = net.bits_per_second, latency_seconds = 0 }, last_step)
+      return near + (last_step or 100) * waits[run.total.link_bytes] * net.latency_seconds
+    end
+    local findings = report.read({ folder }, { target_loss = 0.5, networks = { "1gbit", "1gbit,10ms" } })
+    local results = findings.results
+    assert.are.same({ "below", "below" }, { results[2].beats_first, results[3].beats_first })
+    expect.near(7.2e6 / 9e-3, results[2].break_even_bits_per_second, 8e7) -- the latency costs it 10 ms a step
+    expect.near(7.92e6 / 1e-3, results[3].break_even_bits_per_second, 8e8) -- and this one loses 1 ms with none
+    expect.mentions(terminal(findings), "with no latency and with 10 ms")
   end)
 
   it("is not given where nothing crosses a link", function()

@@ -221,6 +221,7 @@ end
 ---@field results ddprt.Result[] one for each variant
 ---@field compared ddprt.Compared[] the first is the baseline
 ---@field networks ddprt.Network[]
+---@field latency_seconds number the greatest of theirs, or 0
 ---@field target_loss number? nil if no run has a finite loss
 
 ---@param variants ddprt.Variant[]
@@ -241,7 +242,10 @@ return function(variants, target, networks)
     if target then add_target(results[index], variant, seeds_of[variant], target) end
     if networks[1] then add_networks(results[index], seeds_of[variant], networks) end
   end
-  local first, latency = compared[1], networks[1] and networks[1].latency_seconds or 0
+  local first, latency = compared[1], 0
+  for _, net in ipairs(networks) do
+    latency = math.max(latency, net.latency_seconds)
+  end
   first.result.baseline = true
   for place = 2, #compared do
     local result = compared[place].result
@@ -256,5 +260,7 @@ return function(variants, target, networks)
       seed.result.model_caveat = not seed.result.not_modelled and modelled.caveat(seed.run) or nil
     end
   end
-  return { variants = variants, results = results, compared = compared, networks = networks, target_loss = target }
+  local findings = { variants = variants, results = results, compared = compared, networks = networks }
+  findings.target_loss, findings.latency_seconds = target, latency
+  return findings
 end

@@ -150,8 +150,8 @@ function tables.notes(report, has_bold)
     notes[#notes + 1] = has_bold and "A bold figure beats all others by more than the noise." or nil
   end
   if has_verdict then
-    local latency = report.networks[1] and report.networks[1].latency_seconds or 0
-    local with = latency > 0 and ("a latency of %g ms"):format(1e3 * latency) or "no latency"
+    local latency = report.latency_seconds
+    local with = "no latency" .. (latency > 0 and (" and with %g ms"):format(1e3 * latency) or "")
     table.insert(notes, ("Verdicts are modelled, on links with %s."):format(with))
   end
   return notes

@@ -29,6 +29,22 @@ local function judge_of(own, first, latency_seconds)
   end
 end
 
+--- The same, but a win or a loss must hold both with no latency and with this one.
+---@param own ddprt.Seed[]
+---@param first ddprt.Seed[]
+---@param latency_seconds number
+---@return (fun(power: number): "wins"|"loses"|"ties")?
+local function judge_up_to(own, first, latency_seconds)
+  local near = judge_of(own, first, 0)
+  if latency_seconds == 0 then return near end
+  local far = judge_of(own, first, latency_seconds)
+  if not (near and far) then return nil end
+  return function(power)
+    local outcome = near(power)
+    return outcome ~= "ties" and far(power) == outcome and outcome or "ties"
+  end
+end
+
 --- How far the wins go from one end of the rates; nil if to the other.
 ---@param judge fun(power: number): string
 ---@param from number
@@ -59,7 +75,7 @@ end
 
 ---@param own ddprt.Seed[]
 ---@param first ddprt.Seed[]
----@param latency_seconds number
+---@param latency_seconds number the greatest that it must hold for
 ---@return ddprt.Verdict
 return function(own, first, latency_seconds)
   local function bytes(seed)
@@ -68,7 +84,7 @@ return function(own, first, latency_seconds)
   local mine, theirs = noise.spread(own, bytes), noise.spread(first, bytes)
   if not (mine and theirs) or mine.mean + theirs.mean == 0 then return {} end
   if #own < 2 or #first < 2 then return { no_verdict = "one seed" } end
-  local judge = judge_of(own, first, latency_seconds)
+  local judge = judge_up_to(own, first, latency_seconds)
   if not judge then return {} end
   if judge(SLOWEST) == "wins" then
     local rate = last_win(judge, SLOWEST, FASTEST)
