@@ -105,8 +105,18 @@ describe("a modelled time", function()
       { 2, { bytes = 1e5, checked = true }, 1 + 2, 1, "gloo" },
       { 2, { bytes = 2.5 * 2 ^ 22 }, 5 }, -- three of TCP's windows
     } do
-      expect.near(case[3], ms(LATENCY_ALONE, alone(case[1], case[2], case[4], case[5])), 1e-3, dkjson.encode(case))
+      local warm_up, made = alone(case[1], { bytes = 1e8 }), alone(case[1], case[2], case[4], case[5])
+      made.first_step, made.last_step = 2, made.last_step + 1
+      local recorded = network.read(folder_of(made.last_step, { warm_up, made }))
+      local seconds = recorded:seconds(LATENCY_ALONE) - recorded:seconds(LATENCY_ALONE, 1)
+      expect.near(case[3], 1e3 * seconds, 1e-3, dkjson.encode(case))
     end
+  end)
+
+  it("has TCP's slow start, once", function()
+    local made, net = alone(2, { bytes = 100 * FRAME }, 2), { bits_per_second = FRAME_A_MS, latency_seconds = 0.015 }
+    -- Windows of 10 and 20 frames leave the link idle for 20 and 10 ms of a round trip.
+    expect.near({ 30 + 115, 30 + 2 * 115 }, { ms(net, made, 1), ms(net, made) }, 1e-6)
   end)
 
   it("hides a hook's wait behind the rest of backward, and behind nothing else", function()

@@ -18,7 +18,11 @@ local TRANSPORTS = {
 
 --- A part of a collective. A rank ends it `seconds` after the last of the others has begun it, and no sooner than
 --- `own_seconds` after it has itself. In a tree, `seconds` is one hop, up to rank 0 or down again.
----@alias ddprt.CollectivePart { seconds: number, own_seconds: number?, is_tree: boolean? }
+---@class ddprt.CollectivePart
+---@field seconds number
+---@field own_seconds number?
+---@field is_tree boolean?
+---@field block number? the bytes that it sends each of the others at a stretch, where that may be many
 
 --- One collective on one network.
 ---@class ddprt.TimedCall
@@ -95,6 +99,7 @@ local function add_rounds(call, block, rounds, phases)
     end
   end
   add(call, math.max(now, tcp.window_seconds(net, phases * block, peers)), phases)
+  call.parts[#call.parts].block = block
 end
 
 ---@param call ddprt.TimedCall

@@ -19,6 +19,7 @@ local max, min = math.max, math.min
 ---@field depths integer[] in a binomial tree
 ---@field ends table<integer, number[]> of the collectives that have not been waited for, by their number in the run
 ---@field spare number[][]
+---@field window number TCP's, of every connection
 ---@field starts integer before this step
 ---@field skipped_seconds number of steps that were not played, which the clocks leave out
 ---@field times ddprt.StepTimes
@@ -40,7 +41,7 @@ end
 ---@param now number
 local function start_ranks(self, ranks, now)
   self.ranks, self.now, self.queue, self.hidden = ranks, filled(ranks, now), filled(ranks, now), filled(ranks, 0)
-  self.ends, self.spare, self.depths = {}, {}, { 0 }
+  self.ends, self.spare, self.depths, self.window = {}, {}, { 0 }, tcp.FIRST_WINDOW_NBYTES
   for rank = 1, ranks - 1 do
     self.depths[rank + 1] = self.depths[bit.band(rank, rank - 1) + 1] + 1
   end
@@ -52,7 +53,10 @@ end
 ---@param size integer
 ---@param part ddprt.CollectivePart
 local function pass(self, times, size, part)
-  local latest, second, seconds = 0, 0, part.seconds
+  local latest, second, seconds, idle = 0, 0, part.seconds, 0
+  if part.block then
+    idle, self.window = tcp.slow_start(self.net, self.window, part.block, size - 1)
+  end
   for rank = 1, size do
     local time = times[rank] + (part.is_tree and self.depths[rank] * seconds or 0)
     latest, second = max(latest, time), max(second, min(latest, time))
@@ -60,7 +64,7 @@ local function pass(self, times, size, part)
   for rank = 1, size do
     local time = times[rank]
     times[rank] = part.is_tree and latest + self.depths[rank] * seconds
-      or max(time + part.own_seconds, (time == latest and second or latest) + seconds)
+      or idle + max(time + part.own_seconds, (time == latest and second or latest) + seconds)
   end
 end
 

@@ -28,4 +28,24 @@ function tcp.window_seconds(net, nbytes, peers)
   return (2 * round_trips + 1) * net.latency_seconds + rest
 end
 
+--- What a new connection may send in its first round trip.
+tcp.FIRST_WINDOW_NBYTES = 10 * FRAME_PAYLOAD
+
+--- Slow start: the window doubles in each round trip, until it fills the link. Returns how long the link stands idle
+--- while so many bytes go to each of some peers, and the window after that.
+---@param net ddprt.Network
+---@param window number
+---@param nbytes number
+---@param peers integer
+---@return number
+---@return number
+function tcp.slow_start(net, window, nbytes, peers)
+  local idle, left = 0, nbytes
+  while left > window and window < WINDOW_NBYTES do
+    idle = idle + math.max(2 * net.latency_seconds - tcp.link_seconds(net, peers * window, 0), 0)
+    left, window = left - window, 2 * window
+  end
+  return idle, math.max(window, math.min(window + left, 2 * nbytes)) -- it grows only while it is used
+end
+
 return tcp
