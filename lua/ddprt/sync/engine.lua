@@ -115,7 +115,9 @@ function Engine:start(lr)
   self.run.lr = lr
   generator.enter { step = self.run.step, name = "start" }
   context.replicas:before_policy()
+  context.timer.recording:set_counting(true) -- its bytes count for the first step too
   tell_policy(self, "on_start")
+  context.timer.recording:set_counting(false)
   context.replicas:after_policy()
   generator.enter()
 end
