@@ -61,7 +61,7 @@ def average(runtime: Runtime, optimizers: Sequence[Optimizer], is_step_open: boo
     news = runtime.ask("average_optimizer", {"numbers": numbers, "tensors": _state_values.lend(lent)}, is_step_open)
     lent |= _state_values.take(runtime, news["added"])
     others = []
-    for name, number in [*dict.fromkeys(lent).items(), *news["numbers"]]:
+    for name, number in [*news["numbers"], *dict.fromkeys(lent).items()]:  # `step` comes first in torch too
         node, key = places.get(name) or _add_zero(owners, name)
         if number is None:
             node[key].detach().copy_(lent[name])
