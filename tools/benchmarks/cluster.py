@@ -42,7 +42,8 @@ def modelled(rounds: int) -> None:
             report = json.loads(run(DDPRT, "report", out, "--network", network, "--json").stdout)
         model = report["results"][0]["modelled_seconds"]
         real = across(Cluster(hosts, 1), 1000 * mbit, *train, delay_ms=ms)["seconds"]
-        return [f"`{network}`", str(hosts), f"`{method}`", f"{model:.2f} s", f"{real:.2f} s", f"{model / real - 1:+.1%}"]
+        times = [f"{model:.2f} s", f"{real:.2f} s", f"{model / real - 1:+.1%}"]
+        return [f"`{network}`", str(hosts), f"`{method}`", *times]
 
     rows = (row(*network, hosts, method) for network in NETWORKS for hosts in (2, 4) for method in METHODS)
     heads = ["Network", "Hosts", "Method", "Modelled", "Real", "Error"]
