@@ -90,5 +90,5 @@ return function(folder)
   end)
   why = why or refused and ("line %d of its %s is damaged"):format(refused, writer.FILE)
   local lacking = last_step > 0 and (" after step %d"):format(last_step) or ""
-  return blocks, last_step, why or "it has no record of its collectives" .. lacking
+  return blocks, last_step, why or ("it has no record of its collectives" .. lacking)
 end

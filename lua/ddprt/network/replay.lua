@@ -217,7 +217,7 @@ end
 ---@param net ddprt.Network
 ---@return ddprt.StepTimes
 return function(blocks, net)
-  local self = { net = net, ranks = 0, now = { 0 }, starts = 0, skipped_seconds = 0 } --[[@as ddprt.Replay]]
+  local self = { net = net, ranks = 0, now = { 0 }, starts = 0, skipped_seconds = 0 } ---@type any
   self.times = { steps = { 0 }, seconds = { 0 } }
   for _, block in ipairs(blocks) do
     if block.ranks ~= self.ranks then start_ranks(self, block.ranks, self.now[1]) end

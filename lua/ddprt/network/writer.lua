@@ -91,7 +91,7 @@ local function with_bytes(kept, nbytes, use)
   if kept == nil or kept == nbytes then return nbytes end
   local list = type(kept) == "table" and kept or {}
   for index = #list + 1, use - 1 do
-    list[index] = kept
+    list[index] = kept --[[@as integer]]
   end
   list[use] = nbytes
   return list
@@ -117,10 +117,18 @@ function Writer:add(step)
   self.file = self.file or reopen(self.path(), step.step - 1)
   if self.block and step.step ~= self.block.last_step + 1 then self:flush() end
   if not self.block then
-    self.block = { version = writer.VERSION, first_step = step.step, last_step = step.step, order = {}, patterns = {} }
+    self.block = {
+      version = writer.VERSION,
+      first_step = step.step,
+      last_step = step.step,
+      ranks = self.ranks,
+      transport = self.transport,
+      order = {},
+      patterns = {},
+    }
     self.indexes, self.uses, self.event_count, self.started = {}, {}, 0, os.time()
   end
-  local block, index = self.block, index_of(self, step)
+  local block, index = assert(self.block), index_of(self, step)
   local use, events, run = self.uses[index] + 1, block.patterns[index], block.order[#block.order]
   for position = 1, step.count do
     local event, amounts = events[position], step.amounts[position - 1]
@@ -153,7 +161,7 @@ end
 function Writer:flush()
   local block = self.block
   if not block then return end
-  self.block, block.ranks, block.transport = nil, self.ranks, self.transport
+  self.block = nil
   for index, events in ipairs(block.patterns) do
     for _, event in ipairs(events) do
       event.compute_ms, event.hook_ms =
