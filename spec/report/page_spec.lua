@@ -83,6 +83,8 @@ describe("the report's page", function()
     expect.mentions(html, "<code>" .. shown .. " + " .. shown .. "</code>", "/" .. shown .. "</code>", "<h3>&lt;/code")
     assert.is_nil(html:find "<b x")
     local svg = process.read(unnamed .. "/report-plots/loss-steps.svg")
+    assert.are.equal(svg, process.execute({ "tools/plot", "loss-steps", named, unnamed }).stdout)
+    expect.mentions(process.execute({ "tools/plot", (next(metrics)), named }).stdout, "<title>&lt;/code")
     expect.mentions(svg, '<svg xmlns="http://www.w3.org/2000/svg"', "&lt;/code&gt;")
     assert.is_nil(svg:find "<b x")
     for _, output in ipairs { html, svg, result.stdout, result.stderr } do
