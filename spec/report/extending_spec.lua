@@ -65,6 +65,20 @@ describe("ddprt compare --resume", function()
     expect.failure(resume(3, "0.3,0.1"), "1-job-lr-0_1 has been edited")
   end)
 
+  it("puts no run of the old length in a mean, if it is stopped while it makes them longer", function()
+    local body = [[return { on_step = function(run)
+      if run.step == 4 then os.execute "kill -KILL $COMPARE $PPID" end
+    end }]]
+    local job, out, policy = jobs.small(), process.folder(), process.file("late.lua", body)
+    local words = { "compare", job, "--threads=1", "--out", out, "--resume", "--seeds=2", "--policy=every_step" }
+    process.expect_success(process.ddprt(words, { flags = { "--steps=2" } }))
+    local command = { "sh", "-c", 'export COMPARE=$$; exec "$@" --steps=6', "sh", process.executable, unpack(words) }
+    table.insert(command, "--policy=" .. policy)
+    assert.are.equal(137, process.execute(command).code)
+    local row = process.summary({ "report", out }).results[1]
+    assert.are.same({ 6, 1, { "finished", "interrupted" } }, { row.steps, row.seeds, jobs.column(row.runs, "state") })
+  end)
+
   it("remembers what a run read before it was killed, though the resumed run is past that step", function()
     local body = [[return { on_step = function(run)
       if run.step == 1 then run.log("x", ddprt.args.x) end

@@ -51,7 +51,7 @@ describe("a swept learning rate", function()
     assert.are.same({ false, true }, jobs.column(findings.results, "best"))
   end)
 
-  it("is never one that diverged or did not finish on some seed", function()
+  it("is never one that diverged or failed on some seed, or that finished none", function()
     local function rising(step)
       return step
     end
@@ -67,8 +67,35 @@ describe("a swept learning rate", function()
     assert.are.same({ true, false, false, false, false, false, false }, jobs.column(findings.results, "best"))
     expect.mentions(terminal(findings), "a, lr=4; a, lr=5: diverged", "b, lr=1: no learning rate is best")
     local points = plot_named(findings, "sweep-lr-test_loss").curves[1].points
-    assert.are.same({ 3, 1 }, jobs.column(points, "value"))
+    assert.are.same({ 3 }, jobs.column(points, "value"))
     assert.are.equal("diverged or unfinished at 5", points[5].failure)
+  end)
+
+  it("goes by the seeds that all rates have finished, if the comparison was stopped, and says so", function()
+    local function seeds(first, second)
+      local other = second and { summary = { test_loss = second } } or { state = "not started", summary = false }
+      return { seeds = { { summary = { test_loss = first } }, other } }
+    end
+    local findings = read { at("a", 1, nil, seeds(3, 3)), at("a", 2, nil, seeds(1, 5)), at("a", 3, nil, seeds(2)) }
+    assert.are.same({ false, true, false }, jobs.column(findings.results, "best"))
+    findings = read { at("a", 1, nil, seeds(3, 3)), at("a", 2, nil, seeds(1)) }
+    assert.are.same({ false, true }, jobs.column(findings.results, "best"))
+    expect.mentions(terminal(findings):match "(.*)Every learning rate", "the best may change")
+  end)
+
+  it("is not passed off as chosen where it made no difference", function()
+    local printed = terminal(read { at("a", 1, 2), at("a", 2, 2) })
+    expect.mentions(printed:match "(.*)Every learning rate", "a, lr=1: another learning rate trained exactly alike")
+  end)
+
+  it("is known by its usual names", function()
+    for _, name in ipairs { "LR", "outer_lr", "learning_rate", "outer_learning_rate" } do
+      local rows = {}
+      for index, test_loss in ipairs { 2, 1 } do
+        rows[index] = { method = "a", swept = { { name, index } }, summary = { test_loss = test_loss } }
+      end
+      assert.are.same({ false, true }, jobs.column(read(rows).results, "best"))
+    end
   end)
 
   it("may be one whose first batch was easy", function()
@@ -102,6 +129,7 @@ describe("the trade-off", function()
       rows[index] = { method = "m" .. index, summary = { link_bytes = pair[1], test_loss = pair[2] } }
     end
     rows[7].state = "failed"
+    rows[8] = { method = "m8", summary = { link_bytes = 2, test_loss = 1 }, seeds = { {}, { state = "failed" } } }
     local plot = plot_named(read(rows), "test-loss-bytes")
     assert.are.same({ 0, 1e7, 1e8, 1e9 }, jobs.column(plot.front, "x"))
     local place = plot.x.place

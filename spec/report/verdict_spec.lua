@@ -128,6 +128,36 @@ describe("a verdict", function()
     expect.mentions(terminal(findings), "with no latency and with 10 ms")
   end)
 
+  it("is not given for a method that diverged or lost a seed, which wins no column either", function()
+    local diverged, unlucky = costing(1e5, 5, 5), costing(1e5, 5, 5, 5)
+    for _, seed in ipairs(diverged.seeds) do
+      local loss = seed.metrics.loss
+      function seed.metrics.loss(step)
+        return step > 80 and 1e3 or loss(step)
+      end
+    end
+    unlucky.seeds[3].state = "failed"
+    for _, row in ipairs { diverged, unlucky } do
+      assert.are.same({ "-", "-" }, verdicts { costing(1e6, 10, 10), row })
+      assert.are.same({ "-", "-" }, verdicts { row, costing(1e6, 10, 10) })
+      local html = page(read { costing(1e6, 10, 10), row }, {}, true)
+      assert.is_nil(html:find "was first to" or html:find "put the least")
+    end
+    expect.mentions(terminal(read { diverged }), ": seeds 1, 2: diverged")
+  end)
+
+  it("has a default target that a diverged first row does not make trivial", function()
+    local function rising(step)
+      return step
+    end
+    local function falling(step)
+      return step <= 5 and 1 or 0.2504
+    end
+    local rows = { { method = "a", metrics = { loss = rising } }, { method = "b", metrics = { loss = falling } } }
+    rows[2].steps = 40
+    assert.are.equal(0.251, report.read({ runs.comparison(rows) }).target_loss)
+  end)
+
   it("is not given where nothing crosses a link", function()
     assert.are.same({ "-", "-" }, verdicts { costing(0, 10, 10), costing(0, 5, 5) })
   end)

@@ -1,5 +1,6 @@
 --- The results in words, for every form of the table.
 local noise = require "ddprt.report.noise"
+local rates = require "ddprt.report.rates"
 local show = require "ddprt.show"
 
 local cells = {}
@@ -125,14 +126,14 @@ function cells.winner(report, column)
     local result = method.result
     local has_learnt = result.seconds_to_target or column.unit == "loss" or column.unit == "share"
     local has_finished = method.variant.counted[1].state == "finished" and result.best ~= false
-    if cells.spread(result, column) and has_learnt and has_finished then table.insert(rivals, result) end
+    if cells.spread(result, column) and has_learnt and has_finished then table.insert(rivals, method) end
   end
   for _, own in ipairs(rivals) do
-    local wins = #rivals > 1
+    local wins = #rivals > 1 and rates.has_trained(own.variant)
     for _, other in ipairs(rivals) do
-      wins = wins and (other == own or cells.is_better(own, other, column))
+      wins = wins and (other == own or cells.is_better(own.result, other.result, column))
     end
-    if wins then return own end
+    if wins then return own.result end
   end
 end
 
@@ -189,10 +190,14 @@ end
 ---@param result ddprt.Result
 ---@return string[]
 function cells.remarks(result)
-  local remarks, not_modelled, caveat = {}, nil, nil
+  local remarks, seeds_of, not_modelled, caveat = {}, {}, nil, nil
   for _, run in ipairs(result.runs) do
     local function add(format, ...)
-      table.insert(remarks, (#result.runs > 1 and ("seed %d: "):format(run.seed or 0) or "") .. format:format(...))
+      local remark = format:format(...)
+      if not seeds_of[remark] then
+        seeds_of[remark], remarks[#remarks + 1] = {}, remark
+      end
+      table.insert(seeds_of[remark], ("%d"):format(run.seed or 0))
     end
     if run.state ~= "finished" then
       local when = run.steps > 0 and (" after step %d"):format(run.steps) or ""
@@ -211,6 +216,10 @@ function cells.remarks(result)
       add("up to step %d it had %s", before.last_step, before.options)
     end
     not_modelled, caveat = not_modelled or run.not_modelled, caveat or run.model_caveat
+  end
+  for index, remark in ipairs(result.runs[2] and remarks or {}) do
+    local seeds = seeds_of[remark]
+    remarks[index] = ("%s %s: %s"):format(seeds[2] and "seeds" or "seed", table.concat(seeds, ", "), remark)
   end
   remarks[#remarks + 1] = not_modelled and "no modelled time: " .. not_modelled
   remarks[#remarks + 1] = caveat

@@ -39,10 +39,14 @@ function rates.has_diverged(run)
   return last > 100 * first or last > 2 * lowest
 end
 
---- Whether its figures are of runs that finished, and none of those diverged.
+--- Whether its figures are of runs that finished, and none of those diverged. A seed that failed counts against it,
+--- since the mean of those that survived would flatter it.
 ---@param variant ddprt.Variant
 ---@return boolean
 function rates.has_trained(variant)
+  for _, run in ipairs(variant.runs) do
+    if run.state == "failed" then return false end
+  end
   for _, run in ipairs(variant.counted) do
     if run.state ~= "finished" or rates.has_diverged(run) then return false end
   end
@@ -56,20 +60,37 @@ end
 ---@field best integer?
 ---@field edges string[] the rates whose best value is the least or the greatest that was tried
 
---- The member with the lowest mean test loss, or training loss if the method was never tested.
+--- The member with the lowest mean test loss, or training loss if the method was never tested. A comparison that was
+--- stopped has more seeds of some members, so the means are of the seeds that all have finished, if there are any.
 ---@param members integer[]
 ---@param variants ddprt.Variant[]
 ---@param results ddprt.Result[]
 ---@return integer?
 local function best_of(members, variants, results)
-  local key, best = "loss", nil
+  local key, sound, is_lacking = "loss", {}, {}
   for _, index in ipairs(members) do
     if variants[index].counted[1].series.test_loss.bins[1] then key = "test_loss" end
   end
   for _, index in ipairs(members) do
-    local variant = variants[index]
-    local value = #variant.counted == #variant.runs and rates.has_trained(variant) and results[index][key]
-    if value and not (best and results[best][key] <= value) then best = index end
+    if rates.has_trained(variants[index]) and results[index][key] then
+      table.insert(sound, index)
+      for round, run in ipairs(results[index].runs) do
+        is_lacking[round] = is_lacking[round] or run.state ~= "finished"
+      end
+    end
+  end
+  local best, lowest
+  for _, index in ipairs(sound) do
+    local sum, count = 0, 0
+    for round, run in ipairs(results[index].runs) do
+      if not is_lacking[round] then
+        sum, count = sum + run[key], count + 1
+      end
+    end
+    local mean = count > 0 and sum / count or results[index][key]
+    if not best or mean < lowest then
+      best, lowest = index, mean
+    end
   end
   return best
 end

@@ -216,6 +216,12 @@ local function at_best_rates(variants, results)
   return compared
 end
 
+---@param method ddprt.Compared
+---@return boolean
+local function is_sound(method)
+  return method.result.best ~= false and rates.has_trained(method.variant)
+end
+
 ---@class ddprt.Findings
 ---@field variants ddprt.Variant[]
 ---@field results ddprt.Result[] one for each variant
@@ -249,7 +255,7 @@ return function(variants, target, networks)
   first.result.baseline = true
   for place = 2, #compared do
     local result = compared[place].result
-    if result.best ~= false and first.result.best ~= false then
+    if is_sound(compared[place]) and is_sound(first) then
       local verdict = verdict_of(seeds_of[compared[place].variant], seeds_of[first.variant], latency)
       result.beats_first, result.break_even_bits_per_second, result.no_verdict =
         verdict.beats_first, verdict.break_even_bits_per_second, verdict.no_verdict

@@ -65,13 +65,31 @@ local function add_column(into, results, title, group, make)
   end
 end
 
+--- Why a method's row may not be at its best learning rate.
+---@param report ddprt.Findings
+---@param method ddprt.Compared
+---@return string?
+local function doubt_of(report, method)
+  if method.result.best == nil then return nil end
+  if not method.result.best then return "no learning rate is best: each diverged or is unfinished" end
+  for _, index in ipairs(method.members) do
+    local other = report.results[index]
+    if other.same_as == method.result.name then return "another learning rate trained exactly alike" end
+    for _, run in ipairs(other.runs) do
+      if run.state ~= "finished" and run.state ~= "failed" then
+        return "some runs of its learning rates are unfinished, so the best may change"
+      end
+    end
+  end
+end
+
 ---@param report ddprt.Findings
 ---@return ddprt.Table
 local function of_methods(report)
   local made, results, first = { titles = {}, groups = {}, rows = {} }, {}, report.compared[1].result
   for place, method in ipairs(report.compared) do
     local result, remarks = method.result, cells.remarks(method.result)
-    if result.best == false then table.insert(remarks, "no learning rate is best: each diverged or is unfinished") end
+    remarks[#remarks + 1] = doubt_of(report, method)
     if result.best ~= nil then made.caption = "Each method at its best learning rate" end
     results[place], made.rows[place] = result, { name = result.name, style = place, remarks = remarks, cells = {} }
   end

@@ -1,4 +1,5 @@
 --- The loss that runs are timed to, where the user names none.
+local rates = require "ddprt.report.rates"
 
 ---@param runs ddprt.PastRun[]
 ---@param share number
@@ -17,7 +18,7 @@ local function common_loss(runs, share)
 end
 
 --- The lowest loss that every finished run reaches. So that one bad run cannot make it trivial, it is no higher than
---- what the first had reached halfway.
+--- what the first that trained had reached halfway.
 ---@param variants ddprt.Variant[]
 ---@return number?
 return function(variants)
@@ -26,7 +27,7 @@ return function(variants)
     for _, run in ipairs(variant.counted) do
       table.insert(run.state == "finished" and finished or all, run)
     end
-    if variant.counted[1].state == "finished" then halfway = halfway or common_loss(variant.counted, 0.5) end
+    if rates.has_trained(variant) then halfway = halfway or common_loss(variant.counted, 0.5) end
   end
   local target = common_loss(finished, 1) or common_loss(all, 1)
   if not target or target == 0 then return target end

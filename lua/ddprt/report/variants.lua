@@ -38,10 +38,10 @@ end
 
 ---@param path string
 ---@param planned ddprt.PlannedRun
----@param job string?
+---@param comparison ddprt.Manifest
 ---@param tolerant boolean?
 ---@return ddprt.PastRun
-local function read_planned(path, planned, job, tolerant)
+local function read_planned(path, planned, comparison, tolerant)
   local run, state, problem = folder.blank(path), planned.state, planned.error
   -- The metrics of a run that never called its hook would pass for that hook's.
   local is_misnamed = state == "failed" and (problem or ""):find "hook was never called"
@@ -56,9 +56,11 @@ local function read_planned(path, planned, job, tolerant)
       state, problem = "failed", problem or tostring(read)
     end
   end
+  -- A resume to another length was stopped before it came to this run.
+  if state == "finished" and planned.length and planned.length ~= comparison.length then state = "interrupted" end
   local about = run.about
   run.state, run.error = state, problem
-  about.job, about.seed = job, about.seed or planned.seed
+  about.job, about.seed = comparison.job, about.seed or planned.seed
   for _, part in ipairs(description.PARTS) do
     about[part] = planned[part] and with_values(planned[part], planned.swept) or about[part]
   end
@@ -133,7 +135,8 @@ end
 ---@param name string?
 ---@return boolean
 local function is_rate(name)
-  return name == "lr" or (name or ""):find "_lr$" ~= nil
+  local words = "_" .. (name or ""):lower()
+  return (words:find "_lr$" or words:find "_learning_rate$") ~= nil
 end
 
 --- Gives a variant its `name`, `family`, `swept` and `rates`.
@@ -234,7 +237,7 @@ return function(paths, tolerant)
     if comparison then
       target_loss = target_loss or comparison.target_loss
       for _, planned in ipairs(comparison.runs) do
-        local run = read_planned(path .. "/" .. planned.folder, planned, comparison.job, tolerant)
+        local run = read_planned(path .. "/" .. planned.folder, planned, comparison, tolerant)
         local key = index .. "\0" .. planned.variant
         -- An unfinished run is in no mean, and may not have loaded all its files yet.
         if run.state == "finished" and run.about.code then key = with_code(key, run, firsts) end
