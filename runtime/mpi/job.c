@@ -73,6 +73,8 @@ static ddprt_status share_host(void) {
 
 static ddprt_status join_others(MPI_Comm *control) {
     set_nccl_environment();
+    /* The check before each collective is an MPI_Iallreduce. Open MPI's default, a tree, takes twice the latencies. */
+    setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "recursive_doubling", 0);
     make_libmpi_global();
     int initialized, level;
     DDPRT_MPI(MPI_Initialized(&initialized));

@@ -95,12 +95,10 @@ describe("a modelled time", function()
       { 4, { bytes = 1e5 }, 2 },
       { 16, { bytes = 100 }, 2 }, -- relayed
       { 8, { bytes = 1e5, cuda = true, ring = true, checked = true }, 14 },
-      -- Rank 1's check reaches rank 0, whose answer comes back before rank 1 sends.
-      { 2, { bytes = 100, checked = true }, 3 },
-      -- From then on rank 1 has its result a hop early, which hides its next check's first hop.
-      { 2, { bytes = 100, checked = true }, 3 + 999 * 2, 1000 },
-      { 4, { bytes = 1e5, checked = true }, 1000 * (4 + 2), 1000 },
-      { 4, { bytes = 1e5, checked = true, wire = "f16" }, 4 + 4 + 2 },
+      { 2, { bytes = 100, checked = true }, 1 + 1 },
+      { 3, { bytes = 100, checked = true }, 3 + 1 }, -- rank 0 hands its check to rank 1, and gets the answer back
+      { 4, { bytes = 1e5, checked = true }, 1000 * (2 + 2), 1000 },
+      { 4, { bytes = 1e5, checked = true, wire = "f16" }, 2 + 2 + 2 },
       { 4, { bytes = 100, checked = true }, 1, 1, "gloo" },
       { 2, { bytes = 1e5, checked = true }, 1 + 2, 1, "gloo" },
       { 2, { bytes = 2.5 * 2 ^ 22 }, 5 }, -- three of TCP's windows

@@ -16,12 +16,8 @@ local TRANSPORTS = {
   gloo = { round_nbytes = 2 ^ 21, lag = 2, asks = true },
 }
 
---- A part of a collective. A rank ends it `seconds` after the last of the others has begun it, and no sooner than
---- `own_seconds` after it has itself. In a tree, `seconds` is one hop, up to rank 0 or down again.
 ---@class ddprt.CollectivePart
 ---@field seconds number
----@field own_seconds number?
----@field is_tree boolean?
 ---@field block number? the bytes that it sends each of the others at a stretch, where that may be many
 
 --- One collective on one network.
@@ -44,10 +40,9 @@ end
 
 ---@param call ddprt.TimedCall
 ---@param seconds number
----@param hops integer after one, the last rank to begin already has what the others sent
-local function add(call, seconds, hops)
-  local own_seconds = hops == 1 and seconds - call.net.latency_seconds or seconds
-  call.parts[#call.parts + 1] = { seconds = seconds, own_seconds = own_seconds }
+---@param block number?
+local function add(call, seconds, block)
+  call.parts[#call.parts + 1] = { seconds = seconds, block = block }
 end
 
 --- Sends `nbytes` in all, in so many hops that each wait for the one before.
@@ -56,7 +51,7 @@ end
 ---@param nbytes number
 ---@param messages integer
 local function add_hops(call, hops, nbytes, messages)
-  add(call, hops * call.net.latency_seconds + tcp.link_seconds(call.net, nbytes, messages), hops)
+  add(call, hops * call.net.latency_seconds + tcp.link_seconds(call.net, nbytes, messages))
 end
 
 --- Bruck's algorithm, in which a rank sends to three others a hop.
@@ -67,12 +62,14 @@ local function add_relays(call, nbytes)
   add_hops(call, hops, nbytes, math.min(call.size - 1, (RADIX - 1) * hops))
 end
 
---- The check, and f16's scale. Open MPI's small all-reduce is a binomial tree.
+--- The check, and f16's scale. Open MPI's is by recursive doubling among a power of two of the ranks; any others take
+--- a hop to those, and one back.
 ---@param call ddprt.TimedCall
 local function add_maximum(call)
   if call.transport.asks then return add_relays(call, CHECK_NBYTES * (call.size - 1)) end
-  local seconds = call.net.latency_seconds + tcp.link_seconds(call.net, CHECK_NBYTES, 1)
-  call.parts[#call.parts + 1] = { seconds = seconds, is_tree = true }
+  local hops = depth(call.size, 2)
+  if 2 ^ hops > call.size then hops = hops + 1 end
+  add_hops(call, hops, hops * CHECK_NBYTES, hops)
 end
 
 --- Sends every other rank `block` bytes in each of one or two phases, as ddprt_collective_reduce does: a round's second
@@ -98,8 +95,7 @@ local function add_rounds(call, block, rounds, phases)
       end
     end
   end
-  add(call, math.max(now, tcp.window_seconds(net, phases * block, peers)), phases)
-  call.parts[#call.parts].block = block
+  add(call, math.max(now, tcp.window_seconds(net, phases * block, peers)), block)
 end
 
 ---@param call ddprt.TimedCall
@@ -188,7 +184,7 @@ function ON_HOST.broadcast(call, sent)
   local levels = is_linear and 1 or depth(call.size, 2)
   local copies, asking = is_linear and call.size - 1 or levels, call.transport.asks and 1 or 2
   local hops = levels * (1 + (sent > UNASKED_NBYTES and asking or 0))
-  add(call, hops * call.net.latency_seconds + tcp.link_seconds(call.net, copies * sent, copies), 0)
+  add(call, hops * call.net.latency_seconds + tcp.link_seconds(call.net, copies * sent, copies))
 end
 
 --- The receiver reads a header before it asks for the data, and answers the header. The peer is taken to be as far on.
@@ -196,7 +192,7 @@ function ON_HOST.sendrecv(call, sent, received)
   local nbytes = math.max(sent, received)
   local latency, hops = call.net.latency_seconds, nbytes > UNASKED_NBYTES and 2 or sent > 0 and 1 or 0
   local seconds = math.max(latency + tcp.link_seconds(call.net, nbytes, 2), tcp.window_seconds(call.net, nbytes, 1))
-  add(call, hops * latency + seconds, 0)
+  add(call, hops * latency + seconds)
 end
 ON_HOST.send, ON_HOST.recv = ON_HOST.sendrecv, ON_HOST.sendrecv
 

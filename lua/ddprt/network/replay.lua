@@ -1,7 +1,5 @@
---- Plays recorded steps again on another network. Every rank is taken to compute as rank 0 did, but each has a clock of
---- its own: ranks leave a tree at different times, and that saves hops in the next collective.
+--- Plays recorded steps again on another network. Every rank is taken to compute and to send as rank 0 did.
 local algorithms = require "ddprt.network.algorithms"
-local bit = require "bit"
 local tcp = require "ddprt.network.tcp"
 
 local max, min = math.max, math.min
@@ -9,63 +7,23 @@ local max, min = math.max, math.min
 --- The time at the end of each step lies on the line through these points, which begin with step 0.
 ---@alias ddprt.StepTimes { steps: integer[], seconds: number[] }
 
---- The lists have an entry for each rank, from 1.
 ---@class ddprt.Replay
 ---@field net ddprt.Network
 ---@field ranks integer
----@field now number[] where each rank's thread is
----@field hidden number[] how far backward has got ahead, while hooks were suspended
----@field queue number[] when its last collective ends
----@field depths integer[] in a binomial tree
----@field ends table<integer, number[]> of the collectives that have not been waited for, by their number in the run
----@field spare number[][]
+---@field now number where the rank's thread is
+---@field hidden number how far backward has got ahead, while hooks were suspended
+---@field queue number when its last collective ends
+---@field ends table<integer, number> of the collectives that have not been waited for, by their number in the run
 ---@field window number TCP's, of every connection
 ---@field starts integer before this step
 ---@field skipped_seconds number of steps that were not played, which the clocks leave out
 ---@field times ddprt.StepTimes
 ---@field parts table<ddprt.RecordedEvent, ddprt.CollectivePart[]> of those with the same bytes in every step
 
----@param ranks integer
----@param value number
----@return number[]
-local function filled(ranks, value)
-  local list = {}
-  for rank = 1, ranks do
-    list[rank] = value
-  end
-  return list
-end
-
 ---@param self ddprt.Replay
 ---@param ranks integer
----@param now number
-local function start_ranks(self, ranks, now)
-  self.ranks, self.now, self.queue, self.hidden = ranks, filled(ranks, now), filled(ranks, now), filled(ranks, 0)
-  self.ends, self.spare, self.depths, self.window = {}, {}, { 0 }, tcp.FIRST_WINDOW_NBYTES
-  for rank = 1, ranks - 1 do
-    self.depths[rank + 1] = self.depths[bit.band(rank, rank - 1) + 1] + 1
-  end
-end
-
---- Moves each of the first `size` ranks' times from the start of a part to its end.
----@param self ddprt.Replay
----@param times number[]
----@param size integer
----@param part ddprt.CollectivePart
-local function pass(self, times, size, part)
-  local latest, second, seconds, idle = 0, 0, part.seconds, 0
-  if part.block then
-    idle, self.window = tcp.slow_start(self.net, self.window, part.block, size - 1)
-  end
-  for rank = 1, size do
-    local time = times[rank] + (part.is_tree and self.depths[rank] * seconds or 0)
-    latest, second = max(latest, time), max(second, min(latest, time))
-  end
-  for rank = 1, size do
-    local time = times[rank]
-    times[rank] = part.is_tree and latest + self.depths[rank] * seconds
-      or idle + max(time + part.own_seconds, (time == latest and second or latest) + seconds)
-  end
+local function start_ranks(self, ranks)
+  self.ranks, self.queue, self.hidden, self.ends, self.window = ranks, self.now, 0, {}, tcp.FIRST_WINDOW_NBYTES
 end
 
 ---@param amount integer|integer[]|nil
@@ -87,34 +45,27 @@ local function start(self, event, transport, use)
     parts = algorithms.parts(self.net, transport, size, event, sent, received)
     if type(event.bytes) ~= "table" and type(event.received_bytes) ~= "table" then self.parts[event] = parts end
   end
-  local times, queue = table.remove(self.spare) or {}, self.queue
-  for rank = 1, self.ranks do
-    local member = (rank - 1) % size + 1
-    times[member] = max(self.now[rank], queue[rank], rank > size and times[member] or 0)
-  end
+  local began = max(self.now, self.queue)
+  local ends = began
   for _, part in ipairs(parts) do
-    pass(self, times, size, part)
+    local idle = 0
+    if part.block then
+      idle, self.window = tcp.slow_start(self.net, self.window, part.block, size - 1)
+    end
+    ends = ends + idle + part.seconds
   end
   -- A send holds up later work only while it takes the link, and a receive not at all.
   local busy = algorithms.is_pairwise(event.call) and tcp.link_seconds(self.net, amount_in(event.bytes, use), 0)
-  for rank = 1, self.ranks do
-    times[rank] = times[(rank - 1) % size + 1]
-    queue[rank] = busy and max(self.now[rank], queue[rank]) + busy or times[rank]
-  end
-  self.ends[self.starts + event.number] = times
+  self.queue, self.ends[self.starts + event.number] = busy and began + busy or ends, ends
 end
 
 ---@param self ddprt.Replay
 ---@param event ddprt.RecordedEvent
 local function wait(self, event)
-  local number, now, hidden = self.starts + event.number, self.now, self.hidden
-  local times = self.ends[number]
-  if not times then return end -- it began before a resume
-  for rank = 1, self.ranks do
-    local waited = max(times[rank] - now[rank], 0)
-    now[rank], hidden[rank] = now[rank] + waited, hidden[rank] + (event.event == "suspend" and waited or 0)
-  end
-  self.ends[number], self.spare[#self.spare + 1] = nil, times
+  local number = self.starts + event.number
+  local waited = max((self.ends[number] or 0) - self.now, 0) -- it has no end if it began before a resume
+  self.now, self.ends[number] = self.now + waited, nil
+  if event.event == "suspend" then self.hidden = self.hidden + waited end
 end
 
 --- Backward and the hooks share a thread. So what a suspended hook waits is taken off the computing that follows, until
@@ -123,13 +74,10 @@ end
 ---@param event ddprt.RecordedEvent
 ---@param repeats integer
 local function compute(self, event, repeats)
-  local now, hidden = self.now, self.hidden
   local in_hooks, in_program = repeats * (event.hook_ms or 0) / 1e3, repeats * (event.compute_ms or 0) / 1e3
   local is_beside_backward = event.in_hook or event.event == "suspend" or event.event == "bucket"
-  for rank = 1, self.ranks do
-    local done = min(hidden[rank], in_program)
-    now[rank], hidden[rank] = now[rank] + in_hooks + in_program - done, is_beside_backward and hidden[rank] - done or 0
-  end
+  local done = min(self.hidden, in_program)
+  self.now, self.hidden = self.now + in_hooks + in_program - done, is_beside_backward and self.hidden - done or 0
 end
 
 ---@param self ddprt.Replay
@@ -153,20 +101,6 @@ end
 --- Once this many steps in a row have repeated the one before, the rest of their kind are taken to do so too.
 local STEADY_STEPS = 3
 
---- Whether a step has moved every clock on by the same time, from where `before` had them. It updates `before`.
----@param self ddprt.Replay
----@param before number[]
----@return boolean
-local function has_repeated(self, before)
-  local seconds, is_even = self.now[1] - (before[1] or 0), true
-  for index = 1, 2 * self.ranks do
-    local time = self.now[index] or self.queue[index - self.ranks]
-    is_even = is_even and before[index] ~= nil and math.abs(time - before[index] - seconds) <= 1e-6 * seconds
-    before[index] = time
-  end
-  return is_even
-end
-
 ---@param events ddprt.RecordedEvent[]
 ---@return boolean communicates
 ---@return boolean varies whether its bytes differ from step to step
@@ -183,7 +117,7 @@ end
 ---@param count integer steps since the last point
 local function add_point(self, count)
   local steps, seconds = self.times.steps, self.times.seconds
-  steps[#steps + 1], seconds[#seconds + 1] = steps[#steps] + count, self.now[1] + self.skipped_seconds
+  steps[#steps + 1], seconds[#seconds + 1] = steps[#steps] + count, self.now + self.skipped_seconds
 end
 
 --- Plays steps of one pattern, but only as many as it takes to know the rest.
@@ -200,14 +134,15 @@ local function play_steps(self, events, transport, earlier, count)
     end
     return add_point(self, count)
   end
-  local steady, before = 0, {}
+  local steady = 0
   for done = 1, count do
-    local began = self.now[1]
+    local began, backlog, window = self.now, self.queue - self.now, self.window
     play_step(self, events, transport, earlier + done)
     add_point(self, 1)
-    steady = done < count and not varies and has_repeated(self, before) and steady + 1 or 0
+    local has_same_backlog = math.abs(self.queue - self.now - backlog) <= 1e-6 * (self.now - began)
+    steady = done < count and not varies and has_same_backlog and self.window == window and steady + 1 or 0
     if steady == STEADY_STEPS then
-      self.skipped_seconds = self.skipped_seconds + (count - done) * (self.now[1] - began)
+      self.skipped_seconds = self.skipped_seconds + (count - done) * (self.now - began)
       return add_point(self, count - done)
     end
   end
@@ -217,10 +152,10 @@ end
 ---@param net ddprt.Network
 ---@return ddprt.StepTimes
 return function(blocks, net)
-  local self = { net = net, ranks = 0, now = { 0 }, starts = 0, skipped_seconds = 0 } ---@type any
+  local self = { net = net, ranks = 0, now = 0, starts = 0, skipped_seconds = 0 } ---@type any
   self.times = { steps = { 0 }, seconds = { 0 } }
   for _, block in ipairs(blocks) do
-    if block.ranks ~= self.ranks then start_ranks(self, block.ranks, self.now[1]) end
+    if block.ranks ~= self.ranks then start_ranks(self, block.ranks) end
     local uses = {}
     self.parts = {}
     for _, run in ipairs(block.order) do
