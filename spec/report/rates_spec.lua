@@ -40,6 +40,7 @@ describe("a swept learning rate", function()
     assert.are.same({ [2] = true }, jobs.column(findings.results, "baseline"))
     assert.are.same({ [6] = { "lr" } }, jobs.column(findings.results, "best_at_edge"))
     assert.are.equal(0.701, findings.target_loss)
+    assert.are.equal("bars: 1 s.d.", plot_named(findings, "sweep-lr-test_loss").note)
     local methods, all = terminal(findings):match "(.*)Every learning rate(.*)"
     expect.mentions(methods, "a, lr=0.1 ", "b, lr=1: the best lr is at the edge")
     assert.is_nil(methods:find "lr=0.01")
@@ -69,6 +70,7 @@ describe("a swept learning rate", function()
     local points = plot_named(findings, "sweep-lr-test_loss").curves[1].points
     assert.are.same({ 3 }, jobs.column(points, "value"))
     assert.are.equal("diverged or unfinished at 5", points[5].failure)
+    assert.are.equal("×: diverged or unfinished", plot_named(findings, "sweep-lr-test_loss").note)
   end)
 
   it("goes by the seeds that all rates have finished, if the comparison was stopped, and says so", function()

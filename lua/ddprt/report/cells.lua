@@ -224,7 +224,9 @@ function cells.remarks(result)
   remarks[#remarks + 1] = not_modelled and "no modelled time: " .. not_modelled
   remarks[#remarks + 1] = caveat
   remarks[#remarks + 1] = result.same_as
-    and ("it trained exactly as %s did, so its swept values made no difference"):format(result.same_as)
+    and ("it trained exactly as %s did, so its swept values made no difference to the loss or the bytes"):format(
+      result.same_as
+    )
   for _, name in ipairs(result.best_at_edge or {}) do
     table.insert(remarks, ("the best %s is at the edge of those tried"):format(name))
   end

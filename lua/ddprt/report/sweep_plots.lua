@@ -94,6 +94,24 @@ local function set_y(plot, column)
   plot.y_label = ({ share = axis.percent, bytes = show.bytes })[column.unit] or axis.labels_of(plot.y)
 end
 
+--- A plot may be printed alone, so it says what its marks mean.
+---@param plot ddprt.Plot
+---@param column ddprt.Column
+---@return string?
+local function note_of(plot, column)
+  local notes, has_bars, has_crosses = {}, false, false
+  for _, curve in ipairs(plot.curves) do
+    for _, point in ipairs(curve.points) do
+      has_bars = has_bars or not curve.is_level and point.low ~= point.high
+      has_crosses = has_crosses or point.failure ~= nil
+    end
+  end
+  notes[#notes + 1] = column.unit == "time" and (column.key == "mean_step_ms" and "ms" or "seconds") or nil
+  notes[#notes + 1] = has_bars and "bars: 1 s.d." or nil
+  notes[#notes + 1] = has_crosses and "×: diverged or unfinished" or nil
+  return notes[1] and table.concat(notes, "; ")
+end
+
 ---@param report ddprt.Findings
 ---@param name string
 ---@param plots ddprt.Plot[] to add to
@@ -106,7 +124,6 @@ local function add_plots(report, name, plots)
     local suffix = column.network and "-" .. report.networks[column.network].name or ""
     local plot = { name = ("sweep-%s-%s%s"):format(name, column.key, suffix), curves = {}, marks = "all", key = lines }
     plot.section, plot.title = "Against " .. shown, column.title:gsub("^%l", string.upper) .. ", against " .. shown
-    plot.note = column.unit == "time" and (column.key == "mean_step_ms" and "ms" or "seconds") or nil
     plot.x, plot.x_label, plot.x_title = along.axis, along.label, shown .. (along.axis.is_log and ", log scale" or "")
     local has_points = false
     for _, line in ipairs(lines) do
@@ -117,6 +134,7 @@ local function add_plots(report, name, plots)
       end
     end
     if has_points then
+      plot.note = note_of(plot, column)
       set_y(plot, column)
       table.insert(plots, plot)
     end
