@@ -111,6 +111,13 @@ describe("a mistake on the command line", function()
   for _, case in ipairs {
     { { "trian", job }, "unknown command 'trian'", "train" },
     { { "train", job, "--hok", "noop" }, "--hok", "--hook" },
+    { { "train", job, "--hook", "topk{ratio=0.1,", "x=1}", "-n", 2 }, "single quotes", "'x=1}' is left over" },
+    { { "compare", job, "--method", "diloco", "demo" }, "'demo' is left over after 'diloco'" },
+    { { "compare", job, "--sweep", "lr=1e-3,", "3e-3" }, "empty value", "leave out the one before '3e-3'" },
+    { { "compare", job, "--sweep", "lr=1e-3", "3e-3" }, "Join its values with a comma" },
+    { { "report", "runs", "--network", "1gbit,", "50ms" }, "leave out the one before '50ms'" },
+    { { "train", job, "--sweep", "lr=1,2" }, "'--sweep'\nIt is an option of `ddprt compare`.\nSee" },
+    { { "compare", job, "--lr", "0.1" }, "unknown option '--lr'", "--set lr=" },
     { { "train", job, "-n", "0" }, "-n must be a whole number from 1" },
     { { "train", job, "--steps", "ten" }, "--steps must be a whole number of 1 or more, not 'ten'" },
     { { "train", job, "--set", "lr" }, "NAME=VALUE" },

@@ -28,6 +28,16 @@ describe("ddprt new", function()
     end)
   end
 
+  it("writes a method whose rate can be set, and points to its file when .lua is left out", function()
+    local folder = process.folder()
+    process.expect_success(new(folder, "method", "mine"))
+    local job, out = jobs.small(), folder .. "/run"
+    process.summary { "train", job, "--steps", 1, "--method", folder .. "/mine.lua", "--set", "lr=0.25", "--out", out }
+    assert.are.equal(0.25, jobs.metrics(out)[1].lr)
+    local result = process.execute { "env", "-C", folder, process.executable, "train", job, "--method", "mine" }
+    assert.matches("did you mean the file 'mine.lua'?", result.stderr, 1, true)
+  end)
+
   it("prints a command that a shell runs, whatever the name", function()
     local folder, name = process.folder(), "-a b/it's $(touch hit) %s\n\27[m"
     local printed = process.expect_success(new(folder, "job", "--", name)).stdout

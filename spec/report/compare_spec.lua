@@ -40,6 +40,24 @@ describe("ddprt compare", function()
     assert.are.same({ "fp16", 5 }, { loose.name, loose.runs[1].seed })
   end)
 
+  it("is pointed to, as a trace is, when the folder above it is given", function()
+    local above = process.folder()
+    assert.is_nil(process.ddprt({ "report", above }).stderr:find "It holds some")
+    process.expect_success(compare(jobs.small(), above .. "/c", "--steps", 1, "--record", 1, "--hook", "fp16"))
+    expect.failure(process.ddprt { "report", above }, "It holds some: name those")
+    local run = above .. "/c/1-fp16"
+    expect.failure(process.ddprt { "replay", run .. "/" }, ("did you mean %s/trace?"):format(run))
+  end)
+
+  it("points out that runs have one rank, unless that was asked for", function()
+    local function is_pointed_out(...)
+      local result =
+        process.expect_success(compare(jobs.small(), process.folder(), "--steps", 1, "--hook", "fp16", ...))
+      return result.stderr:find "with no %-n, each run has one rank" ~= nil
+    end
+    assert.are.same({ true, false, false }, { is_pointed_out(), is_pointed_out("-n", 1), is_pointed_out "--sweep=n=1" })
+  end)
+
   it("runs every hook under every policy, for each seed", function()
     local hooks, policies =
       { "--hook", "noop", "--hook", "bf16" }, { "--policy", "every_step", "--policy", "local_sgd" }
@@ -163,7 +181,8 @@ describe("ddprt compare", function()
       return compare(job, out, "--resume", "--json", "--hook", hook, ...)
     end
     process.expect_success(resume("--set", "lr=0.1"))
-    expect.failure(resume("--set", "lr=0.2"), "cannot change how the runs train", "--set lr=0.1")
+    expect.failure(resume("--set", "lr=0.2"), "cannot change how the runs train", "had --set lr=0.1")
+    expect.failure(resume("--set", "lr=0.1", "-n", 2), "this command has --set lr=0.1 --threads 1 -n 2")
     expect.failure(resume("--set", "lr=0.1", "--link", "1gbit"), "cannot change how the runs train")
     assert.are.equal(15, results_of(resume("--steps", 15, "--set=lr=0.1"))[1].steps)
     process.write(hook, "return ddprt.hooks.bf16()")

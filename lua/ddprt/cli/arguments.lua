@@ -277,7 +277,14 @@ function arguments.parse(words)
   for _, command in ipairs(COMMANDS) do
     if command[1] == words[words[1] == "--" and 2 or 1] then named = command[1] end
   end
-  local ok, flags = new_parser(named):pparse(#words > 0 and words or { "--help" })
+  local parser = new_parser(named)
+  local ok, flags = parser:pparse(#words > 0 and words or { "--help" })
+  if not ok and named then
+    flags = require("ddprt.cli.slips").explain(words, flags, function(others)
+      local is_sound, refusal = parser:pparse(others)
+      return not is_sound and refusal or nil
+    end, arguments.outline)
+  end
   local problem = not ok and flags or conflict_in(flags)
   if not problem then return require("ddprt.cli." .. flags.command), flags end
   -- Under mpirun every rank has the same words, and one message is enough.

@@ -15,7 +15,8 @@ Examples:
   ddprt compare -n 2 job.lua --hook allreduce --hook fp16 --hook 'powersgd{rank=2, warmup=10}'
   ddprt compare -n 2 job.lua --policy every_step --policy 'local_sgd{period=8}' --seeds 3
   ddprt compare -n 2 job.lua --method allreduce --method 'diloco{period=16}' --method demo
-  ddprt compare job.lua --method allreduce --method 'diloco{period=$p}' --sweep p=16,64 --sweep n=2,4]]
+  ddprt compare job.lua --method 'diloco{period=$p}' --sweep p=16,64 --sweep n=2,4
+  ddprt compare -n 2 job.lua --method 'demo{lr=$lr}' --sweep lr=1e-3,3e-3 --network 100mbit,50ms]]
 
 local SWEEP = "Make a run for each value, which an expression reads as $NAME and a script as ddprt.args.NAME. "
   .. "The name n is the rank count. Repeat it for all combinations."

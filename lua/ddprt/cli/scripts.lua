@@ -2,6 +2,7 @@
 local blame = require "ddprt.base.blame"
 local check = require "ddprt.base.check"
 local declare = require "ddprt.declare"
+local files = require "ddprt.ffi.files"
 local globals = require "ddprt.script.globals"
 local loads = require "ddprt.watch.loads"
 local pairs = require "ddprt.base.pairs"
@@ -58,6 +59,7 @@ local function evaluate(role, flag, text)
       local found = IS_TABLE[name] and ddprt[name] or names[name] or _G[name]
       if found == nil then
         local hint = text:find "^[%w_./-]*/" and "a file's name must end in .lua"
+          or files.exists(text .. ".lua") and ("did you mean the file %s?"):format(check.show(text .. ".lua"))
           or check.suggest(name, role == "method" and names or ddprt[SCOPES[role][1]] --[[@as table]])
         blame.raise("there is no built-in '%s'; %s", name, hint)
       end

@@ -101,7 +101,7 @@ local PERIOD = ddprt.args.period or 8 -- try --set period=32
 return {
   hook = ddprt.hooks.topk { ratio = 0.1 }, -- or a function of your own: see `ddprt new hook`
   policy = ddprt.policies.local_sgd { period = PERIOD },
-  optimizer = ddprt.optim.adamw { lr = 0.001 },
+  optimizer = ddprt.optim.adamw { lr = ddprt.args.lr or 0.001 }, -- for --set lr=, and --sweep lr= in compare
 }
 ]]
 

@@ -67,7 +67,7 @@ function report.publish(findings, path, as_json)
       and json.encode { report = shown_path, target_loss = findings.target_loss, results = findings.results }
     or terminal(findings)
   stdout.write(printed .. "\n")
-  io.stderr:write("The report is ", shown_path, "\n")
+  io.stderr:write("The report is ", shown_path, "\nBeside it are its table, as .csv, .md and .tex, and its plots\n")
 end
 
 return report

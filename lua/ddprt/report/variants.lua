@@ -3,6 +3,7 @@ local description = require "ddprt.report.description"
 local document = require "ddprt.report.document"
 local files = require "ddprt.ffi.files"
 local folder = require "ddprt.report.folder"
+local folders = require "ddprt.ffi.folders"
 local json = require "ddprt.json"
 local manifest = require "ddprt.report.manifest"
 local pairs = require "ddprt.base.pairs"
@@ -248,6 +249,13 @@ return function(paths, tolerant)
       add(with_code(key_of(run), run, firsts), run, path, path, {})
     else
       local lack = "this is not the folder of a run or a comparison: it has no metrics.jsonl or comparison.json"
+      for _, name in ipairs(folders.list(path)) do
+        local inside = path .. "/" .. name
+        if folder.is_run(inside) or files.exists(inside .. "/comparison.json") then
+          lack = lack .. ". It holds some: name those, or add /* for all"
+          break
+        end
+      end
       document.refuse(path, nil, files.exists(path) and lack or "there is no such folder")
     end
   end

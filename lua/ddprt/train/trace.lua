@@ -43,6 +43,10 @@ function trace.rank_count(folder)
     local rank = tonumber(path:match "(%d+)%.safetensors$")
     if rank > count then error(("%s is missing, though rank %d has a file"):format(path_of(folder, count), rank), 0) end
   end
+  local inside = folder:gsub("/*$", "") .. "/trace"
+  if count == 0 and files.exists(path_of(inside, 0)) then
+    blame.raise_at(nil, "%s is not a trace: did you mean %s?", folder, inside)
+  end
   if count == 0 then blame.raise_at(nil, "%s is not a trace: there is no %s", folder, path_of(folder, 0)) end
   return count
 end

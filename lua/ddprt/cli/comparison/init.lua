@@ -27,6 +27,15 @@ local function point_out_left_out(store)
   end
 end
 
+--- A comparison on one rank gives a table that looks sound, so a forgotten -n could cost hours.
+---@param flags table
+local function point_out_one_rank(flags)
+  for _, each in ipairs(flags.sweeps) do
+    if each.name == "n" then return end
+  end
+  if not flags.ranks then say "with no -n, each run has one rank, and nothing crosses a link: try -n 2" end
+end
+
 --- A name that is only mentioned passes the first check. Once all runs have finished, it is known if any read it.
 ---@param flags table
 ---@param runs ddprt.PlannedRun[]
@@ -70,6 +79,7 @@ function comparison.run(executable, flags, typed)
     networks = flags.networks and flags.networks[1] and flags.networks,
     runs = {},
   })
+  point_out_one_rank(flags)
   run_all(study, store, shares)
   point_out_left_out(store)
   return process.signal() and 128 + process.signal() or 0, lock, unread_name(flags, store.planned.runs)

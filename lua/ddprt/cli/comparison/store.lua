@@ -156,8 +156,10 @@ function Store:resume(earlier)
   local out = self.lock.out
   if earlier.conditions ~= self.planned.conditions then
     local had = earlier.conditions == "" and "no such options" or earlier.conditions
-    local format = "--resume cannot change how the runs train, and %s had %s: give the same, or another --out"
-    refuse(format, out, had)
+    local has = self.planned.conditions == "" and "none" or self.planned.conditions
+    local format = "--resume cannot change how the runs train: %s had %s, and this command has %s. "
+      .. "Give the same, or another --out"
+    refuse(format, out, had, has)
   end
   if earlier.job ~= self.planned.job then
     refuse("--resume: %s is a comparison of another job, %s", out, earlier.job)
