@@ -69,6 +69,40 @@ describe("a network's text", function()
   end)
 end)
 
+describe("the model's constants", function()
+  it("are those of the runtime's sources", function()
+    local function value_in(path, pattern)
+      local text = assert(require "ddprt.read_file"(path)):match(pattern)
+      local number, shift = assert(text, path .. " no longer has " .. pattern):match "^(%d+) ?<?<? ?(%d*)"
+      return tonumber(number) * 2 ^ (tonumber(shift) or 0)
+    end
+    local function constant(path, name)
+      return value_in("runtime/" .. path, name .. " = (%d[%d <]*)")
+    end
+    assert.are.same({
+      radix = constant("comm/teams.h", "DDPRT_RADIX"),
+      small_nbytes = constant("comm/reduce.c", "SMALL_NBYTES"),
+      least_block_nbytes = constant("comm/reduce.c", "LEAST_BLOCK_NBYTES"),
+      most_gathered_nbytes = constant("comm/teams.c", "MOST_GATHERED_NBYTES"),
+      most_relayed_nbytes = constant("comm/teams.h", "DDPRT_MOST_RELAYED_NBYTES"),
+      most_relayed_in_all = constant("comm/teams.c", "MOST_RELAYED_IN_ALL"),
+      most_direct_ranks = constant("comm/network.c", "MOST_DIRECT_RANKS"),
+      narrowed_round_nbytes = 2 * constant("comm/narrowed.c", "ROUND_COUNT_BETWEEN_HOSTS"),
+      check_nbytes = 8 * value_in("runtime/comm/work.h", "int64_t check%[(%d+)%]"),
+      unasked_nbytes = constant("internal/host.h", "DDPRT_SMALL_MESSAGE_NBYTES"),
+      mpi = {
+        round_nbytes = value_in("runtime/mpi/exchange.c", "round_nbytes = is_near [^:]*: ([%d <]+)"),
+        lag = constant("comm/network.h", "DDPRT_MOST_LAG"),
+      },
+      gloo = {
+        round_nbytes = constant("comm/messages.c", "FAR = [^}]*round_nbytes"),
+        lag = constant("comm/messages.c", "FAR = [^}]*lag"),
+        asks = true,
+      },
+    }, require("ddprt.network.algorithms").COPIED)
+  end)
+end)
+
 describe("a modelled time", function()
   it("has each collective's bytes, with TCP's headers", function()
     local nbytes = 120 * FRAME
@@ -96,7 +130,9 @@ describe("a modelled time", function()
       { 16, { bytes = 100 }, 2 }, -- relayed
       { 8, { bytes = 1e5, cuda = true, ring = true, checked = true }, 14 },
       { 2, { bytes = 100, checked = true }, 1 + 1 },
-      { 3, { bytes = 100, checked = true }, 3 + 1 }, -- rank 0 hands its check to rank 1, and gets the answer back
+      { 3, { bytes = 100, checked = true }, 2 + 1 }, -- rank 0 hands its check to rank 1, and gets the answer back
+      { 6, { call = "barrier", checked = true }, 3 },
+      { 7, { call = "barrier", checked = true }, 4 },
       { 4, { bytes = 1e5, checked = true }, 1000 * (2 + 2), 1000 },
       { 4, { bytes = 1e5, checked = true, wire = "f16" }, 2 + 2 + 2 },
       { 4, { bytes = 100, checked = true }, 1, 1, "gloo" },
@@ -144,6 +180,16 @@ describe("a modelled time", function()
       return block(2, { { 1, 1 }, { 2, 4 }, { 3, 1 } }, patterns)
     end
     expect.near({ 60, 90, 30 }, { ms(RATE_ALONE, run(40)), ms(RATE_ALONE, run(80)), ms(RATE_ALONE, run(80), 3) }, 1e-6)
+  end)
+
+  it("waits in every round of a delay that is longer than the steps which look alike", function()
+    local made = block(2, { { 1, 8 }, { 2, 800 } }, {
+      { start { call = "sendrecv" } },
+      { { event = "wait", number = -7 }, start { call = "sendrecv" } },
+    })
+    expect.near(100, ms(LATENCY_ALONE, made), 1e-3) -- 8 travel at once
+    made = block(2, { { 1, 10 }, { 2, 1 } }, { made.patterns[1], { { event = "wait", number = -9 } } })
+    expect.near(1, ms(LATENCY_ALONE, made), 1e-3)
   end)
 
   it("follows bytes that change, another rank count, and a million steps", function()

@@ -16,6 +16,22 @@ local TRANSPORTS = {
   gloo = { round_nbytes = 2 ^ 21, lag = 2, asks = true },
 }
 
+--- For the spec that holds these to the runtime's sources.
+algorithms.COPIED = {
+  radix = RADIX,
+  small_nbytes = SMALL_NBYTES,
+  least_block_nbytes = LEAST_BLOCK_NBYTES,
+  most_gathered_nbytes = MOST_GATHERED_NBYTES,
+  most_relayed_nbytes = MOST_RELAYED_NBYTES,
+  most_relayed_in_all = MOST_RELAYED_IN_ALL,
+  most_direct_ranks = MOST_DIRECT_RANKS,
+  narrowed_round_nbytes = NARROWED_ROUND_NBYTES,
+  check_nbytes = CHECK_NBYTES,
+  unasked_nbytes = UNASKED_NBYTES,
+  mpi = TRANSPORTS.mpi,
+  gloo = TRANSPORTS.gloo,
+}
+
 ---@class ddprt.CollectivePart
 ---@field seconds number
 ---@field block number? the bytes that it sends each of the others at a stretch, where that may be many
@@ -63,12 +79,12 @@ local function add_relays(call, nbytes)
 end
 
 --- The check, and f16's scale. Open MPI's is by recursive doubling among a power of two of the ranks; any others take
---- a hop to those, and one back.
+--- a hop to those, and one back. The first of these hides behind the doubling, unless most of those have such a rank.
 ---@param call ddprt.TimedCall
 local function add_maximum(call)
   if call.transport.asks then return add_relays(call, CHECK_NBYTES * (call.size - 1)) end
   local hops = depth(call.size, 2)
-  if 2 ^ hops > call.size then hops = hops + 1 end
+  if call.size < 2 ^ hops and call.size > 0.75 * 2 ^ hops then hops = hops + 1 end
   add_hops(call, hops, hops * CHECK_NBYTES, hops)
 end
 
@@ -254,7 +270,7 @@ function algorithms.parts(net, transport, size, event, sent, received)
   end
   -- Under `ddprt train`, NCCL's call does not wait for its check.
   if event.checked and (is_gloo or not event.cuda) then add_maximum(call) end
-  if not move or sent + received == 0 then return call.parts end
+  if not move or sent + received == 0 and move ~= ON_HOST.sendrecv then return call.parts end -- its header still goes
   if event.cuda then
     add_over_nccl(call, event, sent, received)
     return call.parts

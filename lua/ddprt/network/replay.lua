@@ -98,19 +98,25 @@ local function play_step(self, events, transport, use)
   self.starts = self.starts + starts
 end
 
---- Once this many steps in a row have repeated the one before, the rest of their kind are taken to do so too.
+--- Once this many steps in a row have repeated the one before, beyond those that a collective stays under way for, the
+--- rest of their kind are taken to do so too.
 local STEADY_STEPS = 3
 
 ---@param events ddprt.RecordedEvent[]
 ---@return boolean communicates
----@return boolean varies whether its bytes differ from step to step
+---@return number steady_steps infinite if its bytes vary, or if it leaves more and more collectives under way
 local function look_over(events)
-  local communicates, varies = false, false
+  local starts, waits, earliest, varies = 0, 0, 1, false
   for _, event in ipairs(events) do
-    communicates = communicates or event.event == "start" or event.event == "wait" or event.event == "suspend"
+    if event.event == "start" then
+      starts = starts + 1
+    elseif event.event == "wait" or event.event == "suspend" then
+      waits, earliest = waits + 1, min(earliest, event.number)
+    end
     varies = varies or type(event.bytes) == "table" or type(event.received_bytes) == "table"
   end
-  return communicates, varies
+  local may_repeat = starts > 0 and starts == waits and not varies
+  return starts + waits > 0, may_repeat and STEADY_STEPS + math.ceil((1 - earliest) / starts) or math.huge
 end
 
 ---@param self ddprt.Replay
@@ -127,22 +133,23 @@ end
 ---@param earlier integer the pattern's uses before these
 ---@param count integer
 local function play_steps(self, events, transport, earlier, count)
-  local communicates, varies = look_over(events)
+  local communicates, steady_steps = look_over(events)
   if not communicates then
     for _, event in ipairs(events) do
       compute(self, event, count)
     end
     return add_point(self, count)
   end
-  local steady = 0
+  local steady, took = 0, 0
   for done = 1, count do
     local began, backlog, window = self.now, self.queue - self.now, self.window
     play_step(self, events, transport, earlier + done)
     add_point(self, 1)
-    local has_same_backlog = math.abs(self.queue - self.now - backlog) <= 1e-6 * (self.now - began)
-    steady = done < count and not varies and has_same_backlog and self.window == window and steady + 1 or 0
-    if steady == STEADY_STEPS then
-      self.skipped_seconds = self.skipped_seconds + (count - done) * (self.now - began)
+    local change = math.abs(self.queue - self.now - backlog) + math.abs(self.now - began - took)
+    took = self.now - began
+    steady = done < count and change <= 1e-6 * took and self.window == window and steady + 1 or 0
+    if steady == steady_steps then
+      self.skipped_seconds = self.skipped_seconds + (count - done) * took
       return add_point(self, count - done)
     end
   end
