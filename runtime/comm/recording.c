@@ -120,8 +120,10 @@ void ddprt_recording_join(ddprt_recording *recording) {
     add(recording, DDPRT_RECORDED_JOIN, 0);
 }
 
+/* It stops before a number, which could give every step a pattern of its own. */
 static void copy_text(char *zeroed, size_t nbytes, const char *text) {
-    memcpy(zeroed, text, strnlen(text, nbytes - 1));
+    size_t length = strcspn(text, "0123456789");
+    memcpy(zeroed, text, length < nbytes ? length : nbytes - 1);
 }
 
 void ddprt_recording_note_start(ddprt_work *work) {

@@ -44,7 +44,7 @@ bool ddprt_comm_is_recording(const ddprt_comm *root, const ddprt_recording *reco
 void ddprt_recording_set_in_hooks(ddprt_recording *recording, bool is_in_hooks);
 /* How long the program has computed in all, outside the hooks. */
 double ddprt_recording_program_seconds(ddprt_recording *recording);
-/* Corrects that, for computing that it has missed or waiting that it has counted. */
+/* Corrects that, with negative seconds, for waiting that it has counted. */
 void ddprt_recording_add_seconds(ddprt_recording *recording, double seconds);
 /* A hook's events follow its bucket's, wherever backward has got to. So their order does not depend on timing. */
 void ddprt_recording_begin_hook(ddprt_recording *recording, int bucket, double program_seconds_when_ready);

@@ -112,6 +112,56 @@ describe("the record of a run's collectives #cpu", function()
     assert.are.equal(3, #steps_of(train(out, 1, "--steps", 3, "--overwrite")))
   end)
 
+  it("has what a loop or a data function does between steps, but for evaluations", function()
+    local prelude = [[
+      local ffi, world = require "ffi", ddprt.world()
+      ffi.cdef "int usleep(unsigned microseconds);"
+      local model, x, y = ddprt.nn.linear(2, 2), ddprt.zeros { 4, 2 }, ddprt.zeros({ 4 }, { dtype = "i64" })
+      local job = { model = model, optimizer = ddprt.optim.sgd { lr = 0.1 }, steps = 3 }
+      local function batch()
+        ffi.C.usleep(5e4)
+        world:allreduce(ddprt.zeros { 777 }, "sum")
+        return x, y
+      end
+    ]]
+    for _, rest in ipairs {
+      [[job.data = { train = batch }
+        ddprt.train(job)]],
+      [[local trainer = ddprt.trainer(job)
+        for _ in trainer:steps() do
+          batch()
+          trainer:step(function() return ddprt.nn.cross_entropy(model(x), y) end)
+          trainer:evaluate(ddprt.data.dataset(x, y))
+        end
+        trainer:finish()]],
+    } do
+      local out = process.folder()
+      local script = process.file("loop.lua", ("%s job.out = %q %s"):format(prelude, out, rest))
+      process.expect_success(process.ddprt { "run", "-n", 2, "--threads", 1, script })
+      for _, events in ipairs(steps_of(out)) do
+        assert.are.equal(1, select(2, dkjson.encode(events):gsub('"bytes":3108', "")))
+        assert.is_nil(outline(events):find "evaluation")
+      end
+      assert.is_true(network.read(out):seconds(network.parse "1000gbit") >= 0.14)
+    end
+  end)
+
+  it("keeps one pattern while a mask selects more and more", function()
+    local policy = process.file(
+      "policy.lua",
+      [[return { on_gradients = function(bucket)
+        local mask = ddprt.zeros({ bucket:buffer():numel() }, { dtype = "u8" })
+        mask:narrow(1, 0, bucket:step()):fill(1)
+        bucket:reduce(nil, { mask = mask })
+      end }]]
+    )
+    local out = process.folder()
+    process.summary { "train", jobs.small "", "-n", 2, "--threads", 1, "--out", out, "--policy", policy, "--steps", 6 }
+    local steps = steps_of(out)
+    expect.mentions(outline(steps[6]), "mask")
+    assert.are.equal(outline(steps[5]), outline(steps[6]))
+  end)
+
   it("is cut inside a line when a run goes on from there", function()
     local path = process.folder() .. "/collectives.jsonl"
     local function write(first, last)

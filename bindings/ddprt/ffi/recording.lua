@@ -83,7 +83,7 @@ function Recording:set_counting(is_counting)
   return was_counting
 end
 
---- Adds computing that the recording has missed, or takes out waiting that it has counted.
+--- With negative seconds, takes out waiting that the recording has counted.
 ---@param seconds number
 function Recording:add_seconds(seconds)
   if self.handle then C.ddprt_recording_add_seconds(self.handle, seconds) end

@@ -17,7 +17,6 @@ Timer.__index = Timer
 function Timer:begin_step(started)
   self.started, self.in_hooks, self.exposed, self.after_backward, self.excluded = started or job.seconds(), 0, 0, 0, 0
   self.recording:set_in_hooks(false) -- an error may have ended the last step's
-  if started then self.recording:add_seconds(job.seconds() - started) end
   self.recording:set_counting(true)
 end
 

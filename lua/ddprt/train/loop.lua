@@ -102,7 +102,9 @@ return function(given)
     end
     feed.is_untested = nil
     local started, epoch = seconds(), feed.epoch
+    trainers.set_counting(trainer, true)
     local batches = feed:next(run.step + 1)
+    trainers.set_counting(trainer, false)
     if batches then take_step(batches, epoch, started, feed.epoch > (job.epochs or math.huge)) end
     local is_due = batches and job.evaluate_every and run.step % job.evaluate_every == 0
     if job.data.test and feed.epoch > epoch then

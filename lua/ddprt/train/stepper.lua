@@ -59,6 +59,7 @@ end
 ---@param is_last boolean?
 function Stepper:begin_step(epoch, lr, started, is_last)
   if self.watcher and self.watcher.is_due then
+    self.engine.context.timer.recording:set_counting(false)
     self.engine:complete() -- a reduction ends under the code that began it
     self.watcher:reload(self.engine.logged)
     started = nil

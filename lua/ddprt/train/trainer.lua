@@ -90,6 +90,15 @@ local function count_step(outcome, self, terms)
   outcome.has_lowered_scale = scaling and loss_scale.adjust(state, scaling, outcome.is_finite == true)
 end
 
+--- Says whether the rank's time and collectives from now on count towards the next step's modelled time. Returns
+--- whether they did before.
+---@param self ddprt.Trainer
+---@param is_counting boolean
+---@return boolean
+function trainer.set_counting(self, is_counting)
+  return self._stepper.engine.context.timer.recording:set_counting(is_counting)
+end
+
 --- Everything in a step but closing its record. The gradient and `run.loss` are means over all micro-batches' terms.
 ---@param self ddprt.Trainer
 ---@param micro_batches ddprt.MicroBatch[] which may be none
@@ -178,11 +187,13 @@ function Trainer:steps(last)
   self._flags.is_counting = true
   ffi_job.catch_signals()
   return function()
+    trainer.set_counting(self, false)
     if self.run.step >= (last or math.huge) or self:is_stopped() then
       generator.enter()
       return nil
     end
     trainer.between_steps(self)
+    trainer.set_counting(self, true)
     return self.run.step + 1
   end
 end
@@ -205,6 +216,7 @@ function Trainer:step(forward, options)
   trainer.update(self, micro_batches, check.options("step", options, STEP).epoch or math.max(self.run.epoch, 1))
   trainer.end_step(self)
   if self._checkpoints then self._checkpoints:note_step(forward) end
+  trainer.set_counting(self, true) -- the loop may load data, or make collectives of its own
   return self.run.loss
 end
 
@@ -219,8 +231,11 @@ end
 ---@return ddprt.TestResult
 function Trainer:evaluate(test)
   check.value("evaluate: the argument", test, dataset.or_function)
+  local was_counting = trainer.set_counting(self, false)
   identity.expect_same("test", test)
-  return trainer.evaluating(self, evaluate.all, self._job, test)
+  local result = trainer.evaluating(self, evaluate.all, self._job, test)
+  trainer.set_counting(self, was_counting)
+  return result
 end
 
 --- A job's own hook may be left out by `--policy` or `--method`, or by a shorter length.
