@@ -28,6 +28,15 @@ describe("ddprt new", function()
     end)
   end
 
+  it("writes a hook that spends no round trip on shapes", function()
+    local folder = process.folder()
+    process.expect_success(new(folder, "hook", "mine"))
+    process.summary { "train", "-n", 2, jobs.small(), "--steps", 2, "--hook", folder .. "/mine.lua", "--out", folder }
+    local record = process.read(folder .. "/collectives.jsonl")
+    assert.matches('"call":"allgather"', record)
+    assert.is_nil(record:find "allgather of")
+  end)
+
   it("writes a method whose rate can be set, and points to its file when .lua is left out", function()
     local folder = process.folder()
     process.expect_success(new(folder, "method", "mine"))

@@ -279,13 +279,13 @@ function arguments.parse(words)
   end
   local parser = new_parser(named)
   local ok, flags = parser:pparse(#words > 0 and words or { "--help" })
+  local problem = not ok and flags or conflict_in(flags)
   if not ok and named then
-    flags = require("ddprt.cli.slips").explain(words, flags, function(others)
+    problem = require("ddprt.cli.slips").explain(words, flags, function(others)
       local is_sound, refusal = parser:pparse(others)
       return not is_sound and refusal or nil
     end, arguments.outline)
   end
-  local problem = not ok and flags or conflict_in(flags)
   if not problem then return require("ddprt.cli." .. flags.command), flags end
   -- Under mpirun every rank has the same words, and one message is enough.
   if (os.getenv "PMIX_RANK" or "0") == "0" then

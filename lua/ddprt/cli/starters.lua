@@ -18,7 +18,9 @@ return function(bucket)
   residual:scatter(positions, 0)
 
   -- Every rank must make the same collectives, in the same order.
-  local all_values, all_positions = comm:allgather(values), comm:allgather(positions)
+  -- `equal` saves a round trip: leave it out if the ranks may send different counts.
+  local all_values = comm:allgather(values, { equal = true })
+  local all_positions = comm:allgather(positions, { equal = true })
 
   g:fill(0)
   for index = 1, comm.size do
