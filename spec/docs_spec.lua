@@ -5,12 +5,14 @@ local process = require "spec.support.process"
 
 local snippets = manual.snippets
 
---- Stands for `ddprt` on the PATH. It cuts runs short, and drops --link, which has specs of its own and needs rights.
+--- Stands for `ddprt` on the PATH. It cuts runs short and few, and drops --link, which has its own specs and needs
+--- rights.
 local SHORT_RUNS = [=[
 #!/bin/bash
 words=()
 for word; do
-  [[ $word =~ ^--(link|steps)$ || $previous =~ ^--(link|steps)$ ]] || words+=("$word")
+  [[ $previous != --sweep ]] || word=${word%%,*}
+  [[ $word =~ ^--(link|steps|seeds)$ || $previous =~ ^--(link|steps|seeds)$ ]] || words+=("$word")
   previous=$word
 done
 case $1 in train | compare) words+=(--steps 3 --threads 1) ;; esac
@@ -127,6 +129,7 @@ describe("the manual", function()
   it("has a tutorial whose commands work, in order", function()
     local folder, outputs = process.folder(), {}
     local blocks = manual.blocks "docs/tutorial.md"
+    process.execute { "ln", "-s", process.root .. "/examples", folder }
     expect.mentions(table.remove(blocks, 1).source, "tools/quickstart")
     for _, block in ipairs(blocks) do
       if block.language == "lua" then
@@ -140,6 +143,11 @@ describe("the manual", function()
     local results = process.summary({ "report", folder .. "/runs/hooks" }).results
     assert.are.equal(3 * 814120, results[1].payload_bytes)
     expect.near(10, results[1].payload_bytes / results[2].payload_bytes, 0.01)
+    local study = process.summary({ "report", folder .. "/runs/study" }).results
+    assert.are.equal(5, #study)
+    for _, result in ipairs(study) do
+      assert.is_true(result.test_perplexity < 1000 and result.modelled_seconds > 0, result.name)
+    end
   end)
 
   it("maps PyTorch's hooks and averagers to ones that average", function()
