@@ -18,6 +18,7 @@ enum { TICK_MS = 100 };
 
 static const double WATCHDOG_SECONDS = 3.8; /* past the timeout, for the ranks' own, fuller report of a stopped rank */
 static const double MPIRUN_SECONDS = 3;     /* for mpirun to end the job, before it is killed */
+static const double CAUSE_SECONDS = 1;      /* for a rank's parent to report it, once mpirun has a notice */
 static const double LONGEST_TICK = 1;       /* a longer one means that the launcher itself was suspended */
 
 /* Global for the signal handlers. */
@@ -30,7 +31,8 @@ static struct supervisor {
     atomic_bool has_signal;
     atomic_int request, order; /* a signal to pass to the ranks; one that ends the job at once */
     int stopped_by;            /* the signal for which the launcher has ended the job */
-    double clock, kill_at;     /* seconds, without the time suspended */
+    bool has_waited_for_cause;
+    double clock, kill_at; /* seconds, without the time suspended */
 } job;
 
 /* The first cause is the one that is reported. */
@@ -186,6 +188,17 @@ static void conclude(int wait_status) {
 
 /* ---- Running ---- */
 
+/* A killed rank's sockets close before its parent learns of it, so mpirun's notice of them may come before the cause.
+ */
+static void wait_for_cause(void) {
+    if (job.has_waited_for_cause || !job.mpirun || count_remote_ranks() > 0)
+        return;
+    job.has_waited_for_cause = true;
+    double end = ddprt_now() + CAUSE_SECONDS;
+    while (job.ranks->first_failed < 0 && !*job.result.cause && !ddprt_ranks_reported_failure() && ddprt_now() < end)
+        usleep(1000);
+}
+
 /* Returns whether a stream was ready within the time. */
 static bool relay_output(int timeout_ms) {
     struct pollfd awaited[STREAM_COUNT];
@@ -194,11 +207,14 @@ static bool relay_output(int timeout_ms) {
     bool is_ready = poll(awaited, STREAM_COUNT, timeout_ms) != 0;
     ddprt_relay_copy(&job.relays[OUTPUT]);
     ddprt_relay_copy(&job.relays[ERRORS]);
+    if (awaited[MPIRUN_ERRORS].revents & POLLIN)
+        wait_for_cause();
     /* Once the cause is known, mpirun's notices would only bury it. But ranks on other hosts write there too. */
     bool is_explained = job.ranks->first_failed >= 0 ? check_failed_rank() : *job.result.cause != '\0';
     if ((is_explained || ddprt_ranks_reported_failure()) && count_remote_ranks() == 0)
         job.relays[MPIRUN_ERRORS].error = ECANCELED;
-    ddprt_relay_copy(&job.relays[MPIRUN_ERRORS]);
+    if (awaited[MPIRUN_ERRORS].revents)
+        ddprt_relay_copy(&job.relays[MPIRUN_ERRORS]);
     return is_ready;
 }
 

@@ -53,6 +53,19 @@ describe("--link #cpu", function()
     failing.run(3, text, { "rank 1 was killed by signal 9" }, { flags = { "--link", "1gbit" } })
   end)
 
+  it("does so too where the others lose their connections before the rank's parent has seen it die", function()
+    local text = [[
+      world:barrier()
+      if rank == 1 then
+        local close_sockets = 'for fd in /proc/$$/fd/*; do eval "exec ${fd##*/}>&-"; done'
+        local parent = ffi.C.getppid()
+        os.execute(("kill -STOP %d; bash -c '%s; (sleep 0.2; kill -CONT %d) &'"):format(parent, close_sockets, parent))
+        ffi.C.raise(9)
+      end
+      world:allreduce(zeros { 4 }, "sum")]]
+    failing.run(3, text, { "rank 1 was killed by signal 9" }, { flags = { "--link", "1gbit" } })
+  end)
+
   it("says so where the system forbids it", function()
     local forbid = 'for kind in user net; do echo 0 >/proc/sys/user/max_${kind}_namespaces; done; exec "$@"'
     local words = { process.executable, "run", "-n", 2, failing.script "", "--link", "1gbit" }
