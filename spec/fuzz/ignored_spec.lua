@@ -17,6 +17,7 @@ local function walk(ddprt, _, folder)
     ["reduce_dict 1"] = true,
     ["check_stability 2"] = true,
     ["pairs 1"] = true,
+    ["next 1"] = true,
     ["either 1"] = true,
     ["either 2"] = true,
     ["value 3"] = true,

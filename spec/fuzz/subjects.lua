@@ -208,6 +208,7 @@ bucket:split gradients_bucket:split weights_bucket:split optimizer_bucket:split:
 ddprt.check.policy: "it" | on_step = nothing
 ddprt.check.show ddprt.check.warn ddprt.check.fail: "x"
 ddprt.pairs: { 1 }
+ddprt.next: { 1, 2 }, 1
 picks: "bias" | "1.bias" | { 4 } | "output"
 ddprt.update.sgd: T(4) | T(4) | 0.1 | {}
 ddprt.update.adam: T(4) | T(4) | 0.1 | mean = T(4); square = T(4); step = 1
